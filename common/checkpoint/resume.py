@@ -1,0 +1,137 @@
+"""Checkpoints: all that is needed to go on, in one format for every engine and every number of ranks.
+
+A folder holds safetensors files and `checkpoint.json`, which lists each file's checksum and where each tensor lies.
+A tensor is named `PARAMETER/FIELD`: `weight` is the fp32 master, and other fields are the optimiser's. Tensors are
+whole, except that expert-parallel ranks each write their own run of experts. Nothing is pickled.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from common import ranks
+from common.console import warn
+from common.errors import UserError
+from common.files import check_format, discard, file_digest, publish, read_json, set_aside, stage, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+FILE_BYTES = 2**29
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = read_json(folder / MANIFEST)
+        self.step: int = self.manifest["step"]
+        self.notes: dict[str, Any] = self.manifest["notes"]  # the recipe's own state
+        self.fields: dict[str, list[str]] = {}
+        for key in self.manifest["tensors"]:
+            name, field = key.split("/")
+            self.fields.setdefault(name, []).append(field)
+
+    def read(self, name: str, field: str = "weight", rows: range | None = None) -> torch.Tensor:
+        parts = []
+        for first, count, file_name in sorted(self.manifest["tensors"][f"{name}/{field}"]):
+            if rows is None or (rows.start < first + count and first < rows.stop):
+                with safe_open(self.folder / file_name, "pt") as file:
+                    part = file.get_tensor(f"{name}/{field}")
+                    parts.append(
+                        (part if rows is None else part[max(rows.start - first, 0) : rows.stop - first]).clone()
+                    )
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+class State(Protocol):
+    """An engine's trained weights and optimiser, as tensors that do not depend on how they are split."""
+
+    def own_tensors(self) -> Iterator[tuple[str, int, torch.Tensor]]:
+        """(key, first row, tensor) for what this rank writes. All ranks iterate together."""
+
+    def scalars(self) -> dict[str, Any]: ...
+
+    def restore(self, checkpoint: Checkpoint) -> None: ...
+
+
+def save_checkpoint(folder: Path, step: int, state: State, notes: dict[str, Any], attachments: dict[str, str]) -> None:
+    staging = ranks.on_main(lambda: stage(folder))
+    places: list[tuple[str, list[Any]]] = []
+    files: dict[str, str] = {}
+    pending: dict[str, torch.Tensor] = {}
+    size, broken = 0, []
+
+    def file_name() -> str:
+        return f"rank{ranks.rank()}-{len(files)}.safetensors"
+
+    def flush() -> None:
+        name = file_name()
+        save_file(pending, staging / name)
+        files[name] = file_digest(staging / name)
+        pending.clear()
+
+    for key, first, tensor in state.own_tensors():
+        if not tensor.isfinite().all():
+            broken.append(key)
+        pending[key] = tensor.detach().cpu().contiguous()
+        places.append((key, [first, len(tensor) if tensor.dim() else 1, file_name()]))
+        if (size := size + tensor.nbytes) >= FILE_BYTES:
+            flush()
+            size = 0
+    if pending:
+        flush()
+    written = ranks.gather((places, files, broken))
+    scalars = state.scalars()
+
+    def finish() -> None:
+        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "notes": notes, "scalars": scalars}
+        manifest |= {"files": {}, "tensors": {}}
+        for rank_places, rank_files, rank_broken in written:
+            if rank_broken:
+                raise UserError(
+                    f"Step {step} left {rank_broken[0]} not finite; nothing was saved. Lower --learning_rate."
+                )
+            manifest["files"] |= rank_files
+            for key, place in rank_places:
+                manifest["tensors"].setdefault(key, []).append(place)
+        for name, text in attachments.items():
+            (staging / name).write_text(text)
+            manifest["files"][name] = file_digest(staging / name)
+        write_json(staging / MANIFEST, manifest)
+        publish(folder)
+
+    ranks.on_main(finish)
+
+
+def checkpoint_folders(run_folder: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    named = {re.fullmatch(r"checkpoint-(\d+)", path.name): path for path in run_folder.glob("checkpoint-*")}
+    return dict(sorted((int(match[1]), path) for match, path in named.items() if match and path.is_dir()))
+
+
+def newest_whole(run_folder: Path) -> Path | None:
+    """Sets damaged checkpoints aside, under another name, until it finds a whole one."""
+    for folder in reversed(checkpoint_folders(run_folder).values()):
+        try:
+            checkpoint = Checkpoint(folder)
+            version, files = checkpoint.manifest["format_version"], checkpoint.manifest["files"]
+            damage = next((name for name, digest in files.items() if file_digest(folder / name) != digest), None)
+        except (UserError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
+            version, damage = FORMAT_VERSION, getattr(error, "filename", None) or MANIFEST
+        check_format(version, FORMAT_VERSION, folder)
+        if damage is None:
+            return folder
+        moved = set_aside(folder, f"damaged-{folder.name}")
+        warn(f"{folder} is damaged ({Path(damage).name}). It is now {moved.name}; going on from the state before it.")
+    return None
+
+
+def prune(run_folder: Path, keep: int, protected: int | None) -> None:
+    for step, folder in list(checkpoint_folders(run_folder).items())[:-keep]:
+        ours = {MANIFEST, "trainer_state.json"} | {path.name for path in folder.glob("rank*-*.safetensors")}
+        if step != protected and {path.name for path in folder.iterdir()} <= ours:  # else the user put files there
+            discard(folder)

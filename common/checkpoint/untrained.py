@@ -1,0 +1,32 @@
+"""Finds stop tokens that a base model never learned. A frozen head cannot tell them from its other unused rows."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from common import ranks
+from common.checkpoint.weights import Weights
+from common.console import warn
+from common.flags import ModelFlags
+
+LOOK_ALIKE = 0.99  # cosine; learned rows of real models stay well below
+
+
+def warn_of_untrained_stop(model: Any, flags: ModelFlags, tokenizer: Any, stop_tokens: set[int], fix: str) -> None:
+    head = model.get_output_embeddings()
+    if head.weight.requires_grad or not stop_tokens or not ranks.is_main():
+        return
+    weights = Weights(flags)
+    names = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight is head.weight]
+    matrix = weights.read(next(filter(weights.has, names), names[0]))
+    for token in sorted(stop_tokens)[:16]:
+        row = matrix[token].float()
+        alike = sum(
+            int((F.cosine_similarity(rows.float(), row[None]) > LOOK_ALIKE).sum()) for rows in matrix.split(4096)
+        )
+        if alike > 2 or not torch.any(row):
+            warn(
+                f"the model never learned its stop token {tokenizer.convert_ids_to_tokens(token)}: its row in the head "
+                f"is like {max(alike - 1, 0)} others, and LoRA leaves that row as it is. The tuned model may not stop. {fix}"
+            )

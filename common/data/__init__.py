@@ -1,0 +1,1 @@
+"""Users' files -> rows -> token cache -> each step's batches."""

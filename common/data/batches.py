@@ -1,0 +1,86 @@
+"""A step's rows -> this rank's micro-batches, balanced by tokens and laid end to end without padding."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from common import ranks
+from common.data.rows import IGNORE, Row, Rows, trained_tokens
+from common.masking.attention import RowBounds
+
+FILLER = Row.of(np.zeros(2), np.zeros(2), "filler")
+
+
+class Batch:
+    """`weight` is what one trained token counts for: 1 / the trained tokens of the whole step, or 0 in a filler."""
+
+    def __init__(self, rows: list[Row], weight: float, device: torch.device) -> None:
+        def tensor(array: np.ndarray) -> torch.Tensor:
+            return torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True)
+
+        self.rows, self.weight = rows, weight
+        self.bounds = RowBounds([len(row) for row in rows], device)
+        labels = np.concatenate([row.labels for row in rows])
+        trained = np.flatnonzero(labels != IGNORE)  # never a row's first token, so no label crosses a boundary
+        self.input_ids = tensor(np.concatenate([row.input_ids for row in rows]))
+        self.position_ids = tensor(np.concatenate([np.arange(len(row)) for row in rows]))
+        self.trained = tensor(trained)  # where the trained tokens stand
+        self.targets = tensor(labels[trained])
+
+
+def _balance(rows: list[Row], bins: int, capacity: int) -> list[list[Row]]:
+    """Longest row first, each into the emptiest bin that still has room."""
+    contents: list[list[Row]] = [[] for _ in range(bins)]
+    with_room = [(0, index) for index in range(bins)]
+    for row in sorted(rows, key=len, reverse=True):
+        tokens, index = heapq.heappop(with_room)
+        contents[index].append(row)
+        if len(contents[index]) < capacity:
+            heapq.heappush(with_room, (tokens + len(row), index))
+    return contents
+
+
+def deal(rows: list[Row], micro_batch_size: int, count: int | None = None) -> Iterator[Batch]:
+    """This rank's micro-batches. Every rank gets the same `count`, with fillers where the rows run out."""
+    count = count or math.ceil(len(rows) / (ranks.world_size() * micro_batch_size))
+    weight = 1 / trained_tokens(rows)
+    own = _balance(rows, ranks.world_size(), count * micro_batch_size)[ranks.rank()]
+    for members in _balance(own, count, micro_batch_size):
+        yield Batch(members or [FILLER], weight if members else 0.0, ranks.device())
+
+
+@dataclass
+class Schedule:
+    """The rows of step s depend only on the data, the seed and the global batch size. Steps count from 1."""
+
+    data: Rows
+    seed: int
+    global_batch_size: int
+    micro_batch_size: int
+    num_epochs: float
+    max_steps: int | None
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.data) / self.global_batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.max_steps or max(1, math.ceil(round(self.num_epochs * self.steps_per_epoch, 6)))
+
+    @property
+    def micro_batches(self) -> int:
+        """On each rank, in each step."""
+        return math.ceil(min(self.global_batch_size, len(self.data)) / (ranks.world_size() * self.micro_batch_size))
+
+    def rows(self, step: int) -> list[Row]:
+        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        start = place * self.global_batch_size
+        return self.data.shuffled(self.seed, epoch, start, start + self.global_batch_size)
+
+    def batches(self, step: int) -> list[Batch]:
+        return list(deal(self.rows(step), self.micro_batch_size, self.micro_batches))

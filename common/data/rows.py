@@ -1,0 +1,131 @@
+"""Tokenised rows on disk, and which of them a run trains on, holds out, and sees in which order."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+IGNORE = -100
+MAX_HELD_OUT = 1000
+
+
+@dataclass(frozen=True)
+class Row:
+    input_ids: np.ndarray
+    labels: np.ndarray  # unshifted; IGNORE where a token is not trained
+    origin: str
+
+    @staticmethod
+    def of(input_ids: np.ndarray, labels: np.ndarray, origin: str) -> "Row":
+        labels = labels.astype(np.int32)
+        labels[:1] = IGNORE  # nothing in the row predicts its first token
+        return Row(input_ids.astype(np.int32), labels, origin)
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def trained_tokens(self) -> int:
+        return int((self.labels != IGNORE).sum())
+
+
+class Partition(Protocol):
+    """One file of rows. At most one partition's tokens are in memory at a time."""
+
+    def __len__(self) -> int: ...
+
+    def row(self, index: int) -> Row: ...
+
+    def few_rows(self, indices: np.ndarray) -> list[Row]:
+        """Copies of some rows, without loading the rest."""
+
+    def sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's tokens, and its trained tokens."""
+
+
+@dataclass
+class Sizes:
+    lengths: Counter[int] = field(default_factory=Counter)  # tokens in a row -> rows
+    trained_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return sum(length * count for length, count in self.lengths.items())
+
+
+class Rows:
+    """The rows of some partitions, numbered from 0 across them: `only` these (default: all), `without` those."""
+
+    def __init__(
+        self, partitions: Sequence[Partition], only: np.ndarray | None = None, without: np.ndarray | None = None
+    ) -> None:
+        self.partitions, self.only = partitions, only
+        self.without = np.empty(0, dtype=np.int64) if without is None else without
+        self.bounds = np.cumsum([0, *map(len, partitions)])
+        self.counts = np.array([len(self._members(part)) for part in range(len(partitions))], dtype=np.int64)
+        self._shuffled = functools.lru_cache(maxsize=2)(self._shuffle)
+
+    def __len__(self) -> int:
+        return int(self.counts.sum())
+
+    def __iter__(self) -> Iterator[Row]:
+        """In file order."""
+        for part, partition in enumerate(self.partitions):
+            yield from map(partition.row, self._members(part).tolist())
+
+    def _members(self, part: int) -> np.ndarray:
+        start, stop = self.bounds[part : part + 2]
+        numbers = (
+            np.arange(start, stop) if self.only is None else self.only[slice(*self.only.searchsorted([start, stop]))]
+        )
+        return np.setdiff1d(numbers, self.without[slice(*self.without.searchsorted([start, stop]))], True) - start
+
+    def _shuffle(self, seed: int, epoch: int, part: int) -> np.ndarray:
+        return np.random.default_rng([seed, epoch, 1, part]).permutation(self._members(part))
+
+    def shuffled(self, seed: int, epoch: int, start: int, stop: int) -> list[Row]:
+        """Places start..stop of an epoch's order: the partitions are shuffled, and the rows within each."""
+        order = np.random.default_rng([seed, epoch, 2]).permutation(len(self.partitions))
+        ends = np.cumsum(self.counts[order])
+        rows = []
+        for place in range(start, min(stop, len(self))):
+            slot = int(ends.searchsorted(place, side="right"))
+            part = int(order[slot])
+            index = self._shuffled(seed, epoch, part)[place - ends[slot] + self.counts[part]]
+            rows.append(self.partitions[part].row(int(index)))
+        return rows
+
+    def _pick(self, count: int, seed: int, purpose: int) -> np.ndarray:
+        places = np.sort(np.random.default_rng([seed, purpose]).choice(len(self), count, replace=False))
+        if self.only is not None:
+            return np.setdiff1d(self.only, self.without, True)[places]
+        return places + (self.without - np.arange(len(self.without))).searchsorted(places, side="right")
+
+    def sample(self, count: int | None, seed: int) -> "Rows":
+        return self if count is None or count >= len(self) else Rows(self.partitions, self._pick(count, seed, 3))
+
+    def hold_out(self, fraction: float, seed: int) -> tuple["Rows", list[Row]]:
+        count = min(max(round(fraction * len(self)), 1), MAX_HELD_OUT, len(self) - 1) if fraction else 0
+        held = self._pick(count, seed, 4)
+        rest = Rows(self.partitions, self.only, np.union1d(self.without, held))
+        return rest, Rows(self.partitions, held).copies()
+
+    def copies(self) -> list[Row]:
+        wanted = [part for part, count in enumerate(self.counts) if count]
+        return [row for part in wanted for row in self.partitions[part].few_rows(self._members(part))]
+
+    def sizes(self) -> Sizes:
+        sizes = Sizes()
+        for part in np.flatnonzero(self.counts).tolist():
+            lengths, trained = (column[self._members(part)] for column in self.partitions[part].sizes())
+            values, counts = np.unique(lengths, return_counts=True)
+            sizes.lengths.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+            sizes.trained_tokens += int(trained.sum())
+        return sizes
+
+
+def trained_tokens(rows: Iterable[Row]) -> int:
+    return sum(row.trained_tokens for row in rows)

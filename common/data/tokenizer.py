@@ -1,0 +1,99 @@
+"""The model's tokenizer, with the chat template that the run trains in."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from common.checkpoint.hub import load_config, model_folder
+from common.console import say, warn
+from common.errors import UserError
+from common.files import digest
+from common.flags import Flags
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
+
+
+def has_tokenizer(model: str) -> bool:
+    return any((model_folder(model) / name).exists() for name in TOKENIZER_FILES)
+
+
+def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from None
+    if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token is None:
+        raise UserError(f"The tokenizer in {folder} needs a tokenizer.json, and an eos_token in tokenizer_config.json.")
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    sample = "one two three"
+    returned = tokenizer.decode(tokenizer.encode(sample, add_special_tokens=False)).strip()
+    if returned != sample:
+        warn(f"the tokenizer in {folder} turns {sample!r} into {returned!r}. Check tokenizer_class in its config.")
+    return tokenizer
+
+
+def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str = "plain") -> Any:
+    """`prompt_format` is "chat", a built-in format, or None for the model's template and else `fallback`."""
+    load_config(flags)  # a folder that is no model should say so first
+    if flags.dry_run and not has_tokenizer(flags.model):
+        say(f"{flags.model} has no tokenizer, so the data is not checked and the plan assumes rows of --max_length.")
+        return None
+    tokenizer = open_tokenizer(model_folder(flags.model), flags.trust_remote_code)
+    if flags.chat_template:
+        if prompt_format not in (None, "chat"):
+            raise UserError(f"--chat_template and --prompt_format {prompt_format} both set the format. Remove one.")
+        try:
+            tokenizer.chat_template = Path(flags.chat_template).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"Cannot read --chat_template: {error}. Give the path of a Jinja file in UTF-8.") from None
+    elif prompt_format not in (None, "chat"):
+        tokenizer.chat_template = built_in_template(str(prompt_format), tokenizer)
+    elif not tokenizer.chat_template:
+        if prompt_format == "chat":
+            raise UserError(f"{flags.model} has no chat template. Give --chat_template, or --prompt_format {fallback}.")
+        say(f"{flags.model} has no chat template; any chats are written in the '{fallback}' format.")
+        tokenizer.chat_template = built_in_template(fallback, tokenizer)
+    return tokenizer
+
+
+def adds_bos(tokenizer: Any) -> bool:
+    return bool(tokenizer.encode("a")[:1] == [tokenizer.bos_token_id])
+
+
+def built_in_template(name: str, tokenizer: Any) -> str:
+    """Built-in formats are templates too, so one masking path serves all and `final/` carries the format."""
+    bos = "{{ bos_token }}" if adds_bos(tokenizer) or (name == "plain" and tokenizer.bos_token) else ""
+    if name == "chatml":
+        turn = r"'<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n'"
+        return _template(bos, dict.fromkeys(("system", "user", "assistant", "tool"), turn), r"<|im_start|>assistant\n")
+    if name == "plain":
+        turns = {
+            "system": r"m.content + '\n'",
+            "user": r"'User: ' + m.content + '\n'",
+            "tool": r"'Tool: ' + m.content + '\n'",
+            "assistant": "'Assistant: ' + m.content + eos_token",
+        }
+        return _template(bos, turns, "Assistant:")
+    end = "'<|EOT|>'" if len(tokenizer.encode("<|EOT|>", add_special_tokens=False)) == 1 else "eos_token"
+    turns = {
+        "system": r"m.content + '\n'",
+        "user": r"'### Instruction:\n' + m.content.strip() + '\n'",
+        "assistant": r"'### Response:\n' + m.content + '\n' + " + end + r" + ('' if loop.last else '\n')",
+    }
+    return _template(bos, turns, r"### Response:\n")
+
+
+def _template(start: str, turns: dict[str, str], prompt: str) -> str:
+    cases = "".join(f"{{% if m.role == '{role}' %}}{{{{ {text} }}}}{{% endif %}}" for role, text in turns.items())
+    ending = f"{{% if add_generation_prompt %}}{{{{ '{prompt}' }}}}{{% endif %}}"
+    return f"{start}{{% for m in messages %}}{cases}{{% endfor %}}{ending}"
+
+
+def tokenizer_fingerprint(tokenizer: Any) -> str:
+    rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    return digest([rules, tokenizer.special_tokens_map, tokenizer.chat_template])

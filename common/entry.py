@@ -1,0 +1,69 @@
+"""A recipe's way in and out: parse the flags, calm the libraries, turn failures into one clear message."""
+
+import errno
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from common import stop
+from common.errors import UserError
+from common.parser import ConfigT, parse
+
+OUT_OF_MEMORY = (
+    "Out of memory. Lower --micro_batch_size or --max_length, turn on --gradient_checkpointing, or spread the model "
+    "over more ranks; --dry_run shows the plan. The same command then goes on from the last checkpoint."
+)
+DISK_FULL = (
+    "The disk is full ({error}). Existing checkpoints are intact. Free some space, lower --keep_checkpoints, or move "
+    "--output_dir or --cache_dir; the same command then goes on from the last checkpoint."
+)
+
+
+def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_flags: Any = None) -> None:
+    with clear_errors():
+        stop.follow_launcher()
+        main(parse(config_type, sys.argv[1:], engine_flags))
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+@contextmanager
+def clear_errors() -> Iterator[None]:
+    try:
+        _prepare_process()
+        yield
+    except UserError as error:
+        stop.fail(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        # torch, safetensors and pyarrow each wrap these in a type of their own, so the text decides.
+        text = str(error)
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
+            stop.fail(OUT_OF_MEMORY)
+        if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+            stop.fail(DISK_FULL.format(error=text))
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+            stop.fail(f"{text}. Check that path, or choose another --output_dir or --cache_dir.")
+        raise
+
+
+def _prepare_process() -> None:
+    if os.environ.get("DEVICE") == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+    # DeepSpeed compiles with the ninja beside this interpreter, whether or not the environment is activated.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    if not os.environ.get("VERBOSE"):
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()

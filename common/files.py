@@ -1,0 +1,97 @@
+"""Files and folders that appear under their name only when they are whole."""
+
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from common.errors import UserError
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def file_digest(path: Path) -> str:
+    hasher = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_file(path: Path, content: bytes, durable: bool = True) -> None:
+    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        partial.write_bytes(content)
+        if durable:
+            sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_file(path, (json.dumps(value, indent=2, default=str) + "\n").encode())
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Repair or restore the file.") from None
+
+
+def check_format(found: Any, known: int, path: Path) -> None:
+    if found != known:
+        raise UserError(f"{path} has format version {found}; this release reads {known}. Upgrade llm-recipes.")
+
+
+def staging_path(folder: Path) -> Path:
+    return folder.with_name(f".partial-{folder.name}")
+
+
+def stage(folder: Path) -> Path:
+    """An empty hidden folder to fill and then `publish` as `folder`."""
+    staging = staging_path(folder)
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    return staging
+
+
+def publish(folder: Path) -> None:
+    staging = staging_path(folder)
+    for path in [*staging.rglob("*"), staging]:
+        sync(path)
+    staging.rename(folder)
+    sync(folder.parent)
+
+
+def discard(folder: Path) -> None:
+    """Renames first, so that a kill never leaves half a folder under the real name."""
+    staging = staging_path(folder)
+    shutil.rmtree(staging, ignore_errors=True)
+    folder.rename(staging)
+    shutil.rmtree(staging)
+
+
+def set_aside(path: Path, name: str) -> Path:
+    """Renames `path` without overwriting anything."""
+    target = path.with_name(name)
+    while target.exists():
+        target = target.with_name(target.name + "_")
+    return path.rename(target)

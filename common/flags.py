@@ -1,0 +1,129 @@
+"""The flags that every recipe takes. A recipe's `Config` extends `Flags` and may redeclare a default or add aliases."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+
+from common.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def flag(default: Any, help: str = "", aliases: str = "") -> Any:
+    return field(default=default, metadata={"help": help, "aliases": aliases.split()})
+
+
+@dataclass
+class ModelFlags:
+    """model"""
+
+    model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "hub id or folder")
+    trust_remote_code: bool = flag(False, "run Python code that comes with the model")
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "compute dtype; auto is bf16 where it is native")
+    gradient_checkpointing: bool | None = flag(False, "recompute activations: less memory, more time")
+
+
+@dataclass
+class DataFlags:
+    """data"""
+
+    data: str | None = flag(None, "file, folder, glob or hub data set; without it, a bundled sample")
+    eval_data: str | None = flag(None, "held-out data; without it, --eval_fraction of --data")
+    eval_fraction: float = flag(0.05, "share of the rows to hold out, at most 1,000 rows; 0 for none")
+    prompt_field: str | None = flag(None, "column with the prompt, if it is not recognised")
+    response_field: str | None = flag(None, "column with the response")
+    text_field: str | None = flag(None, "column with plain text")
+    split_text: bool = flag(False, "a blank line in a text file ends a document")
+    chat_template: str | None = flag(None, "Jinja file to use instead of the tokenizer's template")
+    system_prompt: str | None = flag(None, "system message for chats that have none")
+    max_samples: int | None = flag(None, "rows to keep after a shuffle, held-out ones included")
+    max_length: int = flag(1024, "tokens in a row")
+    skip_bad_rows: bool = flag(False, "skip and count bad rows instead of stopping")
+    cache_dir: str | None = flag(None, "for tokens and quantised weights; without it, ~/.cache/llm-recipes")
+
+
+@dataclass
+class ScheduleFlags:
+    """schedule"""
+
+    global_batch_size: int | None = flag(None, "rows in an optimiser step, over all ranks")
+    micro_batch_size: int | None = flag(None, "rows in a forward pass on one rank")
+    learning_rate: float = flag(1e-4, "peak learning rate")
+    num_epochs: float = flag(1.0, "passes over the data; may be fractional")
+    max_steps: int | None = flag(None, "optimiser steps; wins over --num_epochs")
+    seed: int = flag(42, "for the data order, new weights and dropout")
+
+
+@dataclass
+class RunFlags:
+    """run"""
+
+    output_dir: str | None = flag(None, "run folder; without it, one under runs/ named from the settings")
+    save_steps: float | None = flag(None, "steps between checkpoints (below 1: share of the run); else 30 minutes")
+    eval_steps: float | None = flag(None, "steps between evaluations (below 1: share of the run); else each epoch")
+    keep_checkpoints: int = flag(3, "newest checkpoints to keep")
+    stop_after_steps: int | None = flag(None, "save and exit after this step; the schedule stays as it is")
+    report_to: str = flag("none", "wandb, to log there too")
+    dry_run: bool = flag(False, "load no weights: check the data, show the masks, print the plan")
+    plan_gpus: int | None = flag(None, "with --dry_run: plan for this many GPUs")
+    gpu_memory_gb: float | None = flag(None, "with --dry_run: plan for GPUs of this many GiB")
+    local_rank: int = flag(-1, "set by DeepSpeed's launcher")
+
+
+@dataclass
+class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
+    sample: ClassVar[str] = "chat.jsonl"  # under common/data/samples; used without --data
+    sample_settings: ClassVar[dict[str, Any]] = {}  # defaults that suit only that sample
+    free_on_resume: ClassVar[set[str]] = set()  # the recipe's own flags that cannot change the result
+    trackers: ClassVar[set[str]] = {"none", "wandb"}
+
+    def __post_init__(self) -> None:
+        self.given: set[str] = set()  # the flags that the user set
+        self.passed_on: dict[str, Any] = {}  # flags of the engine's own dataclass
+        for name, value in dataclasses.asdict(self).items():
+            if isinstance(value, int | float) and name != "local_rank" and not 0 <= value < math.inf:
+                raise UserError(f"--{name} is {value}; it must be finite and not negative.")
+        self.require_positive(
+            "max_samples", "global_batch_size", "micro_batch_size", "num_epochs", "max_steps", "save_steps",
+            "eval_steps", "keep_checkpoints", "stop_after_steps", "plan_gpus", "gpu_memory_gb",
+        )  # fmt: skip
+        for name in ("eval_fraction", "lora_dropout"):
+            if getattr(self, name, 0) >= 1:
+                raise UserError(f"--{name} is a share; give a value below 1, such as 0.05.")
+        if self.max_length < 2:
+            raise UserError("--max_length must be at least 2: one token to read and one to predict.")
+        if unknown := set(self.report_to.split(",")) - self.trackers:
+            raise UserError(f"--report_to does not know {sorted(unknown)}. Choose from {sorted(self.trackers)}.")
+        if (self.plan_gpus or self.gpu_memory_gb) and not self.dry_run:
+            raise UserError("--plan_gpus and --gpu_memory_gb only describe a plan. Add --dry_run, or remove them.")
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) == 0:
+                raise UserError(f"--{name} is 0; it must be above 0.")
+
+    @property
+    def plans_for_gpu(self) -> bool:
+        return bool(self.plan_gpus or self.gpu_memory_gb) or torch.cuda.is_available()
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        if self.dtype != "auto":
+            return DTYPES[self.dtype]
+        if torch.cuda.is_available():
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            cpu = torch.cpu.get_capabilities()
+            native = self.plans_for_gpu or any(cpu.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+        return torch.bfloat16 if native else torch.float32
+
+    @property
+    def cache(self) -> Path:
+        if self.cache_dir:
+            return Path(self.cache_dir).expanduser()
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-recipes"

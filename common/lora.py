@@ -1,0 +1,77 @@
+"""Which modules get a LoRA adapter, and what a new adapter holds."""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from common.console import say
+from common.errors import UserError
+from common.experts import Experts, is_stock_experts, unsupported_layout
+from common.linear import Linear, Lora
+
+
+def adaptable(model: Any) -> dict[str, Linear | Experts]:
+    """Every linear layer and every set of routed experts; never a router."""
+    return {name: module for name, module in model.named_modules() if isinstance(module, Linear | Experts)}
+
+
+def block_linears(model: Any) -> list[str]:
+    """Attention, dense MLPs and shared experts, whatever the family calls them."""
+    head = model.get_output_embeddings()
+    return [name for name, module in adaptable(model).items() if isinstance(module, Linear) and module is not head]
+
+
+def routed_experts(model: Any) -> list[str]:
+    for name, module in model.named_modules():
+        if is_stock_experts(name, module):
+            raise UserError(
+                f"LoRA cannot adapt {type(module).__name__} ({', '.join(unsupported_layout(module))}). "
+                "Name the other modules as the targets."
+            )
+    return [name for name, module in adaptable(model).items() if isinstance(module, Experts)]
+
+
+def ends_with(name: str, suffix: str) -> bool:
+    return name == suffix or name.endswith(f".{suffix}")
+
+
+def match_modules(model: Any, wanted: str, flag: str, matches: Callable[[str, str], bool] = ends_with) -> list[str]:
+    """The modules that a comma-separated list names. An entry that matches nothing is an error."""
+    names, found = list(adaptable(model)), []
+    for entry in (entry.strip() for entry in wanted.split(",")):
+        hits = [name for name in names if entry and matches(name, entry)]
+        if not hits:
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+            raise UserError(f"{flag}: '{entry}' matches no module that LoRA can adapt. This model has: {choices}.")
+        found += hits
+    return found
+
+
+def add_lora(model: Any, targets: Iterable[str], lora: Lora) -> None:
+    """Freezes the whole model and gives each target an adapter."""
+    targets = list(dict.fromkeys(targets))
+    if not targets:
+        raise UserError("No module is left for LoRA to adapt. Turn at least one target on.")
+    model.requires_grad_(False)
+    for name in targets:
+        model.get_submodule(name).add_lora(lora)
+    kinds = Counter(name.rpartition(".")[2] for name in targets)
+    say(
+        f"LoRA of rank {lora.rank}, alpha {lora.alpha:g}, on " + ", ".join(f"{n} x {kind}" for kind, n in kinds.items())
+    )
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith(("lora_A", "lora_B"))
+
+
+def new_adapter_matrix(name: str, expert: int | None, shape: torch.Size, seed: int) -> torch.Tensor:
+    """peft's distribution, drawn from the name and the expert, so that it is the same however the model is split."""
+    if name.endswith("lora_B"):
+        return torch.zeros(shape)
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name} {expert}".encode()))
+    return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[-1])

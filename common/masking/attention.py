@@ -1,0 +1,100 @@
+"""Causal attention over rows that lie end to end. It costs the sum of the rows' squares, and no row sees another."""
+
+import inspect
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+class RowBounds:
+    """The rows' lengths on the host and their offsets on the device, so that attention never waits for either."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        self.lengths = lengths
+        offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        self.offsets = offsets.to(device, non_blocking=True)
+
+
+def _has_varlen_kernel(query: torch.Tensor) -> bool:
+    fits = query.dtype != torch.float32 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+    return query.is_cuda and fits and torch.cuda.get_device_capability(query.device)[0] >= 8
+
+
+def attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bounds: RowBounds, scale: float | None = None,
+    window: int | None = None, softcap: float | None = None, dropout: float = 0.0,
+) -> torch.Tensor:  # fmt: skip
+    """All tensors are [tokens, heads, head size]."""
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    value_size = value.shape[-1]
+    if value_size < query.shape[-1]:  # DeepSeek's MLA; the fused kernels need one head size
+        value = F.pad(value, (0, query.shape[-1] - value_size))
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    if _has_varlen_kernel(query) and not softcap and not dropout:
+        from torch.nn.attention.varlen import varlen_attn
+
+        longest = max(bounds.lengths)
+        output: Any = varlen_attn(
+            query, key, value, bounds.offsets, bounds.offsets, longest, longest, scale=scale,
+            window_size=(window - 1 if window else -1, 0), enable_gqa=query.shape[1] != key.shape[1],
+        )  # fmt: skip
+    elif len(bounds.lengths) == 1:
+        output = _attend_row(query, key, value, scale, window, softcap, dropout)
+    else:
+        rows = zip(*(tensor.split(bounds.lengths) for tensor in (query, key, value)), strict=True)
+        output = torch.cat([_attend_row(q, k, v, scale, window, softcap, dropout) for q, k, v in rows])
+    return output if output.shape[-1] == value_size else output[..., :value_size]
+
+
+def _attend_row(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int | None,
+    softcap: float | None, dropout: float,
+) -> torch.Tensor:  # fmt: skip
+    length, repeats = len(query), query.shape[1] // key.shape[1]
+    if softcap or query.is_cuda:  # the memory-efficient CUDA kernel has no grouped queries
+        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    visible = None
+    if softcap or (window and window < length):
+        visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
+    if softcap and visible is not None:
+        scores = (query @ key.transpose(2, 3) * (scale / softcap)).tanh() * softcap
+        shares = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+        output = F.dropout(shares, dropout) @ value
+    else:
+        output = F.scaled_dot_product_attention(
+            query, key, value, visible, dropout, is_causal=visible is None, scale=scale,
+            enable_gqa=query.shape[1] != key.shape[1],
+        )  # fmt: skip
+    return output.squeeze(0).transpose(0, 1)
+
+
+def packed_attention(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, *,
+    row_bounds: RowBounds, scaling: float | None = None, dropout: float = 0.0, softcap: float | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:  # fmt: skip
+    """`attend` in the form that transformers' AttentionInterface calls."""
+    window = kwargs.get("sliding_window")
+    if "sliding_window" not in kwargs:  # some families put their window only in the mask
+        kinds = getattr(module.config, "layer_types", None)
+        if not kinds or kinds[module.layer_idx] == "sliding_attention":
+            window = getattr(module.config, "sliding_window", None)
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return attend(query, key, value, row_bounds, scaling, window, softcap, dropout)[None], None
+
+
+def why_not_packed(model: Any) -> str | None:
+    """What keeps this model's rows from lying end to end exactly, if anything does."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}
+    if kinds or any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
+        return f"it has {', '.join(sorted(kinds)) or 'recurrent'} layers"
+    if getattr(config, "alibi", False) or "position_ids" not in inspect.signature(model.base_model.forward).parameters:
+        return "it takes no position ids"
+    has_sinks = any(name.endswith("sinks") for name, _ in model.named_parameters())
+    if has_sinks or not (model._supports_attention_backend and model._supports_sdpa and model._supports_flash_attn):
+        return "its attention is not plain causal attention behind transformers' interface"
+    return None

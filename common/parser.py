@@ -1,0 +1,95 @@
+"""A command line and an optional YAML file -> a recipe's `Config`."""
+
+import argparse
+import dataclasses
+import difflib
+import inspect
+import sys
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import yaml
+from transformers import HfArgumentParser
+
+from common.console import say
+from common.errors import UserError
+from common.flags import DataFlags, Flags, ModelFlags, RunFlags, ScheduleFlags
+
+ConfigT = TypeVar("ConfigT", bound=Flags)
+SAMPLES = Path(__file__).parent / "data" / "samples"
+
+
+class _Parser(HfArgumentParser):
+    """Returns only what the user gave, so that a default can be told from a choice."""
+
+    def __init__(self, config_type: Any) -> None:
+        super().__init__(config_type, allow_abbrev=False, add_help=False)
+        for action in self._actions:
+            action.default, action.required = argparse.SUPPRESS, False
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: Any = None) -> ConfigT:
+    """Flags that `config_type` lacks go to the dataclass `engine_flags`, and end up in `config.passed_on`."""
+    if {"-h", "--help"} & set(arguments):
+        say(help_text(config_type))
+        sys.exit(0)
+    parsers = [_Parser(config_type), *([_Parser(engine_flags)] if engine_flags else [])]
+    arguments = _with_yaml_defaults(arguments)
+    parsed = []
+    for parser in parsers:
+        namespace, arguments = parser.parse_known_args(arguments)
+        parsed.append(vars(namespace))
+    if arguments:
+        known = [option for parser in parsers for action in parser._actions for option in action.option_strings]
+        unknown = arguments[0].split("=")[0]
+        close = difflib.get_close_matches(unknown, known, n=1)
+        raise UserError(f"Unknown flag {unknown}. " + (f"Did you mean {close[0]}? " if close else "") + "See --help.")
+
+    given, defaults = parsed[0], {}
+    if "data" not in given:
+        defaults = {"data": str(SAMPLES / config_type.sample), **config_type.sample_settings}
+        settings = " ".join(f"--{k} {v}" for k, v in config_type.sample_settings.items() if k not in given)
+        say(f"No --data given: using the bundled, model-written sample {config_type.sample}. {settings}")
+    config = config_type(**{**defaults, **given})
+    config.given = set(given)
+    config.passed_on = parsed[1] if engine_flags else {}
+    return config
+
+
+def _with_yaml_defaults(arguments: list[str]) -> list[str]:
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config")
+    found, arguments = finder.parse_known_args(arguments)
+    if found.config is None:
+        return arguments
+    try:
+        # BaseLoader keeps every value as text, so the file is typed exactly as the command line is.
+        settings = yaml.load(Path(found.config).read_bytes(), Loader=yaml.BaseLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read --config {found.config}: {error}") from None
+    if not isinstance(settings, dict) or any(isinstance(value, dict) for value in settings.values()):
+        raise UserError(f"--config {found.config} must hold lines such as `learning_rate: 1e-4`, without nesting.")
+    settings = {name: ",".join(value) if isinstance(value, list) else value for name, value in settings.items()}
+    return [f"--{name}={value}" for name, value in settings.items() if value not in ("", "null", "~")] + arguments
+
+
+def help_text(config_type: type[Flags]) -> str:
+    fields = {field.name: field for field in dataclasses.fields(config_type)}
+    shared = {field.name: field for field in dataclasses.fields(Flags)}
+    groups = {"this recipe": [name for name in fields if name not in shared]}
+    for group in (ModelFlags, DataFlags, ScheduleFlags, RunFlags):
+        groups[str(group.__doc__)] = [field.name for field in dataclasses.fields(group)]
+    lines = [inspect.getdoc(sys.modules[config_type.__module__]) or ""]
+    for title, names in groups.items():
+        lines.append(f"\n{title}:")
+        for name in names:
+            field = fields[name]
+            text = field.metadata.get("help") or shared.get(name, field).metadata.get("help", "")
+            default = "" if field.default is None else f" [{field.default}]"
+            aliases = "".join(f" (or {alias})" for alias in field.metadata.get("aliases", []))
+            lines.append(f"  --{name:<27} {text}{default}{aliases}")
+    lines.append(f"  --{'config':<27} YAML file of `flag: value` lines that sets defaults")
+    return "\n".join(lines)

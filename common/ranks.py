@@ -1,0 +1,124 @@
+"""The processes of a run, and the few things that they must agree on."""
+
+import functools
+import os
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from common.errors import UserError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    return torch.device("cpu")
+
+
+def require_gpus(wanted: int) -> None:
+    present = torch.cuda.device_count()
+    if wanted > present:
+        raise UserError(
+            f"{wanted} GPUs were asked for, but this machine has {present}. Ask for fewer, "
+            "or set DEVICE=cpu to run that many ranks on the CPU."
+        )
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
+
+
+def connect(even_alone: bool = False) -> None:
+    """Joins the ranks that a launcher started. DeepSpeed and FSDP need a group `even_alone`."""
+    if device().type == "cuda":
+        require_gpus(device().index + 1)
+        torch.cuda.set_device(device())
+    if even_alone and "WORLD_SIZE" not in os.environ:
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1")
+        os.environ["MASTER_PORT"] = str(free_port())
+    if "WORLD_SIZE" in os.environ and not dist.is_initialized():
+        dist.init_process_group("cuda:nccl,cpu:gloo" if device().type == "cuda" else "gloo")
+    expected = int(os.environ.get("RECIPES_WORLD_SIZE", world_size()))
+    if world_size() != expected:
+        raise UserError(f"NODES x GPUS is {expected}, but {world_size()} ranks started. Check both on every node.")
+    if world_size() > 1:
+        _patient_group()
+
+
+@functools.cache
+def _patient_group() -> Any:
+    # Waiting on this group outlasts any tokenising or merging; a dead peer still fails it at once.
+    return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank. Also a barrier that does not time out."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value, group=_patient_group())
+    return values
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Runs `work` on rank 0 and gives every rank its result or its UserError."""
+    outcome: Any = None
+    if is_main():
+        try:
+            outcome = work()
+        except UserError as error:
+            outcome = error
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome
+
+
+def total(value: torch.Tensor) -> torch.Tensor:
+    """The sum over all ranks."""
+    value = value.detach().clone()
+    if world_size() > 1:
+        dist.all_reduce(value)
+    return value
+
+
+def require_shared(folder: Path, flag: str) -> None:
+    if world_size() == 1:
+        return
+    probe = folder / gather(f".partial-probe-{uuid.uuid4().hex}")[0]
+
+    def touch() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        probe.touch()
+
+    on_main(touch)
+    deadline = time.monotonic() + 10  # network file systems cache directory listings
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = [index for index, seen in enumerate(gather(probe.exists())) if not seen]
+    on_main(probe.unlink)
+    if blind:
+        raise UserError(f"Ranks {blind} cannot see {folder}. Point {flag} at a file system that all nodes share.")

@@ -1,0 +1,1 @@
+"""The commands behind `make chat`, `compare`, `doctor`, `merge` and `new`."""

@@ -1,0 +1,113 @@
+# shellcheck shell=bash
+# Sourced by the launchers. It settles NODES, GPUS, NODE_RANK, MASTER_ADDR and MASTER_PORT, and defines `supervise`.
+#
+# The engines' launchers turn every exit status into 1, pass signals on badly and kill ranks after 30 seconds. So they
+# run in a process group of their own, and the ranks talk to this script through a folder (see common/stop.py).
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+refuse() {
+  echo "error: $*" >&2
+  exit 2
+}
+
+[[ $# -gt 0 ]] || refuse "Name a recipe: bash $0 recipes/NAME.py [flags]"
+[[ -f $1 ]] || refuse "No recipe at $1. Give the path of a file, such as recipes/coder_sft.py."
+for name in NODES GPUS; do
+  [[ ${!name:-1} =~ ^[1-9][0-9]*$ ]] || refuse "$name=${!name} must be a whole number above 0."
+done
+for name in NODE_RANK MASTER_PORT GRACE_SECONDS; do
+  [[ ${!name:-0} =~ ^[0-9]+$ ]] || refuse "$name=${!name} must be a whole number."
+done
+[[ ${DEVICE:-cuda} =~ ^(cpu|cuda)$ ]] || refuse "DEVICE=$DEVICE must be cpu or cuda."
+NODES=${NODES:-1}
+if ((NODES > 1)) && [[ -z ${HOSTFILE:-} && (-z ${MASTER_ADDR:-} || -z ${NODE_RANK:-}) ]]; then
+  refuse "NODES=$NODES needs MASTER_ADDR (the address of node 0) and NODE_RANK (0 to $((NODES - 1))) on every node."
+fi
+NODE_RANK=${NODE_RANK:-0}
+((NODE_RANK < NODES)) || refuse "NODE_RANK=$NODE_RANK must be below NODES=$NODES."
+
+python=$(bash "$root/launch/python.sh")
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+
+if [[ ${DEVICE:-} != cpu ]]; then
+  present=$("$python" -W ignore -c 'import torch; print(torch.cuda.device_count())')
+  if [[ -z ${GPUS:-} && -z ${DEVICE:-} ]] && ((present == 0)); then
+    DEVICE=cpu
+  elif ((${GPUS:-1} > present)); then
+    refuse "GPUS=${GPUS:-1}, but this machine has $present GPUs. Ask for fewer, or add DEVICE=cpu to run the ranks on the CPU."
+  else
+    DEVICE=cuda GPUS=${GPUS:-$present}
+  fi
+fi
+GPUS=${GPUS:-1}
+export DEVICE DS_ACCELERATOR=$DEVICE RECIPES_WORLD_SIZE=$((NODES * GPUS))
+if [[ $DEVICE == cpu ]]; then export CUDA_VISIBLE_DEVICES=; fi
+if ((RECIPES_WORLD_SIZE > 1)); then
+  cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+  export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > GPUS ? cores / GPUS : 1))}
+fi
+
+if ((NODES == 1)); then
+  MASTER_ADDR=${MASTER_ADDR:-127.0.0.1}
+  MASTER_PORT=${MASTER_PORT:-$("$python" -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])')}
+fi
+MASTER_PORT=${MASTER_PORT:-29500}
+
+end_ranks() {
+  local file pids=()
+  for file in "$RECIPES_SIGNALS"/pid-*; do
+    [[ -e $file ]] && pids+=("${file##*-}")
+  done
+  # Stopped first, so that none lives to report the others' end as an error of its own.
+  kill -STOP -- "-$engine" ${pids[@]+"${pids[@]}"} 2>/dev/null || true
+  { kill -KILL -- "-$engine" ${pids[@]+"${pids[@]}"}; wait "$engine"; } 2>/dev/null || true
+}
+
+request_stop() {
+  # Before training there is nothing to save, and a second Ctrl-C means now.
+  if [[ ! -e $RECIPES_SIGNALS/training || ($1 == 130 && -n $deadline) ]]; then
+    end_ranks
+    exit "$1"
+  fi
+  [[ -n $deadline ]] || echo "Stopping: the ranks save at the end of this step." >&2
+  deadline=${deadline:-$((SECONDS + ${GRACE_SECONDS:-900}))}
+  touch "$RECIPES_SIGNALS/stop"
+}
+
+supervise() {
+  RECIPES_SIGNALS=$(mktemp -d) deadline=
+  export RECIPES_SIGNALS RECIPES_LAUNCHER=$$
+  trap 'rm -rf "$RECIPES_SIGNALS"' EXIT
+  set -m
+  "$@" </dev/null &
+  engine=$!
+  set +m
+  trap 'request_stop 130' INT
+  trap 'request_stop 143' TERM USR1 HUP
+  while kill -0 "$engine" 2>/dev/null && [[ ! -e $RECIPES_SIGNALS/error ]]; do
+    if [[ -n $deadline ]] && ((SECONDS > deadline)); then
+      end_ranks
+      echo "error: The ranks did not save within GRACE_SECONDS=${GRACE_SECONDS:-900}. The last checkpoint stands." >&2
+      exit 1
+    fi
+    sleep 0.1 || true
+  done
+  if [[ -e $RECIPES_SIGNALS/error ]]; then
+    end_ranks
+    cat "$RECIPES_SIGNALS/error" >&2
+    exit 2
+  fi
+  local status=0
+  wait "$engine" || status=$?
+  if ((status == 137)); then
+    echo "error: The run was killed, perhaps for lack of memory: lower --micro_batch_size or --max_length." >&2
+  fi
+  exit "$status"
+}
+
+supervise_torchrun() {
+  if ((RECIPES_WORLD_SIZE == 1)); then supervise "$python" "$@"; fi
+  supervise "$python" -m torch.distributed.run --nnodes "$NODES" --node-rank "$NODE_RANK" --nproc-per-node "$GPUS" \
+    --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" -- "$@"
+}

@@ -1,0 +1,17 @@
+"""What the fork server imports once for all test runs."""
+
+import importlib
+import os
+
+import torch
+
+torch.set_num_threads(1)
+# These start CUDA when they find it, and a process that has done so cannot fork.
+ON_CPU_ONLY = ["bitsandbytes", "deepspeed", "peft", "lightning.fabric", "transformers.trainer", "common.run"]
+MODELS = ["llama", "deepseek_v3", "mixtral", "qwen3_moe"]
+
+if os.environ.get("DEVICE") == "cpu":
+    for name in [*ON_CPU_ONLY, "matplotlib.figure", "matplotlib.backends.backend_agg"]:
+        importlib.import_module(name)
+    for name in MODELS:
+        importlib.import_module(f"transformers.models.{name}.modeling_{name}")
