@@ -1,5 +1,6 @@
 """The model's tokenizer, with the chat template that the run trains in."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ from transformers import AutoTokenizer
 from common.checkpoint.hub import load_config, model_folder
 from common.console import say, warn
 from common.errors import UserError
-from common.files import digest
+from common.files import digest, read_json
 from common.flags import Flags
+from common.masking.template import Template
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 
@@ -97,3 +99,14 @@ def _template(start: str, turns: dict[str, str], prompt: str) -> str:
 def tokenizer_fingerprint(tokenizer: Any) -> str:
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     return digest([rules, tokenizer.special_tokens_map, tokenizer.chat_template])
+
+
+def stop_tokens(model: str, tokenizer: Any) -> list[int]:
+    """Where generation ends: at the tokenizer's EOS, those of the generation config, and the template's own."""
+    path = model_folder(model) / "generation_config.json"
+    stated = read_json(path).get("eos_token_id") if path.exists() else None
+    stops = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+    with contextlib.suppress(UserError):  # a run on plain text needs no working template
+        template = Template(tokenizer)
+        stops += [tokenizer.convert_tokens_to_ids(stop) for stop in template.stops if stop in template.added_tokens]
+    return [token for token in dict.fromkeys(stops) if token is not None]

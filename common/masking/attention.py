@@ -95,6 +95,6 @@ def why_not_packed(model: Any) -> str | None:
     if getattr(config, "alibi", False) or "position_ids" not in inspect.signature(model.base_model.forward).parameters:
         return "it takes no position ids"
     has_sinks = any(name.endswith("sinks") for name, _ in model.named_parameters())
-    if has_sinks or not (model._supports_attention_backend and model._supports_sdpa and model._supports_flash_attn):
+    if has_sinks or not (model._supports_attention_backend and model._supports_flash_attn):
         return "its attention is not plain causal attention behind transformers' interface"
     return None

@@ -32,8 +32,12 @@ class PackedLM(nn.Module):
         self.lm, self.config, self.dtype = lm, lm.config, dtype
         reason = f"the attention {attention} was asked for" if attention else why_not_packed(lm)
         self.packed = reason is None
-        if attention:
-            lm.set_attn_implementation(attention)
+        try:
+            lm.set_attn_implementation(attention or lm.config._attn_implementation)
+        except (ImportError, ValueError) as error:
+            raise UserError(
+                f"The attention {attention} cannot be used: {error} Remove --attn_implementation."
+            ) from None
         self.stock_attention = lm.config._attn_implementation
         if self.packed:
             AttentionInterface.register(PACKED, packed_attention)
@@ -52,7 +56,7 @@ class PackedLM(nn.Module):
     def forward(self, batch: Batch) -> torch.Tensor:
         with torch.autocast(batch.input_ids.device.type, self.dtype, enabled=self.autocasts):
             if not self.head_checked:
-                self._check_head(batch.input_ids[None, :2])
+                self.check_head()
             hidden = self.hidden_states(batch).index_select(0, batch.trained - 1)
             spare = self._spare(len(hidden), hidden.device)
             losses = self.lm.get_output_embeddings()(F.pad(hidden, (0, 0, 0, spare)), F.pad(batch.targets, (0, spare)))
@@ -87,10 +91,10 @@ class PackedLM(nn.Module):
         return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
 
     @contextmanager
-    def stock(self) -> Iterator[Any]:
+    def stock(self, attention: str | None = None) -> Iterator[Any]:
         """The transformers model with its own attention and in eval mode, as generation needs it."""
         ours, training = self.config._attn_implementation, self.lm.training
-        self.config._attn_implementation = self.stock_attention
+        self.config._attn_implementation = attention or self.stock_attention
         try:
             yield self.lm.eval()
         finally:
@@ -102,9 +106,10 @@ class PackedLM(nn.Module):
             return lm.generate(*args, **kwargs)
 
     @torch.no_grad()
-    def _check_head(self, ids: torch.Tensor) -> None:
+    def check_head(self) -> None:
         """The loss goes around the model's own forward, so prove once that this leaves nothing out."""
         head, states = self.lm.get_output_embeddings(), []
+        ids = torch.tensor([[1, 2]], device=ranks.device())
         hook = self.lm.base_model.register_forward_hook(lambda module, inputs, output: states.append(output[0]))
         with hook, self.stock() as lm:
             theirs = lm(input_ids=ids, use_cache=False).logits.float()

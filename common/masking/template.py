@@ -35,7 +35,8 @@ class Template:
             raise UserError(f"On a plain question and answer, {error}. Give a working --chat_template.") from None
         if ANSWERED not in final:
             raise UserError("The chat template leaves out the assistant's text. Give another with --chat_template.")
-        self.has_generation_prompt = self._try(exchange[:1]) != self._try(exchange[:1], prompt=True)
+        asked, prompted = self._try(exchange[:1]), self._try(exchange[:1], prompt=True)
+        self.generation_prompt = prompted[self.shared_length(asked, prompted) :]
 
         call = Message("assistant", tool_calls=[{"name": "probe", "arguments": {"key": "value"}, "id": None}])
         with_object = self._try([exchange[0], call])
@@ -95,7 +96,8 @@ class Template:
         if self.tokenizer.eos_token and self.tokenizer.eos_token in own:
             return [self.tokenizer.eos_token]
         if own:
-            return self.marker.findall(own)[:1] or [own]
+            markers = self.marker.findall(own) or [own]
+            return [markers[-1 if self.generation_prompt else 0]]  # else the next header is always written
         if last := self.marker.findall(after_last)[:1]:  # the last answer ends differently from earlier ones
             return last + self.marker.findall(after_earlier.partition(ASKED_AGAIN)[0])[:1]
         return []

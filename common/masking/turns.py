@@ -135,9 +135,10 @@ class _Turns:
         piece, opening = self.marks.pieces[first], self.places[2 * first]
         if tail := self._tail(self.marks.chat.messages[:index], prompt=True):
             anchor, prompt = tail
-            gap = self.text[anchor:opening]
-            if anchor <= opening and self.template.has_generation_prompt and gap.startswith(prompt):
-                return anchor + len(prompt)
+            gap, header = self.text[anchor:opening], self.template.generation_prompt
+            if anchor <= opening and header and gap.startswith(prompt):
+                # After a tool's result, some templates prompt with nothing and yet write the header.
+                return anchor + len(prompt) + len(header) * gap.startswith(header, len(prompt))
             if anchor <= opening and piece.kind == "tool call":
                 return anchor + self.template.shared_length(gap, prompt)
         # The generation prompt does not lead here, so all before the message's own text is header.

@@ -1,0 +1,42 @@
+"""Tensors computed for a row, kept on disk under the row's content, so that any rank and any later epoch finds them."""
+
+import shutil
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from common import ranks
+from common.console import gib
+from common.data.rows import Row
+from common.errors import UserError
+from common.files import write_file
+
+
+class RowStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def require_space(self, size: int, fix: str) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        stored = sum(path.stat().st_size for path in self.folder.glob("*/*.safetensors"))
+        if size - stored > (free := shutil.disk_usage(self.folder).free):
+            raise UserError(f"{self.folder} needs {gib(size - stored)} more, but its disk has {gib(free)} free. {fix}")
+
+    def _path(self, row: Row) -> Path:
+        name = xxhash.xxh3_128_hexdigest(row.input_ids.tobytes() + row.labels.tobytes())
+        return self.folder / name[:2] / f"{name}.safetensors"
+
+    def get(self, row: Row) -> dict[str, torch.Tensor] | None:
+        try:
+            tensors = load(self._path(row).read_bytes())
+        except (FileNotFoundError, SafetensorError):  # never written, or cut by a power failure
+            return None
+        return {name: tensor.to(ranks.device(), non_blocking=True) for name, tensor in tensors.items()}
+
+    def put(self, row: Row, tensors: dict[str, torch.Tensor]) -> None:
+        path = self._path(row)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, save({name: tensor.contiguous().cpu() for name, tensor in tensors.items()}), durable=False)
