@@ -95,16 +95,17 @@ def fill_ds_config(
                 section[key] = values[key]
 
     fill(config, "")
-    if config["zero_optimization"]["stage"] == 0:
-        config["gradient_clipping"] = 0.0  # see `gradient_norm_reader`
+    if "optimizer" in config and ranks.device().type == "cpu" and not offloads(config, "optimizer"):
+        config["optimizer"].setdefault("params", {}).setdefault("torch_adam", True)  # spares compiling a fused one
     return config
 
 
-def gradient_norm_reader(engine: Any, clip: float) -> Callable[[], float]:
+def gradient_norm_reader(engine: Any) -> Callable[[], float]:
     """Gives the last step's norm before clipping. At stage 0 DeepSpeed keeps none, so there the clipping is ours."""
     if engine.zero_optimization():
         return lambda: float(engine.get_global_grad_norm())
-    latest = [torch.zeros(())]
+    clip, latest = engine.gradient_clipping(), [torch.zeros(())]
+    engine._config.gradient_clipping = 0.0
 
     def clip_gradients(*_: Any) -> None:
         latest[0] = torch.nn.utils.clip_grad_norm_(engine.parameters(), clip or torch.inf)

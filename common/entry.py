@@ -1,8 +1,11 @@
 """A recipe's way in and out: parse the flags, calm the libraries, turn failures into one clear message."""
 
+import ctypes
 import errno
+import gc
 import logging
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -62,8 +65,19 @@ def _prepare_process() -> None:
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
     # DeepSpeed compiles with the ninja beside this interpreter, whether or not the environment is activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    gc.freeze()  # spares every later collection a walk over the imported libraries
+    if not torch.cuda.is_available():
+        _return_large_tensors_to_the_system()
     if not os.environ.get("VERBOSE"):
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
+
+
+def _return_large_tensors_to_the_system() -> None:
+    """By default glibc carves activations out of its heap, where the holes that they leave add up to gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold, trim_threshold = -3, -1
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**23)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**27)

@@ -21,6 +21,8 @@ SUPPORTED_LAYOUT = {
 
 
 def is_stock_experts(name: str, module: nn.Module) -> bool:
+    if isinstance(module, Experts):
+        return False
     stacked = any(parameter.dim() == 3 for parameter in module.parameters(recurse=False))
     return hasattr(module, "has_gate") or (stacked and "expert" in (name + type(module).__name__).lower())
 

@@ -55,6 +55,7 @@ class Run:
         self.ended_early = False  # set by the recipe: this step is the last
         self.seconds_since_save = 0.0
         self.print_every: int | None = None
+        self.progress: Progress | None = None
         self._line: dict[str, Any] = {}
 
     # ---- before training
@@ -97,7 +98,9 @@ class Run:
             "dtype": str(config.compute_dtype),
             **(identity or {}),
         }
-        finished, newest = ranks.on_main(lambda: self._claim(run_folder.identity_of(config, resolved), facts))
+        finished, newest = ranks.on_main(
+            lambda: self._claim(run_folder.identity_of(config, resolved), facts, bool(data.tally.stop_tokens))
+        )
         if finished:
             say(
                 f"This run is finished; its result is in {self.folder / 'final'}. To train further, raise --num_epochs or --max_steps and give --output_dir {self.folder}."
@@ -127,7 +130,7 @@ class Run:
         write_preview(folder / "preview.jsonl", data.train)
         say(f"Wrote plan.json and preview.jsonl in {folder}. Remove --dry_run to train.")
 
-    def _claim(self, identity: dict[str, Any], facts: dict[str, Any]) -> tuple[bool, Path | None]:
+    def _claim(self, identity: dict[str, Any], facts: dict[str, Any], chats: bool) -> tuple[bool, Path | None]:
         self._lock = run_folder.lock(self.folder)
         before, steps = run_folder.read_record(self.folder), self._schedule.steps
         completed = self.folder / "completed"
@@ -151,7 +154,11 @@ class Run:
         if before and steps > before["steps"] and (self.folder / "final").exists():
             say(f"The earlier result is now {set_aside(self.folder / 'final', 'final-' + str(before['steps']))}")
         self.record = run_folder.write_record(
-            self.folder, self.config, self.recipe, before, {"steps": steps, "identity": identity}
+            self.folder,
+            self.config,
+            self.recipe,
+            before,
+            {"steps": steps, "identity": identity, "trained_on_chats": chats},
         )
         write_json(self.folder / "plan.json", facts)
         return False, newest
@@ -162,11 +169,13 @@ class Run:
         if "wandb" in self.config.report_to.split(","):
             self.metrics.report_to_wandb(self.record["id"], self.record["settings"])
 
-    def attach(self, state: State) -> None:
+    def attach(self, state: State, scheduler: Any = None) -> None:
         """Names what checkpoints hold, and restores it from the newest one."""
         self.state = state
         if self.checkpoint:
             state.restore(self.checkpoint)
+        for _ in range(self.step - self.notes.get("skipped_steps", 0) if scheduler else 0):
+            scheduler.step()  # replayed, not loaded, so that an extended run follows its new length
         stop.listen()
         self.progress = Progress("training", self._schedule.steps, "steps", done=self.step)
         self._last_save = time.monotonic()
@@ -222,13 +231,19 @@ class Run:
             self.notes["skipped_steps"] = self.notes.get("skipped_steps", 0) + skipped
             self.log(step, {"train/skipped_steps": self.notes["skipped_steps"]})
         note = f"loss {float(loss):.4f}, {tokens / self.step_seconds:,.0f} tokens/s"
+        assert self.progress
         self.progress.advance(note=note, always=step == 1 or bool(self.print_every and step % self.print_every == 0))
 
     def log(self, step: int, values: dict[str, Any]) -> None:
         """Adds to the step's one line in `metrics.jsonl`."""
         self._line |= {"step": step, **values}
         if "eval/loss" in values:
-            say(f"step {step}: held-out loss {values['eval/loss']:.4f}")
+            parts = [
+                f", {key.removeprefix('eval/loss/')} {value:.4f}"
+                for key, value in values.items()
+                if key.startswith("eval/loss/")
+            ]
+            say(f"step {step}: held-out loss {values['eval/loss']:.4f}" + "".join(parts))
 
     @property
     def line(self) -> dict[str, Any]:
@@ -274,7 +289,8 @@ class Run:
     def finish(self, write_result: Callable[[Path, Checkpoint], None], step: int | None = None, then: str = "") -> None:
         """Rank 0 writes `final/` from the checkpoint of `step`, by default the last. `then` is the next command."""
         self._flush()
-        self.progress.bar.close()
+        if self.progress:
+            self.progress.bar.close()
         if self.metrics:
             self.metrics.close()
         if self.stopping and not self.ended_early:

@@ -15,6 +15,7 @@ from typing import NoReturn
 
 import psutil
 
+from common.console import speaks
 from common.files import write_file
 
 _received: list[int] = []
@@ -72,5 +73,7 @@ def fail(message: str) -> NoReturn:
             time.sleep(10)
         except OSError:
             pass  # a full disk: print it below
+    elif not speaks():
+        time.sleep(2)  # rank 0 most likely has the same to say, and its exit ends this rank
     print(f"error: {message}", file=sys.stderr, flush=True)
     sys.exit(2)

@@ -261,7 +261,7 @@ def train(
     scale = LossScale() if config.compute_dtype == torch.float16 and not ds_config else None
     if ds_config:
         engine, _ = accelerator.prepare(model, optimizer)
-        gradient_norm = gradient_norm_reader(engine, config.grad_clip)
+        gradient_norm = gradient_norm_reader(engine)
         run.attach(engine_state(model.lm, engine))
     else:  # no DDP wrapper: it would average the experts of different ranks
         engine, twins = model, connect_experts(model, ep_size)
@@ -339,7 +339,7 @@ def main(config: Config) -> None:
 
     def write_result(folder: Path, checkpoint: Checkpoint) -> None:
         save_adapter(folder, checkpoint, model.lm, config)
-        save_tokenizer(folder, tokenizer, config, data.tally.stop_tokens)
+        save_tokenizer(folder, tokenizer, config)
 
     run.finish(write_result)
 

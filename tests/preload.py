@@ -1,5 +1,6 @@
 """What the fork server imports once for all test runs."""
 
+import gc
 import importlib
 import os
 
@@ -15,3 +16,4 @@ if os.environ.get("DEVICE") == "cpu":
         importlib.import_module(name)
     for name in MODELS:
         importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+gc.freeze()  # DeepSpeed and Trainer collect often, and would walk all of these modules each time

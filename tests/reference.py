@@ -97,7 +97,7 @@ def train(
     ]
     optimizer = torch.optim.AdamW(groups, betas=betas)
     series = {
-        "eval/loss": [mean_loss(model, held_out).item()],
+        "eval/loss": [loss_of(model, held_out).item()],
         "train/loss": [],
         "train/grad_norm": [],
         "train/lr": rates,
@@ -111,7 +111,7 @@ def train(
             group["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
-    series["eval/loss"].append(mean_loss(model, held_out).item())
+    series["eval/loss"].append(loss_of(model, held_out).item())
     series["train/tokens"] = [sum(len(ids) for ids, _ in rows) for rows in steps]
     return series
 
@@ -127,7 +127,7 @@ def assert_same_run(result, expected, tolerance=FP32):
     assert found["train/tokens"] == expected["train/tokens"]
     assert found["train/lr"] == pytest.approx(expected["train/lr"], rel=1e-6)
     for key, kind in (("train/loss", "loss"), ("eval/loss", "loss"), ("train/grad_norm", "norm")):
-        assert found[key] == pytest.approx(expected[key], rel=tolerance[kind]), key
+        assert found[key] == pytest.approx(expected[key], rel=tolerance[kind]), (key, found[key], expected[key])
     assert abs(found["eval/loss"][1] / found["eval/loss"][0] - 1) > 10 * FP32["loss"], "nothing was learned"
 
 
@@ -143,4 +143,4 @@ def assert_same_weights(result, expected, exact=False):
         if exact:
             assert torch.equal(tensor, expected[key]), key
         else:  # Adam turns the rounding noise of a near-zero gradient into a whole step, in a few elements
-            assert np.mean(((tensor - expected[key]).abs() > 1e-4).numpy()) < 0.002, key
+            assert np.mean(((tensor.double() - expected[key].double()).abs() > 1e-4).numpy()) < 0.002, key

@@ -13,6 +13,7 @@ from common.checkpoint.hub import model_folder
 from common.checkpoint.resume import Checkpoint
 from common.checkpoint.weights import Weights
 from common.console import Progress
+from common.data.tokenizer import stop_tokens
 from common.experts import Experts
 from common.files import write_json
 from common.flags import ModelFlags
@@ -27,18 +28,14 @@ PEFT_EXPERT_PATHS = {"gate_up_proj": "base_layer.", "down_proj": ""}
 Update = Callable[[str, int | None, torch.Tensor], torch.Tensor]
 
 
-def save_tokenizer(folder: Path, tokenizer: Any, flags: ModelFlags, stop_tokens: Iterable[int]) -> None:
-    """With a generation config that stops at the tokens which ended the trained answers."""
+def save_tokenizer(folder: Path, tokenizer: Any, flags: ModelFlags) -> None:
+    """With a generation config that stops at the token which ends an answer in its template."""
     tokenizer.save_pretrained(folder)
     source = model_folder(flags.model)
     generation = (
         GenerationConfig.from_pretrained(source) if (source / "generation_config.json").exists() else GenerationConfig()
     )
-    known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    trained = [token for token in sorted(stop_tokens) if token in tokenizer.added_tokens_decoder]
-    generation.eos_token_id = [
-        token for token in dict.fromkeys([*known, tokenizer.eos_token_id, *trained]) if token is not None
-    ]
+    generation.eos_token_id = stop_tokens(flags.model, tokenizer)
     generation.to_json_file(folder / "generation_config.json")
 
 

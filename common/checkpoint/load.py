@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.pytorch_utils import Conv1D
 
 from common import ranks
-from common.checkpoint.hub import model_fingerprint, weight_files
+from common.checkpoint.hub import model_fingerprint
 from common.checkpoint.quantized import Codec, Quantization
 from common.checkpoint.weights import Weights, stock_skeleton
 from common.console import Progress, gib, say
@@ -92,6 +92,11 @@ def parameter_counts(model: nn.Module) -> dict[str, int]:
     return counts
 
 
+def blocks_of(model: Any) -> nn.ModuleList:
+    layers = model.config.get_text_config().num_hidden_layers
+    return next(module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == layers)
+
+
 def _owner(model: nn.Module, name: str) -> tuple[Any, str]:
     path, _, leaf = name.rpartition(".")
     return model.get_submodule(path), leaf
@@ -126,9 +131,11 @@ def set_precision(model: Any, dtype: torch.dtype) -> None:
         embedding.register_forward_hook(lambda module, inputs, output: output.float())
 
 
-def load_weights(model: Any, flags: Flags, partition: Callable[[nn.Parameter], None] | None = None) -> None:
-    """Fills an `empty_model`. Under ZeRO-3, `partition` takes each parameter as soon as it is whole."""
-    ranks.on_main(lambda: weight_files(flags.model))  # one rank downloads; the others wait
+def load_weights(
+    model: Any, flags: Flags, partition: Callable[[nn.Parameter], None] | None = None, together: bool = True
+) -> None:
+    """Fills an `empty_model`. Under ZeRO-3, `partition` takes each parameter as soon as it is whole.
+    All ranks call this `together`, and leave it together however long each takes."""
     loader = _Loader(flags)
     aliases = defaultdict(list)  # tied weights have several names
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -154,7 +161,8 @@ def load_weights(model: Any, flags: Flags, partition: Callable[[nn.Parameter], N
         say(f"{len(unused):,} tensors on disk are not part of the model and stay unread, such as {unused[0]}.")
     if loader.cached or loader.packed:
         say(f"Quantised {gib(loader.packed)} now, and read {gib(loader.cached)} from {loader.cache.parent}")
-    ranks.gather(None)
+    if together:
+        ranks.gather(None)
 
 
 class _Loader:

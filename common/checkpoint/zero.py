@@ -26,10 +26,16 @@ def partitioner(ds_config: dict[str, Any] | None, dtype: torch.dtype) -> Callabl
     offload = {key: value for key, value in ds_config["zero_optimization"].items() if key == "offload_param"}
     config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3, **offload}}
 
+    partitioned: list[Any] = []  # the first parameter, through which DeepSpeed converts the rest
+
     def partition(weight: nn.Parameter) -> None:
         if weight.is_floating_point():
             weight.data = weight.data.to(dtype)
-        deepspeed.zero.Init(module=nn.ParameterList([weight]), config_dict_or_path=config, dtype=dtype)
+        if partitioned:
+            partitioned[0].convert_to_zero_parameters([weight])
+        else:
+            deepspeed.zero.Init(module=nn.ParameterList([weight]), config_dict_or_path=config, dtype=dtype)
+            partitioned.append(weight)
 
     return partition
 
@@ -59,7 +65,8 @@ class ZeroState:
     def own_tensors(self) -> Iterator[tuple[str, int, torch.Tensor]]:
         from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
-        steps = self._steps_taken()
+        if steps := self._steps_taken():
+            self._link_moments()
         for index, (name, weight) in enumerate(self.parameters.items()):
             fields = {"weight": safe_get_full_fp32_param(weight)}
             if steps:
@@ -107,5 +114,10 @@ class ZeroState:
             device = master.device if self.inner.defaults.get("fused") else "cpu"
             count = torch.tensor(float(steps), device=device) if self.counts_in_tensors else steps
             self.inner.state[master] = {"step": count, **{moment: torch.zeros_like(master) for moment in MOMENTS}}
+        self._link_moments()
+
+    def _link_moments(self) -> None:
+        """Stages 1 and 2 link parameters to their moments once, and may do so before every group has any."""
         if self.stage < 3:
+            self.zero._hp_optimizer_states_linked = False
             self.zero._lazy_init_hp_params_optimizer_state()

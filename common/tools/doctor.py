@@ -1,0 +1,66 @@
+"""Checks this machine and names each fix. It needs only the standard library, so it works before anything else does."""
+
+import importlib.metadata
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+REQUIREMENTS = Path(__file__).parents[2] / "requirements.txt"
+
+
+def checks() -> Iterator[tuple[str, str | None]]:
+    """What was found, and the fix if it is wrong."""
+    recent = tuple(sys.version_info) >= (3, 11)
+    yield f"Python {sys.version.split()[0]} ({sys.executable})", None if recent else "install Python 3.11 or later"
+    compiler = shutil.which("c++")
+    yield f"C++ compiler: {compiler or 'none'}", None if compiler else "install g++; DeepSpeed compiles its CPU ops"
+    pins = re.findall(r"^([\w-]+)==(\S+)", REQUIREMENTS.read_text(), re.MULTILINE)
+    installed = {}
+    for name, _ in pins:
+        try:
+            installed[name] = importlib.metadata.version(name).split("+")[0]
+        except importlib.metadata.PackageNotFoundError:
+            installed[name] = "missing"
+    wrong = [
+        f"{name} is {installed[name]}, tested with {version}" for name, version in pins if installed[name] != version
+    ]
+    yield (
+        "Libraries: " + ("; ".join(wrong) or f"all {len(pins)} as tested"),
+        "run `make setup`, or `pip install -r requirements.txt`" if wrong else None,
+    )
+    if installed["torch"] != "missing":
+        yield from gpu_checks()
+
+
+def gpu_checks() -> Iterator[tuple[str, str | None]]:
+    import torch
+
+    for index in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_properties(index)
+        slow = "" if card.major >= 8 else "; older than Ampere, so no bf16 and no variable-length attention"
+        yield f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB{slow}", None
+    if torch.cuda.is_available():
+        nvcc = shutil.which("nvcc")
+        yield (
+            f"nvcc: {nvcc or 'none'}",
+            None if nvcc else f"install the CUDA {torch.version.cuda} toolkit; DeepSpeed needs it",
+        )
+    elif shutil.which("nvidia-smi") and b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout:
+        fix = (
+            "update the NVIDIA driver, and check CUDA_VISIBLE_DEVICES"
+            if torch.version.cuda
+            else "install torch's CUDA build"
+        )
+        yield "GPUs: the driver lists some, but torch sees none", fix
+    else:
+        yield "GPUs: none, so recipes run on the CPU", None
+
+
+if __name__ == "__main__":
+    results = list(checks())
+    for finding, fix in results:
+        print(f"FIX  {finding}\n     -> {fix}" if fix else f"ok   {finding}")
+    sys.exit(any(fix for _, fix in results))
