@@ -61,12 +61,14 @@ def main() -> None:
     config = SFTConfig(
         flags.output_dir, use_cpu=on_cpu, bf16=flags.dtype == "bf16", max_steps=flags.max_steps, learning_rate=1e-4,
         lr_scheduler_type="constant", per_device_train_batch_size=micro_batch_size,
-        gradient_accumulation_steps=flags.global_batch_size // micro_batch_size, padding_free=flags.batching == "packed",
+        gradient_accumulation_steps=flags.global_batch_size // micro_batch_size,
+        padding_free=flags.batching == "packed",
         activation_checkpointing=bool(flags.gradient_checkpointing), completion_only_loss=True, max_length=None,
         train_sampling_strategy="sequential", logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True,
     )  # fmt: skip
     trainer = SFTTrainer(
-        model, config, train_dataset=Dataset.from_list(rows), processing_class=AutoTokenizer.from_pretrained(flags.model),
+        model, config, train_dataset=Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(flags.model),
         peft_config=lora, callbacks=[Clock(Path(flags.output_dir) / "metrics.jsonl")],
     )  # fmt: skip
     trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]

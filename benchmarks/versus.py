@@ -115,11 +115,13 @@ def compare(name: str, folder: Path, rounds: int) -> None:
         for key in ("tokens_per_second", "peak_bytes")
     )
     print(
-        f"  speed against TRL's best ({best}, {dtype}): {verdict(speeds[0] / speeds[1], workload.speed_target, at_least=True)}"
+        f"  speed against TRL's best ({best}, {dtype}): "
+        f"{verdict(speeds[0] / speeds[1], workload.speed_target, at_least=True)}"
     )
     same_batch = min(tried[batching].peak_bytes for batching in ("padded", "packed"))
     print(
-        f"  memory against its leanest at the same micro-batch: {verdict(peaks[0] / same_batch, workload.memory_target)}"
+        "  memory against its leanest at the same micro-batch: "
+        f"{verdict(peaks[0] / same_batch, workload.memory_target)}"
     )
     if not torch.cuda.is_available():  # the plan counts CUDA's own memory too, which torch does not report
         print(f"  error of the memory plan: {verdict(abs(ours[0].plan['peak_bytes_per_rank'] / peaks[0] - 1), 0.2)}")

@@ -45,7 +45,8 @@ def adopt(flags: Any, name: str, stated: Any) -> None:
     """A value that the DeepSpeed file states wins over the flag `name`."""
     if stated not in (None, "auto") and stated != getattr(flags, name):
         say(
-            f'The DeepSpeed file overrides --{name}: {stated}, not {getattr(flags, name)}. Write "auto" there to use the flag.'
+            f'The DeepSpeed file overrides --{name}: {stated}, not {getattr(flags, name)}. Write "auto" there '
+            "to use the flag."
         )
         setattr(flags, name, stated)
 

@@ -57,13 +57,14 @@ class _QuantizedProduct(torch.autograd.Function):
     def forward(ctx: Any, update: torch.Tensor, rows: torch.Tensor, experts: Any, name: str, groups: Any) -> Any:
         ctx.call = experts, name, groups
         ctx.mark_dirty(update)
-        return _QuantizedProduct.accumulate(update, rows, *ctx.call, transpose=False)
+        return _QuantizedProduct.accumulate(update, rows, experts, name, groups, transpose=False)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        experts, name, _ = ctx.call
+        experts, name, groups = ctx.call
         grad_rows = grad.new_zeros(len(grad), experts.shapes[name][1])
-        return grad, _QuantizedProduct.accumulate(grad_rows, grad, *ctx.call, transpose=True), None, None, None
+        _QuantizedProduct.accumulate(grad_rows, grad, experts, name, groups, transpose=True)
+        return grad, grad_rows, None, None, None
 
     @staticmethod
     def accumulate(
@@ -184,7 +185,7 @@ def expert_ranges(model: nn.Module) -> dict[str, tuple[range, int]]:
 
 def routers(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that score the experts."""
-    found = {}
+    found: dict[str, nn.Module] = {}
     for path, block in model.named_modules():
         children = dict(block.named_children())
         if any(isinstance(child, Experts) or is_stock_experts(name, child) for name, child in children.items()):

@@ -48,7 +48,7 @@ class Linear(nn.Module):
         super().__init__()
         self.stored_transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D
         weight = nn.Parameter(stock.weight.T.contiguous()) if self.stored_transposed else stock.weight
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = int(weight.shape[0]), int(weight.shape[1])
         self.codec = Codec(quantization, (self.out_features, self.in_features)) if quantization else None
         self.weight = packed_parameter(self.codec.size) if self.codec else weight
         self.bias = stock.bias

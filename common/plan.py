@@ -73,7 +73,8 @@ class Plan:
     def warn_if_short(self, run_folder: Path, cache: Path) -> None:
         if not self.fits:
             warn(
-                f"the run needs about {gib(self.peak_bytes)} on each rank and has {gib(self.device_bytes)}. {self.advice}"
+                f"the run needs about {gib(self.peak_bytes)} on each rank and has {gib(self.device_bytes)}. "
+                f"{self.advice}"
             )
         if self.host_bytes > (host := psutil.virtual_memory().total):
             warn(f"the run needs about {gib(self.host_bytes)} of host memory and has {gib(host)}. Use more nodes.")
@@ -114,7 +115,7 @@ def make_plan(
     flags: Flags, lm: Any, micro_batch_size: int, tokens: int, sharding: Sharding | None = None,
     trained: torch.nn.Module | None = None, activations: int | None = None,
 ) -> Plan:  # fmt: skip
-    """`tokens` are those of the fullest micro-batch. `trained` and `activations` describe a model beside a frozen `lm`."""
+    """`tokens` fill the largest micro-batch. `trained` and `activations` describe a model beside a frozen `lm`."""
     sharding, count, dtype = sharding or Sharding(), planned_ranks(flags), flags.compute_dtype
     kind, config = "cuda" if flags.plans_for_gpu else "cpu", lm.config.get_text_config()
     local_ranks = min(count, 8) if flags.plan_gpus else int(os.environ.get("LOCAL_WORLD_SIZE", count))

@@ -86,7 +86,8 @@ class Run:
             "{rows:,} rows to train on ({tokens:,} tokens, {trained_tokens:,} trained), {held_out_rows:,} held out: "
             "{steps:,} steps of {global_batch_size} rows.\n"
             "{trainable_parameters:,} trained parameters beside {parameters:,}; ".format(**facts)
-            + f"base weights of {gib(plan.base_weight_bytes)} on each rank; {str(config.compute_dtype)[6:]} on {ranks.device().type}."
+            + f"base weights of {gib(plan.base_weight_bytes)} on each rank; "
+            + f"{str(config.compute_dtype).removeprefix('torch.')} on {ranks.device().type}."
         )
         if config.dry_run:
             ranks.on_main(lambda: self._dry_run(data, plan, tokenizer, facts))
@@ -103,7 +104,8 @@ class Run:
         )
         if finished:
             say(
-                f"This run is finished; its result is in {self.folder / 'final'}. To train further, raise --num_epochs or --max_steps and give --output_dir {self.folder}."
+                f"This run is finished; its result is in {self.folder / 'final'}. To train further, raise "
+                f"--num_epochs or --max_steps and give --output_dir {self.folder}."
             )
             return False
         ranks.require_shared(self.folder, "--output_dir")
@@ -139,7 +141,8 @@ class Run:
             run_folder.refuse_differences(self.folder, before["identity"], identity, self.config)
             if steps < before["steps"]:
                 raise UserError(
-                    f"{self.folder} holds a run of {before['steps']} steps, which cannot be shortened to {steps}. Use --stop_after_steps to stop it sooner."
+                    f"{self.folder} holds a run of {before['steps']} steps, which cannot be shortened to "
+                    f"{steps}. Use --stop_after_steps to stop it sooner."
                 )
             if steps == before["steps"] and completed.exists() and (self.folder / "final").exists():
                 return True, None
@@ -200,7 +203,8 @@ class Run:
                 rows = [row.origin for row in self._schedule.rows(step)]
                 listed = "\n  ".join(rows[:64]) + (f"\n  and {len(rows) - 64} more" if len(rows) > 64 else "")
                 raise UserError(
-                    f"The {name.replace('_', ' ')} of step {step} is {float(value)}, so the run stops; no checkpoint holds that step. "
+                    f"The {name.replace('_', ' ')} of step {step} is {float(value)}, so the run stops; no "
+                    "checkpoint holds that step. "
                     f"Lower --learning_rate, use --dtype bf16 or fp32, or check the step's rows:\n  {listed}"
                 )
 

@@ -63,7 +63,8 @@ ALL_PROJECTIONS = "q_proj,v_proj,k_proj,o_proj,gate_proj,down_proj,up_proj"
 EMBEDDINGS = "embed_tokens,lm_head"
 # TrainingArguments that would change which rows make a step, the loss, or what a checkpoint holds.
 NOT_SUPPORTED = (
-    "auto_find_batch_size", "average_tokens_across_devices", "data_seed", "dataloader_drop_last", "enable_jit_checkpoint",
+    "auto_find_batch_size", "average_tokens_across_devices", "data_seed", "dataloader_drop_last",
+    "enable_jit_checkpoint",
     "fsdp", "ignore_data_skip", "label_smoothing_factor", "neftune_noise_alpha", "parallelism_config", "push_to_hub",
     "save_on_each_node", "save_only_model", "train_sampling_strategy", "use_liger_kernel",
 )  # fmt: skip
@@ -149,12 +150,14 @@ def settle_flags(config: Config) -> dict[str, Any] | None:
     adopt_settings(config, ds_config)
     if block := ds_config.get("scheduler"):
         say(
-            f"The DeepSpeed file overrides --lr_scheduler_type: its scheduler block gives {block['type']}. Remove the block to use the flag."
+            f"The DeepSpeed file overrides --lr_scheduler_type: its scheduler block gives {block['type']}. "
+            "Remove the block to use the flag."
         )
         adopt(config, "max_steps", block.get("params", {}).get("total_num_steps"))
     if block := ds_config.get("optimizer"):
         say(
-            f"The DeepSpeed file overrides --optim: its optimizer block gives {block['type']}, and decays all weights alike."
+            f"The DeepSpeed file overrides --optim: its optimizer block gives {block['type']}, and decays all "
+            "weights alike."
         )
     return ds_config
 
@@ -204,7 +207,7 @@ def training_arguments(
         config.save_steps = {"epoch": schedule.steps_per_epoch, "no": schedule.steps}.get(
             save_strategy, config.save_steps
         )
-    settings = {
+    settings: dict[str, Any] = {
         "disable_tqdm": True,
         "logging_nan_inf_filter": False,
         "ddp_find_unused_parameters": False,
@@ -283,6 +286,8 @@ class MicroBatches:
 
 
 class SftTrainer(Trainer):
+    control: Any
+
     def __init__(self, run: Run, schedule: Schedule, data: Data, **kwargs: Any) -> None:
         super().__init__(eval_dataset=data.held_out, **kwargs)
         self.run, self.batches = run, MicroBatches(run, schedule)

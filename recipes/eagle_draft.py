@@ -225,7 +225,7 @@ class Target:
 
     @torch.no_grad()
     def states(self, batch: Batch, taps: list[int]) -> dict[str, Tensor]:
-        """`features` for every token and the `last` state of each trained one; from the store, also its `best` token."""
+        """Every token's `features`, and each trained token's `last` state; with a store, also its `best` token."""
         stored: list[Any] = [self.store.get(row) for row in batch.rows] if self.store else [None]
         if all(stored):
             return {name: torch.cat([row[name] for row in stored]) for name in stored[0]}
@@ -250,9 +250,7 @@ class Target:
         """For a chunk of trained tokens at a time: the distribution over `vocabulary`, and the best of all tokens."""
         last, size = states["last"], self.chunk(states["last"])
         if "best" in states:
-            weight, bias = (
-                x if x is None else x.index_select(0, vocabulary) for x in (self.head.weight, self.head.bias)
-            )
+            weight, bias = self.head.weight[vocabulary], None if self.head.bias is None else self.head.bias[vocabulary]
         for first in range(0, len(last), size):
             rows = slice(first, first + size)
             if "best" in states:
@@ -378,7 +376,7 @@ class Draft(nn.Module):
             outputs.append(self.norm(state).index_select(0, readers[step]))
         return torch.stack(outputs), exists
 
-    def forward(self, batch: Batch, target: Target, steps: int, loss: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def forward(self, batch: Batch, target: Target, steps: int, loss: str) -> tuple[Tensor, ...]:
         """The summed loss; its unweighted part from each step; and [steps, trained tokens] hits and chances to hit."""
         states = target.states(batch, self.taps)
         outputs, exists = self.unroll(batch, states["features"], target.embed(batch.input_ids), steps)

@@ -294,7 +294,7 @@ def train(
         loss = ranks.total(loss).cpu()
 
         if scale:
-            torch._foreach_div_([weight.grad for weight in weights], factor)  # type: ignore[misc]
+            torch._foreach_div_([weight.grad for weight in weights], factor)
         norm = torch.nn.utils.clip_grad_norm_(weights, config.grad_clip or math.inf)
         grad_norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         skipped = scale is not None and not scale.accepts(grad_norm)

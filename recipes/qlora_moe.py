@@ -289,11 +289,11 @@ def train(
         if ds_config:
             grad_norm, skipped = gradient_norm(), step_was_skipped(engine)
         else:
-            grad_norm = reduce_gradients(model, ep_size, twins) / factor
+            grad_norm = reduce_gradients(model, ep_size, twins).item() / factor
             skipped = scale is not None and not scale.accepts(grad_norm)
             if not skipped:
                 run.require_finite(step, loss=loss, gradient_norm=grad_norm)
-                clip = ((config.grad_clip or math.inf) / (grad_norm + 1e-6)).clamp(max=1)
+                clip = min(1, (config.grad_clip or math.inf) / (grad_norm + 1e-6))
                 torch._foreach_mul_([weight.grad for weight in adapters], clip / factor)
                 optimizer.step()
             optimizer.zero_grad()

@@ -73,7 +73,7 @@ class Job:
     def __init__(self, recipe, *words, ranks=1, env=None, before="", cwd=ROOT, **flags):
         path = str(recipe if isinstance(recipe, Path) else ROOT / "recipes" / f"{recipe}.py")
         self.folder = Path(flags.get("output_dir") or cwd)
-        self.log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115  (lives as long as the job)
+        self.log = tempfile.NamedTemporaryFile("r")
         with socket.socket() as listener:
             listener.bind(("127.0.0.1", 0))
             port = listener.getsockname()[1]

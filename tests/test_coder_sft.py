@@ -110,12 +110,14 @@ OFFLOAD = {"device": "cpu", "pin_memory": True}
 THEIR_ZERO3 = AUTO | {
     "bf16": {"enabled": "auto"},
     "optimizer": {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")},
-    "scheduler": {"type": "WarmupLR", "params": dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps"), "auto")},
+    "scheduler": {"type": "WarmupLR",
+                  "params": dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps"), "auto")},
     "zero_optimization": {
         "stage": 3, "offload_optimizer": OFFLOAD, "offload_param": OFFLOAD, "overlap_comm": True,
         "contiguous_gradients": True, "sub_group_size": 1e9, "stage3_max_live_parameters": 1e9,
         "stage3_max_reuse_distance": 1e9, "stage3_gather_16bit_weights_on_model_save": True,
-        **dict.fromkeys(("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"), "auto"),
+        "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto",
+        "stage3_param_persistence_threshold": "auto",
     },
     "steps_per_print": 20,
 }  # fmt: skip

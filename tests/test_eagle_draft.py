@@ -208,9 +208,9 @@ def test_how_a_step_is_split_does_not_change_it(flags, train, baseline):
     assert result.series("train/acc_1") == pytest.approx(baseline.series("train/acc_1"))
 
 
-def test_bf16_stays_close(train, baseline):
-    # The teacher's best token decides which positions count, and rounding flips its near-ties.
-    assert_same_run(train(dtype="bf16", ranks=2), baseline, BF16 | {"loss": 0.05})
+def test_bf16_stays_close(train):
+    # With the whole vocabulary: otherwise the teacher's best token decides what counts, and rounding flips near-ties.
+    assert_same_run(train(dtype="bf16", ranks=2, draft_vocab_size=VOCAB), train(draft_vocab_size=VOCAB), BF16)
 
 
 def test_cached_features_equal_live_ones(train, baseline, tmp_path):

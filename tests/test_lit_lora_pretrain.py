@@ -189,7 +189,7 @@ def test_raw_corpora_and_their_weights(model_of, tmp_path):
         (tmp_path / f"{name}.txt").write_text("[speaker001:] " + "a" * (size - 14))
     data, held_out = open_corpora(model_of(), tmp_path, max_length=11, eval_fraction=0.2)
     assert {name: len(rows) for name, rows in held_out.items()} == {"FR/Meetings": 5, "notes": 2}
-    assert data.train.shares == pytest.approx([40 / 48, 8 / 48])
+    assert data.train.shares == pytest.approx([0.8, 0.2])
     assert open_corpora(model_of(), tmp_path, weights="notes=3,FR/Meetings=1")[0].train.shares == pytest.approx(
         [0.25, 0.75]
     )
@@ -283,7 +283,10 @@ def test_a_litgpt_file_cannot_run_code(train, model_of, tmp_path):
 
 
 def test_ranks_with_different_clocks_decide_together(train):
-    odd_clock = "import os, time; now = time.monotonic; time.monotonic = lambda: now() * (1e6 if os.environ['RANK'] == '{}' else 1)"
+    odd_clock = (
+        "import os, time; now = time.monotonic; time.monotonic = lambda: now() * (1e6 if os.environ['RANK'] == "
+        "'{}' else 1)"
+    )
     for fast_rank, expected in ((1, [1, 4]), (0, [1, 2, 3, 4])):
         result = train(
             ranks=2, save_interval=1000, eval_interval=1000, keep_checkpoints=9, before=odd_clock.format(fast_rank)

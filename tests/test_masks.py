@@ -127,7 +127,8 @@ def compare_with_twin(source, tokenizer, row, text, trained):
 
 
 NUMBERED = (
-    "{% for m in messages %}<|im_start|>{{ m.role }} #{{ loop.index }}\n{{ m.content | trim }}<|im_end|>\n\n{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }} #{{ loop.index }}\n{{ m.content | trim "
+    "}}<|im_end|>\n\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant #{{ messages | length + 1 }}\n{% endif %}"
 )
 NO_GENERATION_PROMPT = "{% for m in messages %}{{ loop.index }}. {{ m.role }}: {{ m.content }}<|im_end|> {% endfor %}"
@@ -187,7 +188,10 @@ def test_tokens_that_merge_across_pieces(kind):
         ["[INST] hi there [/INST] good day"] * 9,
         trainers.BpeTrainer(special_tokens=["<s>", "</s>"], show_progress=False),
     )
-    template = "{{ bos_token }}{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' + m.content + eos_token }}{% endfor %}"
+    template = (
+        "{{ bos_token }}{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' else ' ' "
+        "+ m.content + eos_token }}{% endfor %}"
+    )
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
     )

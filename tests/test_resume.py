@@ -127,7 +127,10 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(damage, set
 
 def test_a_full_disk_leaves_the_last_checkpoint(setup, tmp_path):
     start, unbroken = setup()
-    limit = "import resource; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); resource.setrlimit(resource.RLIMIT_FSIZE, (50_000,) * 2)"
+    limit = (
+        "import resource; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); resource.setrlimit(resource.RLIMIT_FSIZE, "
+        "(50_000,) * 2)"
+    )
     assert "The disk is full" in start(refused, tmp_path, before=at_call("common.run.Run.save", "a[1] == 3", limit))
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-2"]
     assert_identical(start(run, tmp_path), unbroken)
@@ -179,7 +182,10 @@ def test_a_live_or_foreign_folder_is_refused(setup, tmp_path):
 def test_a_gradient_that_is_not_finite_stops_the_run(name, setup, tmp_path):
     start, unbroken = setup(name)
     # The loss stays finite; only the gradient of step 3 does not.
-    poison = "import torch; backward = torch.Tensor.backward; torch.Tensor.backward = lambda x, **k: backward(x * torch.nan, **k)"
+    poison = (
+        "import torch; backward = torch.Tensor.backward; torch.Tensor.backward = lambda x, **k: backward(x * "
+        "torch.nan, **k)"
+    )
     message = start(refused, tmp_path, before=at_call("common.run.Run.start_step", "a[1] == 3", poison))
     assert "gradient norm of step 3" in message and "train.jsonl, line " in message
     assert not (tmp_path / "checkpoint-3").exists()

@@ -19,7 +19,7 @@ class Adapter:
         self.rank, self.scale = config["r"], config["lora_alpha"] / config["r"]
         self.transposed = config["fan_in_fan_out"]
         self.file = safe_open(folder / "adapter_model.safetensors", "pt")
-        self.keys = {key.removeprefix(PEFT_PREFIX) for key in self.file.keys()}  # noqa: SIM118  (not a dict)
+        self.keys = {key.removeprefix(PEFT_PREFIX) for key in self.file.keys()}
         usable = {key for name in weights.shapes for key in (name, *self.factors(name))}
         if unused := sorted(self.keys - usable):
             raise UserError(

@@ -70,7 +70,8 @@ def load_config(flags: ModelFlags) -> Any:
     model_type = read_json(folder / "config.json").get("model_type")
     if model_type not in CONFIG_MAPPING and not flags.trust_remote_code:
         raise UserError(
-            f"transformers does not know the model type {model_type!r}. If you trust the code that comes with {flags.model}, add --trust_remote_code."
+            f"transformers does not know the model type {model_type!r}. If you trust the code that comes with "
+            f"{flags.model}, add --trust_remote_code."
         )
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=flags.trust_remote_code)

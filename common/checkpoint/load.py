@@ -126,8 +126,8 @@ def set_precision(model: Any, dtype: torch.dtype) -> None:
     embedding = model.get_input_embeddings()
     if quantized and (dtype, model.config.dtype) == (torch.float32, torch.bfloat16) and type(embedding) is nn.Embedding:
         # Widening the two largest unquantised tensors would cost memory and add no information.
-        for weight in (embedding.weight, model.get_output_embeddings().weight):
-            weight.data = weight.data.to(torch.float32 if weight.requires_grad else torch.bfloat16)
+        for matrix in (embedding.weight, model.get_output_embeddings().weight):
+            matrix.data = matrix.data.to(torch.float32 if matrix.requires_grad else torch.bfloat16)
         embedding.register_forward_hook(lambda module, inputs, output: output.float())
 
 

@@ -1,5 +1,6 @@
 """The training state of plain PyTorch: one process, replicas, experts split over ranks, or FSDP shards."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from common.errors import UserError
 from common.experts import expert_ranges
 
 
-def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+def trained_parameters(model: nn.Module) -> dict[str, Any]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
@@ -25,9 +26,9 @@ class LossScale:
     value: float = 2.0**14
     good_steps: int = 0
 
-    def accepts(self, grad_norm: torch.Tensor) -> bool:
+    def accepts(self, grad_norm: torch.Tensor | float) -> bool:
         """Whether to apply the step with this global gradient norm. False also shrinks the scale."""
-        finite = bool(grad_norm.isfinite())
+        finite = math.isfinite(grad_norm)
         self.good_steps = self.good_steps + 1 if finite else 0
         self.value *= 0.5 if not finite else 2 if self.good_steps % 1000 == 0 else 1
         return finite
@@ -52,9 +53,13 @@ class TorchState:
                 first, mine = owned.start, ranks.rank() < total // len(owned)
             for field, value in {"weight": weight, **self.optimizer.state.get(weight, {})}.items():
                 if isinstance(value, DTensor):
-                    value = value.detach().full_tensor()
+                    value = value.full_tensor().detach()
                 if isinstance(value, torch.Tensor) and mine and (value.dim() or not first):
-                    yield f"{name}/{field}", first, value.clone() if field.startswith("qmap") else value
+                    yield (
+                        f"{name}/{field}",
+                        first,
+                        value.clone() if field.startswith("qmap") else value,
+                    )  # 8-bit Adam shares those
 
     def scalars(self) -> dict[str, Any]:
         numbers = {}

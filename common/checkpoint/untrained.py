@@ -28,5 +28,6 @@ def warn_of_untrained_stop(model: Any, flags: ModelFlags, tokenizer: Any, stop_t
         if alike > 2 or not torch.any(row):
             warn(
                 f"the model never learned its stop token {tokenizer.convert_ids_to_tokens(token)}: its row in the head "
-                f"is like {max(alike - 1, 0)} others, and LoRA leaves that row as it is. The tuned model may not stop. {fix}"
+                f"is like {max(alike - 1, 0)} others, and LoRA leaves that row as it is. The tuned model may "
+                f"not stop. {fix}"
             )

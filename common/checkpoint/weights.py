@@ -171,7 +171,8 @@ class Weights:
             raise UserError(f"The files of {self.flags.model} lack {which}. Download the model again.")
         if tensor.shape != shape:
             raise UserError(
-                f"{name} is {tuple(tensor.shape)} in the files of {self.flags.model}, but {tuple(shape)} by its config. "
+                f"{name} is {tuple(tensor.shape)} in the files of {self.flags.model}, but {tuple(shape)} by "
+                "its config. "
                 "Restore the config that belongs to these weights."
             )
         return tensor

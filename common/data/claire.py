@@ -76,7 +76,8 @@ class PackedFiles:
         if size != HEADER.size + elements * dtype.itemsize:
             wanted = HEADER.size + elements * dtype.itemsize
             raise UserError(
-                f"{path} is too {'short' if size < wanted else 'long'}: {size:,} bytes, and its header promises {wanted:,}. {fix}"
+                f"{path} is too {'short' if size < wanted else 'long'}: {size:,} bytes, and its header promises "
+                f"{wanted:,}. {fix}"
             )
         if elements % self.width:
             raise UserError(f"{path} holds {elements:,} tokens, which are not rows of {self.width}. Check block_size.")
@@ -117,7 +118,8 @@ class PackedFiles:
             endings |= set(rows[padded, lengths[-1][padded] - 1].tolist())
         if endings and eos not in endings:
             warn(
-                f"no row of {self.paths[0].name} and its like ends with this tokenizer's EOS. Is it the right tokenizer?"
+                f"no row of {self.paths[0].name} and its like ends with this tokenizer's EOS. Is it the "
+                "right tokenizer?"
             )
         return np.concatenate(lengths).astype(np.int32), digest([file_digest(path) for path in self.paths])
 

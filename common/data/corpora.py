@@ -76,7 +76,8 @@ def _in_language(names: list[str], language: str | None, place: str) -> list[str
     for code, pattern in patterns.items():
         if not any(re.match(pattern, name, re.IGNORECASE) for name in names):
             raise UserError(
-                f"--language {code} matches no corpus in {place}. Names must start with it; they are: {', '.join(names)}."
+                f"--language {code} matches no corpus in {place}. Names must start with it; they are: "
+                f"{', '.join(names)}."
             )
     return [name for name in names if re.match("|".join(patterns.values()), name, re.IGNORECASE)]
 
@@ -162,7 +163,8 @@ def _given_weights(corpora: list[Corpus], weights: str | None, csv: Path | None)
         return {corpus.name: len(corpus.train) if corpus.weight is None else corpus.weight for corpus in corpora}
     if missing := [name for name in names if name not in given]:
         raise UserError(
-            f"{'--weights' if weights else csv} gives no weight for {', '.join(missing)}. Add one; 0 leaves a corpus out."
+            f"{'--weights' if weights else csv} gives no weight for {', '.join(missing)}. Add one; 0 leaves "
+            "a corpus out."
         )
     return given
 
@@ -224,7 +226,8 @@ def prepare_corpora(
             sizes, lengths=sizes.lengths + own.lengths, trained_tokens=sizes.trained_tokens + own.trained_tokens
         )
         say(
-            f"{corpus.name:<28} {len(corpus.train):>10,} {own.tokens:>14,} {share:>8.1%} {share * len(mixture) / len(corpus.train):>16.2f}"
+            f"{corpus.name:<28} {len(corpus.train):>10,} {own.tokens:>14,} {share:>8.1%} "
+            f"{share * len(mixture) / len(corpus.train):>16.2f}"
         )
     fingerprint = digest([fingerprints, mixture.shares.round(12).tolist()])
     return Data(mixture, [row for rows in held.values() for row in rows], tally, fingerprint, sizes), held

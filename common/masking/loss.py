@@ -1,7 +1,7 @@
 """A causal language model as a function from a micro-batch to the loss of each trained token."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -134,7 +134,7 @@ def evaluation_batches(rows: Rows | list[Row], micro_batch_size: int) -> Iterato
 
 
 @torch.no_grad()
-def held_out_loss(model: Callable[[Batch], torch.Tensor] | Any, rows: Rows | list[Row], micro_batch_size: int) -> float:
+def held_out_loss(model: nn.Module, rows: Rows | list[Row], micro_batch_size: int) -> float:
     model.eval()
     loss = torch.zeros((), dtype=torch.float64, device=ranks.device())
     for batch in evaluation_batches(rows, micro_batch_size):

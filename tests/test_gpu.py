@@ -1,0 +1,46 @@
+"""`make test-gpu`: each recipe on CUDA against the same run on the CPU, which the other tests hold to the reference."""
+
+import pytest
+import torch
+
+from common.masking.attention import RowBounds, attend
+from tests.harness import run
+from tests.reference import BF16, FP32, assert_same_run
+from tests.resumable import SETUPS, starter
+from tests.tiny import VOCAB
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+ON_CPU = {"DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+
+
+@pytest.mark.parametrize(("window", "value_size"), [(None, 192), (None, 128), (9, 192)])
+def test_the_variable_length_kernel_equals_row_by_row(window, value_size):
+    torch.manual_seed(0)
+    inputs, results = (
+        [torch.randn(70, heads, size).bfloat16() for heads, size in ((4, 192), (2, 192), (2, value_size))],
+        [],
+    )
+    for device, dtype in (("cpu", torch.float32), ("cuda", torch.bfloat16)):
+        leaves = [tensor.to(device, dtype).requires_grad_() for tensor in inputs]
+        output = attend(*leaves, RowBounds([1, 40, 29], torch.device(device)), window=window)
+        results.append(
+            [tensor.float().cpu() for tensor in (output, *torch.autograd.grad(output.float().sin().sum(), leaves))]
+        )
+    torch.testing.assert_close(results[1], results[0], atol=0.08, rtol=0.03)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("name", [name for name in SETUPS if "fp16" not in name])
+def test_cuda_equals_the_cpu_over_a_resume(name, dtype, model_of, pairs, tmp_path):
+    start = starter(name, model_of, pairs)
+    flags = {"draft_vocab_size": VOCAB} if name == "eagle_draft" else {"lora_dropout": 0}
+    expected = start(
+        run, tmp_path / "cpu", env=ON_CPU, ranks=1, dtype="fp32", cache_dir=tmp_path / "cpu-cache", **flags
+    )
+    flags |= {"ranks": min(2, torch.cuda.device_count()), "dtype": dtype, "cache_dir": tmp_path / "cache"}
+    start(run, tmp_path / "cuda", stop_after_steps=2, **flags)
+    result = start(run, tmp_path / "cuda", **flags)
+    assert " on cuda." in result.output
+    # The CPU and CUDA kernels of bitsandbytes round a few scales differently.
+    quantised = "quantised" in result.output
+    assert_same_run(result, expected, BF16 if dtype == "bf16" or quantised else FP32)
