@@ -38,9 +38,9 @@ def write(root: Path) -> None:
             }
             model.load_state_dict(dict(state))
             save_config(model.config, folder)
-            if layout == "qkv":  # as its converter saves
+            if layout == "qkv":  # litgpt saves in both these ways
                 torch.save(state, folder / "lit_model.pth")
-            else:  # as the converter of 2023 and 2024 did
+            else:
                 with incremental_save(folder / "lit_model.pth") as saver:
                     saver.save({key: saver.store_early(value) for key, value in state.items()})
             torch.save(model(torch.arange(40)[None]).detach(), folder / "logits.pt")

@@ -1,6 +1,7 @@
 """DeepSpeed's JSON files: find one, fill in its "auto" values, and say where it overrides a flag."""
 
 import copy
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -102,17 +103,27 @@ def fill_ds_config(
 
 
 def gradient_norm_reader(engine: Any) -> Callable[[], float]:
-    """Gives the last step's norm before clipping. At stage 0 DeepSpeed keeps none, so there the clipping is ours."""
-    if engine.zero_optimization():
-        return lambda: float(engine.get_global_grad_norm())
-    clip, latest = engine.gradient_clipping(), [torch.zeros(())]
-    engine._config.gradient_clipping = 0.0
+    """Gives the last step's norm before clipping. DeepSpeed updates the weights before anyone can ask, so this also
+    keeps a gradient that is not finite from reaching them. At stage 0 it keeps no norm, so there we clip."""
+    clip, latest = engine.gradient_clipping(), [0.0]
+    if not engine.zero_optimization():
+        engine._config.gradient_clipping = 0.0
 
-    def clip_gradients(*_: Any) -> None:
-        latest[0] = torch.nn.utils.clip_grad_norm_(engine.parameters(), clip or torch.inf)
+    def norm() -> float:
+        value = float(engine.optimizer._global_grad_norm) if engine.zero_optimization() else latest[0]
+        return math.nan if value < 0 else value  # ZeRO reports a norm that is not finite as -1
 
-    engine.optimizer.register_step_pre_hook(clip_gradients)
-    return lambda: float(latest[0])
+    def before_update(optimizer: Any, *_: Any) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if not engine.zero_optimization():
+            latest[0] = torch.nn.utils.clip_grad_norm_(weights, clip or math.inf).item()
+        for weight in () if math.isfinite(norm()) else weights:
+            weight.grad = None
+
+    (engine.optimizer.optimizer if engine.zero_optimization() else engine.optimizer).register_step_pre_hook(
+        before_update
+    )
+    return norm
 
 
 def step_was_skipped(engine: Any) -> bool:

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import gc
+import io
 import logging
 import os
 import platform
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from common import stop
+from common import ranks, stop
 from common.errors import UserError
 from common.parser import ConfigT, parse
 
@@ -60,13 +61,13 @@ def clear_errors() -> Iterator[None]:
 
 
 def _prepare_process() -> None:
-    if os.environ.get("DEVICE") == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a row's accents must not end a run in an ASCII locale
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if ranks.on_gpu() else "cpu")
     # DeepSpeed compiles with the ninja beside this interpreter, whether or not the environment is activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     gc.freeze()  # spares every later collection a walk over the imported libraries
-    if not torch.cuda.is_available():
+    if not ranks.on_gpu():
         _return_large_tensors_to_the_system()
     if not os.environ.get("VERBOSE"):
         warnings.simplefilter("ignore")

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
+from common import ranks
 from common.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -109,13 +110,13 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
 
     @property
     def plans_for_gpu(self) -> bool:
-        return bool(self.plan_gpus or self.gpu_memory_gb) or torch.cuda.is_available()
+        return bool(self.plan_gpus or self.gpu_memory_gb) or ranks.on_gpu()
 
     @property
     def compute_dtype(self) -> torch.dtype:
         if self.dtype != "auto":
             return DTYPES[self.dtype]
-        if torch.cuda.is_available():
+        if ranks.on_gpu():
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
             cpu = torch.cpu.get_capabilities()

@@ -29,14 +29,10 @@ class Metrics:
         import wandb
 
         folder = self.path.parent
+        # W&B's own record of the command line would keep any secret in it.
+        options = wandb.Settings(quiet=True, console="off", x_disable_meta=True)
         try:
-            self.wandb = wandb.init(
-                id=run_id,
-                name=folder.name,
-                dir=folder,
-                resume="allow",
-                settings=wandb.Settings(quiet=True, console="off"),
-            )
+            self.wandb = wandb.init(id=run_id, name=folder.name, dir=folder, resume="allow", settings=options)
         except wandb.Error as error:
             raise UserError(f"W&B cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
         self.wandb.config.update(settings, allow_val_change=True)

@@ -30,8 +30,12 @@ def is_main() -> bool:
     return rank() == 0
 
 
+def on_gpu() -> bool:
+    return os.environ.get("DEVICE") != "cpu" and torch.cuda.is_available()
+
+
 def device() -> torch.device:
-    if torch.cuda.is_available():
+    if on_gpu():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     return torch.device("cpu")
 

@@ -216,8 +216,7 @@ class Run:
         self.require_finite(step, loss=loss)
         self.notes["skipped_in_a_row"] = self.notes.get("skipped_in_a_row", 0) + 1 if skipped else 0
         if not skipped or self.notes["skipped_in_a_row"] > MAX_SKIPPED_IN_A_ROW:
-            overflowed = skipped or grad_norm < 0  # ZeRO reports a norm that is not finite as -1
-            self.require_finite(step, gradient_norm=math.inf if overflowed else grad_norm)
+            self.require_finite(step, gradient_norm=math.inf if skipped else grad_norm)
         own_tokens = sum(len(batch.input_ids) for batch in batches if batch.weight)
         now = time.monotonic()
         # Every decision that depends on a clock or a signal is taken from these shared values.

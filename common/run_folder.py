@@ -148,7 +148,9 @@ def write_model_card(folder: Path, record: dict[str, Any], result: str) -> None:
         f"Trained from `{settings['model']}` on `{settings['data']}` with llm-recipes: {result}\n\n"
         f"The command, on {record['world_size']} ranks:\n\n```bash\n{record['command']}\n```\n\n"
         + ", ".join(f"{name} {version}" for name, version in record["versions"].items())
-        + "\n"
+        + "\n",
+        encoding="utf-8",
+        errors="backslashreplace",
     )
 
 

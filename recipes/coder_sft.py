@@ -16,7 +16,6 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -25,10 +24,9 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from transformers.trainer_callback import ExportableState
 
 from common import ranks
-from common.checkpoint.export import save_adapter, save_model, save_tokenizer
+from common.checkpoint.export import result_writer
 from common.checkpoint.load import empty_model, load_weights, set_precision
 from common.checkpoint.quantized import Quantization
-from common.checkpoint.resume import Checkpoint
 from common.checkpoint.state import TorchState
 from common.checkpoint.untrained import warn_of_untrained_stop
 from common.checkpoint.zero import engine_state, partitioner
@@ -134,7 +132,7 @@ def settle_flags(config: Config) -> dict[str, Any] | None:
         raise UserError(
             "A schedule that follows the held-out loss cannot be resumed. Choose another --lr_scheduler_type."
         )
-    if given.get("use_cpu") and torch.cuda.is_available():
+    if given.get("use_cpu") and ranks.on_gpu():
         raise UserError("To train on the CPU, set DEVICE=cpu instead of --use_cpu.")
     if given.pop("resume_from_checkpoint", None):
         say("--resume_from_checkpoint is not needed: a run goes on from the newest checkpoint in --output_dir.")
@@ -427,15 +425,7 @@ def main(config: Config) -> None:
     warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, f"Use --modules_to_save {EMBEDDINGS}.")
     if not run.is_last(run.step):  # else only `final/` is left to write
         train(config, run, model, data, schedule, ds_config, tokenizer)
-
-    def write_result(folder: Path, checkpoint: Checkpoint) -> None:
-        if config.use_lora:
-            save_adapter(folder, checkpoint, model.lm, config)
-        else:
-            save_model(folder, checkpoint, model.lm, config, config.compute_dtype)
-        save_tokenizer(folder, tokenizer, config)
-
-    run.finish(write_result, run.notes.get("best_step"))
+    run.finish(result_writer(model.lm, config, tokenizer, as_adapter=config.use_lora), run.notes.get("best_step"))
 
 
 def cli() -> None:

@@ -12,7 +12,6 @@ import math
 import os
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -24,9 +23,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from common import ranks, stop
-from common.checkpoint.export import save_adapter, save_model, save_tokenizer
+from common.checkpoint.export import result_writer
 from common.checkpoint.load import blocks_of, empty_model, load_weights, set_precision
-from common.checkpoint.resume import Checkpoint
 from common.checkpoint.state import LossScale, TorchState, trained_parameters
 from common.checkpoint.untrained import warn_of_untrained_stop
 from common.console import say
@@ -187,7 +185,7 @@ def launch_fabric(config: Config) -> Fabric:
         return model
 
     if config.devices == 0:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["DEVICE"] = "cpu"
     devices, nodes, plugins = config.devices or 1, config.num_nodes, []
     if "RANK" in os.environ:
         devices = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or os.environ["WORLD_SIZE"])
@@ -201,7 +199,7 @@ def launch_fabric(config: Config) -> Fabric:
         plugins = [LightningEnvironment()]
     elif "LOCAL_RANK" in os.environ:  # one of the ranks that Fabric started
         stop.follow(os.getppid())
-    if torch.cuda.is_available() or os.environ.get("DEVICE") == "cuda":
+    if ranks.on_gpu() or os.environ.get("DEVICE") == "cuda":
         ranks.require_gpus(devices)
     strategy: Any = "auto"
     if devices * nodes > 1 or config.force_fsdp:
@@ -360,15 +358,7 @@ def main(config: Config) -> None:
                 lora | {f"to_{name}": getattr(config, f"lora_{name}") for name in SWITCHES},
             )
     train(config, run, fabric, model, held_out, schedule)
-
-    def write_result(folder: Path, checkpoint: Checkpoint) -> None:
-        if config.use_lora:
-            save_adapter(folder, checkpoint, model.lm, config)
-        else:
-            save_model(folder, checkpoint, model.lm, config, config.compute_dtype)
-        save_tokenizer(folder, tokenizer, config)
-
-    run.finish(write_result, run.notes.get("best_step"))
+    run.finish(result_writer(model.lm, config, tokenizer, as_adapter=config.use_lora), run.notes.get("best_step"))
 
 
 def cli() -> None:

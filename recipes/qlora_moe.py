@@ -12,7 +12,6 @@ import functools
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -21,10 +20,9 @@ from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.utils import InitProcessGroupKwargs
 
 from common import ranks
-from common.checkpoint.export import save_adapter, save_tokenizer
+from common.checkpoint.export import result_writer
 from common.checkpoint.load import empty_model, load_weights, set_precision
 from common.checkpoint.quantized import Quantization
-from common.checkpoint.resume import Checkpoint
 from common.checkpoint.state import LossScale, TorchState, trained_parameters
 from common.checkpoint.untrained import warn_of_untrained_stop
 from common.checkpoint.weights import stock_skeleton
@@ -336,12 +334,7 @@ def main(config: Config) -> None:
             ds_config, schedule, config.compute_dtype, width, {"gradient_clipping": config.grad_clip}
         )
     train(config, run, model, data, schedule, ep_size, ds_config)
-
-    def write_result(folder: Path, checkpoint: Checkpoint) -> None:
-        save_adapter(folder, checkpoint, model.lm, config)
-        save_tokenizer(folder, tokenizer, config)
-
-    run.finish(write_result)
+    run.finish(result_writer(model.lm, config, tokenizer, as_adapter=True))
 
 
 def cli() -> None:

@@ -10,16 +10,14 @@ is read as it is. The result is a whole model, with any LoRA merged in.
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
 from transformers import get_scheduler
 
 from common import ranks
-from common.checkpoint.export import save_model, save_tokenizer
+from common.checkpoint.export import result_writer
 from common.checkpoint.load import empty_model, load_weights, set_precision
-from common.checkpoint.resume import Checkpoint
 from common.checkpoint.untrained import warn_of_untrained_stop
 from common.checkpoint.zero import engine_state, partitioner
 from common.console import say
@@ -252,12 +250,7 @@ def main(config: Config) -> None:
         return
     warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, "Remove --only_optimize_lora.")
     train(config, run, model, data, schedule, ds_config)
-
-    def write_result(folder: Path, checkpoint: Checkpoint) -> None:
-        save_model(folder, checkpoint, model.lm, config, config.compute_dtype)
-        save_tokenizer(folder, tokenizer, config)
-
-    run.finish(write_result)
+    run.finish(result_writer(model.lm, config, tokenizer, as_adapter=False))
 
 
 def cli() -> None:

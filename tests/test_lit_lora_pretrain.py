@@ -226,7 +226,9 @@ def write_litgpt(folder, model, interleaved):
             key = key.replace(old, new)
         lit[key] = tensor
     make_tokenizer().save_pretrained(folder)
-    torch.save({"model": lit} if interleaved else lit, folder / "lit_model.pth")
+    torch.save(
+        {"model": lit} if interleaved else lit, folder / "lit_model.pth", pickle_protocol=5 if interleaved else 2
+    )
     settings = {
         "n_embd": 64,
         "n_layer": 2,
@@ -272,12 +274,17 @@ def test_litgpt_folders_give_the_right_logits(family, changes, interleaved, trai
     assert result.series("eval/loss/EN/Talks")[0] == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_litgpt_file_cannot_run_code(train, model_of, tmp_path):
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_litgpt_file_cannot_run_code(protocol, train, model_of, tmp_path):
     class Trap:
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
-    torch.save({"weight": Trap()}, write_litgpt(tmp_path, stock_model(model_of()), True) / "lit_model.pth")
+    torch.save(
+        {"weight": Trap()},
+        write_litgpt(tmp_path, stock_model(model_of()), True) / "lit_model.pth",
+        pickle_protocol=protocol,
+    )
     assert "cannot be opened safely" in train(model=tmp_path, launch=refused)
     assert not (tmp_path / "ran").exists()
 

@@ -147,12 +147,12 @@ def test_help_is_grouped_and_every_recipe_plans_from_a_config_alone(recipe, shar
 
 def test_a_yaml_file_sets_defaults(model_of, pairs, tmp_path):
     (tmp_path / "flags.yaml").write_bytes(
-        "learning_rate: 1e-3\r\nseq_length: 64\r\nsystem_prompt: 007\r\nseed: 1\r\ndry_run: yes\r\n".encode("utf-16")
+        "learning_rate: 1e-3\r\nseq_length: 8\r\nsystem_prompt: 007\r\nseed: 1\r\ndry_run: yes\r\n".encode("utf-16")
     )
     result = run(
-        "zero_lora", config=tmp_path / "flags.yaml", model=model_of(), output_dir=tmp_path, max_length=70, **pairs
+        "zero_lora", config=tmp_path / "flags.yaml", model=model_of(), output_dir=tmp_path, max_length=500, **pairs
     )
-    assert "system\n007<|im_end|>" in result.output and "70 tokens" in result.output
+    assert "system\n007<|im_end|>" in result.output and result.plan["rows"] == 10
     (tmp_path / "flags.yaml").write_text("learning_rat: 1")
     assert "Did you mean --learning_rate?" in refused("zero_lora", config=tmp_path / "flags.yaml")
 

@@ -202,6 +202,34 @@ def test_fp8_trains_exactly_like_its_twin_and_merges(train, fp8, tmp_path):
     assert not (tmp_path / "unused").exists()
 
 
+def test_other_recipes_read_fp8_too(fp8, pairs, tmp_path):
+    result, twin = (
+        run("zero_lora", model=folder, output_dir=tmp_path / folder.name, max_steps=1, **pairs) for folder in fp8
+    )
+    assert_same_weights(result, twin, exact=True)
+
+
+@pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
+@pytest.mark.parametrize("double_quant", [True, False])
+def test_bounded_kernel_calls_give_the_values_of_bitsandbytes(quant_type, double_quant, monkeypatch):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    from common.checkpoint import quantized
+
+    assert max(quantized.KERNEL_ELEMENTS, quantized.MAX_ELEMENTS) < 2**31
+    monkeypatch.setattr(quantized, "KERNEL_ELEMENTS", 4096)
+    monkeypatch.setattr(quantized, "MAX_ELEMENTS", 8192)
+    matrices = torch.randn(2, 200, 128, generator=torch.Generator().manual_seed(0))
+    codec = quantized.Codec(quantized.Quantization(4, quant_type, double_quant), (200, 128))
+    expected = [
+        dequantize_4bit(*quantize_4bit(matrix, quant_type=quant_type, compress_statistics=double_quant))
+        for matrix in matrices
+    ]
+    torch.testing.assert_close(
+        codec.unpack(torch.stack([codec.pack(matrix) for matrix in matrices]), torch.float32), torch.stack(expected)
+    )
+
+
 def test_fp8_without_a_scale_is_refused(train, fp8, tmp_path):
     folder = shutil.copytree(fp8[0], tmp_path / "model")
     scales = load_file(folder / "model-00002-of-00002.safetensors")

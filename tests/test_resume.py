@@ -186,7 +186,12 @@ def test_a_gradient_that_is_not_finite_stops_the_run(name, setup, tmp_path):
         "import torch; backward = torch.Tensor.backward; torch.Tensor.backward = lambda x, **k: backward(x * "
         "torch.nan, **k)"
     )
-    message = start(refused, tmp_path, before=at_call("common.run.Run.start_step", "a[1] == 3", poison))
+    weights = (
+        "[getattr(w, 'ds_tensor', w) for w in gc.get_objects() if isinstance(w, torch.nn.Parameter) and not w.is_meta]"
+    )
+    check = f"import gc, torch; assert all(getattr(w, '_local_tensor', w).isfinite().all() for w in {weights})"
+    hooks = at_call("common.run.Run.start_step", "a[1] == 3", poison), at_call("common.stop.fail", "True", check)
+    message = start(refused, tmp_path, before="\n".join(f"exec({hook!r}, {{}})" for hook in hooks))
     assert "gradient norm of step 3" in message and "train.jsonl, line " in message
     assert not (tmp_path / "checkpoint-3").exists()
     assert_identical(start(run, tmp_path), unbroken)

@@ -16,7 +16,7 @@ from common.console import Progress
 from common.data.tokenizer import stop_tokens
 from common.experts import Experts
 from common.files import write_json
-from common.flags import ModelFlags
+from common.flags import Flags
 from common.linear import Linear
 from common.lora import adaptable, is_adapter
 
@@ -28,7 +28,7 @@ PEFT_EXPERT_PATHS = {"gate_up_proj": "base_layer.", "down_proj": ""}
 Update = Callable[[str, int | None, torch.Tensor], torch.Tensor]
 
 
-def save_tokenizer(folder: Path, tokenizer: Any, flags: ModelFlags) -> None:
+def save_tokenizer(folder: Path, tokenizer: Any, flags: Flags) -> None:
     """With a generation config that stops at the token which ends an answer in its template."""
     tokenizer.save_pretrained(folder)
     source = model_folder(flags.model)
@@ -39,7 +39,7 @@ def save_tokenizer(folder: Path, tokenizer: Any, flags: ModelFlags) -> None:
     generation.to_json_file(folder / "generation_config.json")
 
 
-def save_adapter(folder: Path, checkpoint: Checkpoint, model: Any, flags: ModelFlags) -> None:
+def save_adapter(folder: Path, checkpoint: Checkpoint, model: Any, flags: Flags) -> None:
     adapted = {name: module for name, module in adaptable(model).items() if module.lora}
     tensors = {}
     for name, module in adapted.items():
@@ -83,7 +83,7 @@ def save_adapter(folder: Path, checkpoint: Checkpoint, model: Any, flags: ModelF
     write_json(folder / "adapter_config.json", config)
 
 
-def save_model(folder: Path, checkpoint: Checkpoint, model: Any, flags: ModelFlags, dtype: torch.dtype) -> None:
+def save_model(folder: Path, checkpoint: Checkpoint, model: Any, flags: Flags, dtype: torch.dtype) -> None:
     """The base model with the trained weights in place and any adapters merged into them."""
     first_names = {id(weight): name for name, weight in model.named_parameters()}
     saved_as = {name: first_names[id(weight)] for name, weight in model.named_parameters(remove_duplicate=False)}
@@ -175,3 +175,16 @@ def _write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> 
         write_json(
             folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
         )
+
+
+def result_writer(model: Any, flags: Flags, tokenizer: Any, as_adapter: bool) -> Callable[[Path, Checkpoint], None]:
+    """What `Run.finish` calls to write a language model's `final/`."""
+
+    def write(folder: Path, checkpoint: Checkpoint) -> None:
+        if as_adapter:
+            save_adapter(folder, checkpoint, model, flags)
+        else:
+            save_model(folder, checkpoint, model, flags, flags.compute_dtype)
+        save_tokenizer(folder, tokenizer, flags)
+
+    return write

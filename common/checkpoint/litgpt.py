@@ -1,6 +1,5 @@
 """lit-gpt and litgpt folders of Llama, Mistral and Falcon models, under transformers' names."""
 
-import pickle
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 import yaml
 from transformers import AutoConfig
 
+from common.checkpoint.pickled import load_pickled
 from common.errors import UserError
 from common.files import read_json
 
@@ -86,20 +86,9 @@ def _convert_config(lit: dict[str, Any], path: Path) -> Any:
     )
 
 
-def load_pickled(path: Path) -> dict[str, Any]:
-    """Memory-mapped, and never running code from the file."""
-    try:
-        return dict(torch.load(path, map_location="cpu", mmap=True, weights_only=True))
-    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError):
-        raise UserError(
-            f"{path} is damaged, or holds more than tensors and cannot be opened safely. "
-            "Download it again, or give the model in safetensors."
-        ) from None
-
-
-def load_tensors(folder: Path, config: Any) -> dict[str, torch.Tensor]:
+def load_tensors(folder: Path, config: Any, cache: Path) -> dict[str, torch.Tensor]:
     """Views into the file. Query, key and value are grouped as [groups, heads in the group, head size, width]."""
-    state = load_pickled(folder / WEIGHTS)
+    state = load_pickled(folder / WEIGHTS, cache)
     state = state.get("model", state)
     if any("lora_" in key for key in state):
         raise UserError(f"{folder / WEIGHTS} holds LoRA tensors. Merge them with lit-gpt's merge_lora first.")

@@ -25,7 +25,7 @@ from common.console import Progress, gib, say
 from common.errors import UserError
 from common.experts import Experts, is_stock_experts, routers, unsupported_layout
 from common.files import digest, write_file
-from common.flags import Flags, ModelFlags
+from common.flags import Flags
 from common.linear import Linear
 from common.lora import is_adapter, new_adapter_matrix
 from common.masking.head import Head
@@ -33,9 +33,7 @@ from common.masking.head import Head
 QUANTIZED_FORMAT_VERSION = 1
 
 
-def empty_model(
-    flags: ModelFlags, quantization: Quantization | None = None, expert_share: tuple[int, int] = (0, 1)
-) -> Any:
+def empty_model(flags: Flags, quantization: Quantization | None = None, expert_share: tuple[int, int] = (0, 1)) -> Any:
     """transformers' model with our layers in it. Of the experts, it holds share i of n for `expert_share` (i, n)."""
     model = stock_skeleton(flags)
     _compute_buffers(model)

@@ -55,11 +55,8 @@ class TorchState:
                 if isinstance(value, DTensor):
                     value = value.full_tensor().detach()
                 if isinstance(value, torch.Tensor) and mine and (value.dim() or not first):
-                    yield (
-                        f"{name}/{field}",
-                        first,
-                        value.clone() if field.startswith("qmap") else value,
-                    )  # 8-bit Adam shares those
+                    shared = field.startswith("qmap")  # 8-bit Adam's tables, which safetensors wants apart
+                    yield f"{name}/{field}", first, value.clone() if shared else value
 
     def scalars(self) -> dict[str, Any]:
         numbers = {}

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from common import ranks
 from common.checkpoint.weights import Weights
 from common.console import warn
-from common.flags import ModelFlags
+from common.flags import Flags
 
-LOOK_ALIKE = 0.99  # cosine; learned rows of real models stay well below
+LOOK_ALIKE = 0.999  # a cosine: <|im_end|> has 0.9999 to its neighbours in SmolLM2-135M, and 0.991 in its Instruct model
 
 
-def warn_of_untrained_stop(model: Any, flags: ModelFlags, tokenizer: Any, stop_tokens: set[int], fix: str) -> None:
+def warn_of_untrained_stop(model: Any, flags: Flags, tokenizer: Any, stop_tokens: set[int], fix: str) -> None:
     head = model.get_output_embeddings()
     if head.weight.requires_grad or not stop_tokens or not ranks.is_main():
         return

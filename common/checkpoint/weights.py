@@ -16,9 +16,10 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from common.checkpoint import litgpt
 from common.checkpoint.hub import load_config, model_folder, weight_files
+from common.checkpoint.pickled import load_pickled
 from common.console import warn
 from common.errors import UserError
-from common.flags import ModelFlags
+from common.flags import Flags
 
 SCALE = "_scale_inv"
 
@@ -31,7 +32,7 @@ class Piece(NamedTuple):
     part: int = 0
 
 
-def stock_skeleton(flags: ModelFlags) -> Any:
+def stock_skeleton(flags: Flags) -> Any:
     """The model as transformers builds it, on the meta device."""
     config = load_config(flags)
     if quantized := vars(config).pop("quantization_config", None):
@@ -62,7 +63,7 @@ def dequantize_fp8(values: torch.Tensor, scales: torch.Tensor, block: list[int])
 
 
 class Weights:
-    def __init__(self, flags: ModelFlags) -> None:
+    def __init__(self, flags: Flags) -> None:
         self.flags, self.folder = flags, model_folder(flags.model)
         self.skeleton = stock_skeleton(flags)
         self.shapes = {name: tensor.shape for name, tensor in self.skeleton.state_dict().items()}
@@ -74,9 +75,9 @@ class Weights:
                 with self._open(path) as file:
                     self.files |= dict.fromkeys(file.keys(), path)
             elif path.name == litgpt.WEIGHTS:
-                self.in_memory = litgpt.load_tensors(self.folder, self.skeleton.config)
+                self.in_memory = litgpt.load_tensors(self.folder, self.skeleton.config, flags.cache)
             else:
-                self.in_memory |= litgpt.load_pickled(path)
+                self.in_memory |= load_pickled(path, flags.cache)
         if not self._map_names():
             warn(f"{flags.model} stores its tensors in a layout that cannot be streamed; each rank loads it whole.")
             self._load_whole()

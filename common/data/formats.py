@@ -107,7 +107,7 @@ def _read_text(path: Path, file: IO[str], layout: Layout) -> Iterator[Record]:
         yield from read_table(path, file, *header)
     elif suffix in (".json", ".jsonl", ".ndjson") and not re.match(r"[^{\[]*$", start):
         yield from _read_json(path, file, start)
-    elif "\0" in head:
+    elif head.count("\0") > 1 + len(head) / 1000:
         raise UserError(f"{path} is a binary file. Give JSON, JSON Lines, CSV, TSV, parquet or text.")
     elif suffix in (".json", ".jsonl", ".ndjson") and start:
         raise UserError(f"{path}, line 1: no JSON in this file. If it is plain text, name it .txt.")

@@ -46,12 +46,7 @@ def tokenise(
     source: Source, flags: Flags, tokenizer: Any, encoding: Encoding, partition_tokens: int | None = None
 ) -> tuple[Rows, Tally, str]:
     """The source's rows from the cache, what happened to them, and a fingerprint of all that shaped them."""
-    shape: list[Any] = [
-        FORMAT_VERSION,
-        tokenizer_fingerprint(tokenizer),
-        dataclasses.asdict(encoding),
-        partition_tokens,
-    ]
+    shape = FORMAT_VERSION, tokenizer_fingerprint(tokenizer), dataclasses.asdict(encoding), partition_tokens
     key = ranks.on_main(lambda: digest([shape, source.fingerprint()]))
     name = re.sub(r"[^\w-]+", "_", Path(source.name).name)[:40]
     folder = flags.cache / "tokens" / f"{name}-{key}"

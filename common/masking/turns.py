@@ -106,6 +106,8 @@ class _Turns:
                 role = self.chat.messages[piece.message].role
                 lost.add((piece.message, f"{role} message" if piece.kind == "text" else piece.kind))
         self.notes.update(f"{what} dropped by the template" for _, what in lost)
+        if any(message.role == "user" and not message.content.strip() for message in self.chat.messages):
+            self.notes["empty user message"] += 1
         if self.chat.tools and self.template.render(Chat(self.chat.messages)) == self.text:
             self.notes["tool list dropped by the template"] += 1
 
@@ -140,7 +142,8 @@ class _Turns:
                 # After a tool's result, some templates prompt with nothing and yet write the header.
                 return anchor + len(prompt) + len(header) * gap.startswith(header, len(prompt))
             if anchor <= opening and piece.kind == "tool call":
-                return anchor + self.template.shared_length(gap, prompt)
+                header_end = self.template.shared_length(gap, prompt)
+                return anchor + len(gap) - len(gap[header_end:].removeprefix("</think>").lstrip())
         # The generation prompt does not lead here, so all before the message's own text is header.
         return opening - len(piece.lead) if self.text.endswith(piece.lead, 0, opening) else opening
 

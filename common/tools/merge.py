@@ -14,7 +14,7 @@ from common.checkpoint.weights import Weights
 from common.entry import clear_errors
 from common.errors import UserError
 from common.files import publish, read_json, stage
-from common.flags import DTYPES, ModelFlags
+from common.flags import DTYPES, Flags
 from common.run_folder import finished_run
 
 
@@ -34,7 +34,7 @@ def main() -> None:
     base = arguments.model or read_json(final / "adapter_config.json")["base_model_name_or_path"]
     if not arguments.model and model_fingerprint(base) != record["identity"]["model (fingerprint)"]:
         raise UserError(f"{base} has changed since this run. To merge into it all the same, give MODEL={base}.")
-    weights = Weights(ModelFlags(base, record["settings"]["trust_remote_code"]))
+    weights = Weights(Flags(model=base, trust_remote_code=record["settings"]["trust_remote_code"]))
     adapter = Adapter(final, weights)
 
     staging = stage(target)
