@@ -2,10 +2,12 @@
 
 import copy
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from common import ranks
@@ -26,6 +28,7 @@ def read_ds_config(name: str, dtype: torch.dtype) -> dict[str, Any]:
     if not path.is_file():
         bundled = ", ".join(f"ds_configs/{path.name}" for path in sorted(BUNDLED.glob("*.json")))
         raise UserError(f"No DeepSpeed config at {name}. The bundled ones are {bundled}.")
+    _clear_stale_build_locks()
     config = read_json(path)
     zero = config.setdefault("zero_optimization", {})
     zero.setdefault("stage", 0)
@@ -33,6 +36,20 @@ def read_ds_config(name: str, dtype: torch.dtype) -> dict[str, Any]:
         say("ZeRO stage 0 runs as stage 1 in half precision: the result is the same, and it can be resumed exactly.")
         zero["stage"] = 1
     return config
+
+
+def _clear_stale_build_locks() -> None:
+    """DeepSpeed compiles its ops on first use, under a lock file. A kill leaves that file, and the next start would
+    wait for it forever. A live build keeps it open."""
+    from torch.utils.cpp_extension import get_default_build_root
+
+    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
+    for lock in [*root.glob("*/lock"), *root.glob("*/*/lock")]:
+        held = (
+            file.path for process in psutil.process_iter(["open_files"]) for file in process.info["open_files"] or []
+        )
+        if str(lock.resolve()) not in held:
+            lock.unlink(missing_ok=True)
 
 
 def stated_dtype(config: dict[str, Any]) -> torch.dtype | None:

@@ -49,7 +49,9 @@ def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: Any = 
         raise UserError(f"Unknown flag {unknown}. " + (f"Did you mean {close[0]}? " if close else "") + "See --help.")
 
     given, defaults = parsed[0], {}
-    if "data" not in given:
+    if "data" not in given and given.keys() & {"plan_gpus", "gpu_memory_gb"}:
+        defaults = {"data": str(SAMPLES / config_type.sample)}  # the plan is for a real run's settings
+    elif "data" not in given:
         defaults = {"data": str(SAMPLES / config_type.sample), **config_type.sample_settings}
         settings = " ".join(f"--{k} {v}" for k, v in config_type.sample_settings.items() if k not in given)
         say(f"No --data given: using the bundled, model-written sample {config_type.sample}. {settings}")

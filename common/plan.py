@@ -12,6 +12,8 @@ import torch
 from common import ranks
 from common.checkpoint.load import parameter_counts
 from common.console import gib, say, warn
+from common.data.batches import Schedule
+from common.data.prepare import Data
 from common.experts import CHUNK_ELEMENTS, Experts, expert_ranges
 from common.flags import Flags
 from common.linear import Linear
@@ -19,8 +21,9 @@ from common.lora import is_adapter
 from common.masking.head import CHUNK_LOGITS
 
 GIB = 2**30
-RUNTIME_BYTES = {"cuda": 3 * GIB, "cpu": int(0.6 * GIB)}  # CUDA, NCCL and kernels; Python and its libraries
-ALLOCATOR_SLACK = {"cuda": 1.2, "cpu": 1.3}  # on short-lived tensors
+RUNTIME_BYTES = {"cuda": 3 * GIB, "cpu": int(0.65 * GIB)}  # CUDA, NCCL and kernels; Python and its libraries
+ALLOCATOR_SLACK = {"cuda": 1.2, "cpu": 1.1}  # on short-lived tensors
+SHORT_RUN_ROWS = 5000  # longer runs are planned for their longest rows meeting in one micro-batch
 UNEVEN_ROUTING = 2  # the busiest expert rank's rows, against the mean
 
 
@@ -112,18 +115,21 @@ def layer_activations(lm: Any, dtype: torch.dtype) -> tuple[int, int]:
 
 
 def make_plan(
-    flags: Flags, lm: Any, micro_batch_size: int, tokens: int, sharding: Sharding | None = None,
-    trained: torch.nn.Module | None = None, activations: int | None = None,
+    flags: Flags, lm: Any, data: Data, schedule: Schedule, sharding: Sharding | None = None,
+    draft: torch.nn.Module | None = None, draft_bytes_a_token: int = 0,
 ) -> Plan:  # fmt: skip
-    """`tokens` fill the largest micro-batch. `trained` and `activations` describe a model beside a frozen `lm`."""
+    """A `draft` is a model that trains beside a frozen `lm`, and keeps that many bytes of activations."""
+    micro_batch_size = schedule.micro_batch_size
+    is_short = len(data.train) and schedule.steps * schedule.global_batch_size <= SHORT_RUN_ROWS
+    tokens = schedule.fullest(planned_ranks(flags)) if is_short else data.fullest(micro_batch_size, flags.max_length)
     sharding, count, dtype = sharding or Sharding(), planned_ranks(flags), flags.compute_dtype
     kind, config = "cuda" if flags.plans_for_gpu else "cpu", lm.config.get_text_config()
     local_ranks = min(count, 8) if flags.plan_gpus else int(os.environ.get("LOCAL_WORLD_SIZE", count))
-    sizes, trained_sizes = parameter_counts(lm), parameter_counts(trained or lm)
-    weights = dict((trained or lm).named_parameters())
+    sizes, trained_sizes = parameter_counts(lm), parameter_counts(draft or lm)
+    weights = dict((draft or lm).named_parameters())
     trainable = {name: weight.numel() for name, weight in weights.items() if weight.requires_grad}
     own, in_all = sum(trainable.values()), sum(trained_sizes[name] for name in trainable)
-    added = sum(size for name, size in trainable.items() if trained or is_adapter(name))
+    added = sum(size for name, size in trainable.items() if draft or is_adapter(name))
 
     def split(size: float, from_stage: int) -> int:
         return int(size / count if sharding.stage >= from_stage else size)
@@ -131,12 +137,12 @@ def make_plan(
     item = dtype.itemsize if sharding.stage else 4  # an engine keeps its masters with the optimiser
     base = [weight for name, weight in lm.named_parameters() if not is_adapter(name)]
     base_sizes = [weight.numel() * (item if weight.requires_grad else weight.element_size()) for weight in base]
-    base_bytes = (sum(base_sizes) if trained else split(sum(base_sizes), 3)) + sum(
+    base_bytes = (sum(base_sizes) if draft else split(sum(base_sizes), 3)) + sum(
         buffer.nbytes for buffer in lm.buffers()
     )
     per_rank = {
         "base weights": base_bytes,
-        "draft" if trained else "adapters": split(added * item, 3),
+        "draft" if draft else "adapters": split(added * item, 3),
         "gradients": split(own * item, 2),
         "optimiser": split(own * (16 if sharding.stage else 8), 1),
     }
@@ -146,7 +152,8 @@ def make_plan(
         per_rank |= dict.fromkeys(offloaded, 0)
 
     kept, passing = layer_activations(lm, dtype)
-    if activations is None:
+    activations = tokens * draft_bytes_a_token
+    if not draft:
         inputs = config.hidden_size * dtype.itemsize
         layers = config.num_hidden_layers
         activations = tokens * (layers * inputs + kept if flags.gradient_checkpointing else layers * kept)
@@ -174,7 +181,7 @@ def make_plan(
         "cache": int(sum(packed) * 0.516),
         "checkpoints": 12 * in_all * (flags.keep_checkpoints + 1),
         "result": 4 * in_all if only_added else parameters * dtype.itemsize,
-        "merge": 2 * parameters * (only_added and not trained),
+        "merge": 2 * parameters * (only_added and not draft),
     }
     if kind == "cuda":  # rank 0 also holds a whole adapter while it writes `final/`
         host = local_ranks * (host + 3 * GIB) + 4 * in_all * only_added

@@ -87,7 +87,7 @@ class Run:
             "{steps:,} steps of {global_batch_size} rows.\n"
             "{trainable_parameters:,} trained parameters beside {parameters:,}; ".format(**facts)
             + f"base weights of {gib(plan.base_weight_bytes)} on each rank; "
-            + f"{str(config.compute_dtype).removeprefix('torch.')} on {ranks.device().type}."
+            + f"{str(config.compute_dtype).removeprefix('torch.')} on {'cuda' if config.plans_for_gpu else 'cpu'}."
         )
         if config.dry_run:
             ranks.on_main(lambda: self._dry_run(data, plan, tokenizer, facts))

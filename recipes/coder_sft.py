@@ -417,8 +417,7 @@ def main(config: Config) -> None:
     data = prepare_data(config, tokenizer)
     model = build_model(config)
     schedule = run.schedule(data, config.micro_batch_size or 1)
-    tokens = data.fullest(schedule.micro_batch_size, config.max_length)
-    plan = make_plan(config, model.lm, schedule.micro_batch_size, tokens, sharding_of(ds_config))
+    plan = make_plan(config, model.lm, data, schedule, sharding_of(ds_config))
     if not run.begin(data, plan, tokenizer, result_shaping(ds_config)):
         return
     show_rows(data.train, tokenizer)

@@ -708,12 +708,9 @@ def main(config: Config) -> None:
 
     with torch.device("meta"):
         outline = Draft(settings, [])
-    tokens = data.fullest(schedule.micro_batch_size, config.max_length)
     kept = 16 * settings["hidden_size"] + (0 if config.gradient_checkpointing else 4 * settings["intermediate_size"])
-    activations = tokens * config.ttt_steps * kept * config.compute_dtype.itemsize
-    plan = make_plan(
-        config, target.model.lm, schedule.micro_batch_size, tokens, sharding_of(ds_config), outline, activations
-    )
+    activations = config.ttt_steps * kept * config.compute_dtype.itemsize
+    plan = make_plan(config, target.model.lm, data, schedule, sharding_of(ds_config), outline, activations)
     if not run.begin(data, plan, tokenizer, {"draft": settings, **result_shaping(ds_config)}):
         return
     if "vocabulary" not in run.notes:  # a resumed run keeps the one in its checkpoint

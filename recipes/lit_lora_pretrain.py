@@ -342,8 +342,7 @@ def main(config: Config) -> None:
         raise UserError("--early_stopping needs held-out rows. Turn on --enable_validation, or give --eval_data.")
     model = build_model(config)
     schedule = run.schedule(data, config.micro_batch_size or 1)
-    tokens = data.fullest(schedule.micro_batch_size, config.max_length)
-    plan = make_plan(config, model.lm, schedule.micro_batch_size, tokens, Sharding(stage=3 * sharded))
+    plan = make_plan(config, model.lm, data, schedule, Sharding(stage=3 * sharded))
     if not run.begin(data, plan, tokenizer):
         return
     if config.debug:

@@ -47,7 +47,7 @@ from common.flags import Flags, flag
 from common.linear import Lora
 from common.lora import add_lora, block_linears, match_modules, routed_experts
 from common.masking.loss import PackedLM, held_out_loss
-from common.plan import Plan, make_plan, planned_ranks
+from common.plan import Plan, Sharding, make_plan, planned_ranks
 from common.run import Run
 
 # ---- config
@@ -116,12 +116,13 @@ def build_model(config: Config, ep_size: int) -> PackedLM:
     return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing)
 
 
-def choose_plan(config: Config, model: PackedLM, data: Data, ds_config: dict[str, Any] | None) -> Plan:
-    for size in [config.micro_batch_size] if config.micro_batch_size else [4, 2, 1]:
-        plan = make_plan(config, model.lm, size, data.fullest(size, config.max_length), sharding_of(ds_config))
-        if plan.fits:
-            break
-    return ranks.gather(plan)[0]  # ranks with unequal cards must still choose alike
+def fit_micro_batch(config: Config, model: PackedLM, data: Data, schedule: Schedule, sharding: Sharding) -> Plan:
+    """Halves the schedule's micro-batch until the plan fits on every rank, unless the user chose its size."""
+    while True:
+        plan = make_plan(config, model.lm, data, schedule, sharding)
+        if all(ranks.gather(plan.fits)) or config.micro_batch_size or schedule.micro_batch_size == 1:
+            return plan
+        schedule.micro_batch_size //= 2
 
 
 # ---- expert parallelism
@@ -323,8 +324,8 @@ def main(config: Config) -> None:
     data = prepare_data(config, tokenizer)
     ep_size = choose_ep_size(config)
     model = build_model(config, ep_size)
-    plan = choose_plan(config, model, data, ds_config)
-    schedule = run.schedule(data, plan.micro_batch_size)
+    schedule = run.schedule(data, config.micro_batch_size or 4)
+    plan = fit_micro_batch(config, model, data, schedule, sharding_of(ds_config))
     if not run.begin(data, plan, tokenizer):
         return
     warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, "Use --prompt_format plain.")

@@ -186,10 +186,11 @@ def test_a_gradient_that_is_not_finite_stops_the_run(name, setup, tmp_path):
         "import torch; backward = torch.Tensor.backward; torch.Tensor.backward = lambda x, **k: backward(x * "
         "torch.nan, **k)"
     )
-    weights = (
-        "[getattr(w, 'ds_tensor', w) for w in gc.get_objects() if isinstance(w, torch.nn.Parameter) and not w.is_meta]"
+    check = (
+        "import gc, torch; weights = [w for w in gc.get_objects() if isinstance(w, torch.nn.Parameter)]; "
+        "parts = [getattr(w, 'ds_tensor', getattr(w, '_local_tensor', w)) for w in weights]; "
+        "assert all(part.isfinite().all() for part in parts if part.is_cpu and part.untyped_storage().size())"
     )
-    check = f"import gc, torch; assert all(getattr(w, '_local_tensor', w).isfinite().all() for w in {weights})"
     hooks = at_call("common.run.Run.start_step", "a[1] == 3", poison), at_call("common.stop.fail", "True", check)
     message = start(refused, tmp_path, before="\n".join(f"exec({hook!r}, {{}})" for hook in hooks))
     assert "gradient norm of step 3" in message and "train.jsonl, line " in message
@@ -238,3 +239,19 @@ def test_a_newer_format_is_refused(setup, tmp_path):
     manifest = start(run, tmp_path, stop_after_steps=1).folder / "checkpoint-1" / "checkpoint.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     assert "format version 99" in start(refused, tmp_path) and manifest.exists()
+
+
+def test_a_kill_while_deepspeed_compiles_does_not_block_the_next_start(tmp_path, monkeypatch):
+    import torch
+    from torch.utils.file_baton import FileBaton
+
+    from common.ds_config import read_ds_config
+
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    dead, live = (tmp_path / name / "lock" for name in ("dead", "live"))
+    dead.parent.mkdir(), live.parent.mkdir(), dead.touch()
+    builder = FileBaton(str(live))
+    assert builder.try_acquire()
+    read_ds_config("zero2.json", torch.float32)
+    assert live.exists() and not dead.exists()
+    builder.release()

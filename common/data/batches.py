@@ -44,12 +44,16 @@ def _balance(rows: list[Row], bins: int, capacity: int) -> list[list[Row]]:
     return contents
 
 
+def _split(rows: list[Row], world_size: int, count: int, micro_batch_size: int) -> list[list[list[Row]]]:
+    """For each rank, `count` micro-batches."""
+    return [_balance(own, count, micro_batch_size) for own in _balance(rows, world_size, count * micro_batch_size)]
+
+
 def deal(rows: list[Row], micro_batch_size: int, count: int | None = None) -> Iterator[Batch]:
     """This rank's micro-batches. Every rank gets the same `count`, with fillers where the rows run out."""
     count = count or math.ceil(len(rows) / (ranks.world_size() * micro_batch_size))
     weight = 1 / trained_tokens(rows)
-    own = _balance(rows, ranks.world_size(), count * micro_batch_size)[ranks.rank()]
-    for members in _balance(own, count, micro_batch_size):
+    for members in _split(rows, ranks.world_size(), count, micro_batch_size)[ranks.rank()]:
         yield Batch(members or [FILLER], weight if members else 0.0, ranks.device())
 
 
@@ -84,3 +88,9 @@ class Schedule:
 
     def batches(self, step: int) -> list[Batch]:
         return list(deal(self.rows(step), self.micro_batch_size, self.micro_batches))
+
+    def fullest(self, world_size: int) -> int:
+        """The tokens of the run's largest micro-batch. It reads every step's rows, so it is for short runs."""
+        count = math.ceil(min(self.global_batch_size, len(self.data)) / (world_size * self.micro_batch_size))
+        steps = (_split(self.rows(step + 1), world_size, count, self.micro_batch_size) for step in range(self.steps))
+        return max(sum(map(len, members)) for by_rank in steps for own in by_rank for members in own)
