@@ -53,10 +53,10 @@ def _clear_stale_build_locks() -> None:
 
 
 def stated_dtype(config: dict[str, Any]) -> torch.dtype | None:
-    enabled = {name: config.get(name, {}).get("enabled", "auto") for name in ("bf16", "fp16")}
+    enabled = {name: config.get(name, {}).get("enabled") for name in ("bf16", "fp16")}
     if enabled["bf16"] is True or enabled["fp16"] is True:
         return torch.bfloat16 if enabled["bf16"] is True else torch.float16
-    return torch.float32 if enabled["bf16"] is False and enabled["fp16"] is False else None
+    return torch.float32 if enabled["bf16"] is False and not enabled["fp16"] else None
 
 
 def adopt(flags: Any, name: str, stated: Any) -> None:
@@ -74,7 +74,8 @@ def adopt_settings(flags: Any, config: dict[str, Any]) -> None:
     if (dtype := stated_dtype(config)) and dtype != flags.compute_dtype:
         adopt(flags, "dtype", {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[dtype])
     peak = config.get("scheduler", {}).get("params", {}).get("warmup_max_lr")
-    adopt(flags, "learning_rate", peak or config.get("optimizer", {}).get("params", {}).get("lr"))
+    rates = peak, config.get("optimizer", {}).get("params", {}).get("lr")
+    adopt(flags, "learning_rate", next((rate for rate in rates if rate not in (None, "auto", 0)), None))
     adopt(flags, "micro_batch_size", config.get("train_micro_batch_size_per_gpu"))
     adopt(flags, "global_batch_size", config.get("train_batch_size"))
     if flags.compute_dtype == torch.float16 and not flags.plans_for_gpu:

@@ -9,17 +9,13 @@ Besides the flags below it takes those of TrainingArguments, such as --optim, --
 --lr_scheduler_type and --max_grad_norm. The result is a whole model, or a peft adapter.
 """
 
-import argparse
 import dataclasses
 import json
-import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
-from accelerate import PartialState
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import ExportableState
 
@@ -30,17 +26,12 @@ from common.checkpoint.quantized import Quantization
 from common.checkpoint.state import TorchState
 from common.checkpoint.untrained import warn_of_untrained_stop
 from common.checkpoint.zero import engine_state, partitioner
-from common.console import say
 from common.data.batches import Batch, Schedule
 from common.data.prepare import Data, prepare_data
 from common.data.preview import show_rows
 from common.data.tokenizer import load_tokenizer
 from common.ds_config import (
-    adopt,
-    adopt_settings,
-    fill_ds_config,
     gradient_norm_reader,
-    read_ds_config,
     result_shaping,
     sharding_of,
     stated_rows_per_rank,
@@ -54,18 +45,12 @@ from common.lora import add_lora, block_linears, ends_with, match_modules, route
 from common.masking.loss import PackedLM, held_out_loss
 from common.plan import make_plan
 from common.run import Run
+from common.trainer_flags import settle_flags, training_arguments
 
 # ---- config
 
 ALL_PROJECTIONS = "q_proj,v_proj,k_proj,o_proj,gate_proj,down_proj,up_proj"
 EMBEDDINGS = "embed_tokens,lm_head"
-# TrainingArguments that would change which rows make a step, the loss, or what a checkpoint holds.
-NOT_SUPPORTED = (
-    "auto_find_batch_size", "average_tokens_across_devices", "data_seed", "dataloader_drop_last",
-    "enable_jit_checkpoint",
-    "fsdp", "ignore_data_skip", "label_smoothing_factor", "neftune_noise_alpha", "parallelism_config", "push_to_hub",
-    "save_on_each_node", "save_only_model", "train_sampling_strategy", "use_liger_kernel",
-)  # fmt: skip
 
 
 @dataclass
@@ -115,116 +100,10 @@ class Config(Flags):
         if self.bits < 16 and not self.use_lora:
             raise UserError(f"Weights in {self.bits} bits cannot be trained. Add --use_lora, or remove --bits.")
         self.micro_batch_size = self.micro_batch_size or self.per_device_train_batch_size
+        if self.bits == 32 and self.dtype == "auto":
+            self.dtype = "fp32"
         if self.eval_strategy == "no":
             self.eval_fraction, self.eval_data = 0, None
-
-
-def settle_flags(config: Config) -> dict[str, Any] | None:
-    """Reconciles TrainingArguments' flags with ours and with the DeepSpeed file, which it returns."""
-    given = config.passed_on
-    defaults = {field.name: field.default for field in dataclasses.fields(TrainingArguments)}
-    for name in NOT_SUPPORTED:
-        if given.get(name, defaults[name]) != defaults[name]:
-            raise UserError(
-                f"--{name} is not supported: this recipe makes its own steps, loss and checkpoints. Remove it."
-            )
-    if str(given.get("lr_scheduler_type")) in ("reduce_lr_on_plateau", "greedy"):
-        raise UserError(
-            "A schedule that follows the held-out loss cannot be resumed. Choose another --lr_scheduler_type."
-        )
-    if given.get("use_cpu") and ranks.on_gpu():
-        raise UserError("To train on the CPU, set DEVICE=cpu instead of --use_cpu.")
-    if given.pop("resume_from_checkpoint", None):
-        say("--resume_from_checkpoint is not needed: a run goes on from the newest checkpoint in --output_dir.")
-    asked = {name for name in ("bf16", "fp16") if given.get(name)} | ({config.dtype} - {"auto"})
-    if len(asked := asked or {"fp32" if config.bits == 32 else "auto"}) > 1:
-        raise UserError(f"--dtype, --bf16 and --fp16 ask for both {' and '.join(sorted(asked))}. Keep one.")
-    config.dtype = asked.pop()  # type: ignore[assignment]
-    if config.compute_dtype == torch.float16 and not config.plans_for_gpu:
-        raise UserError("Trainer has no fp16 loss scaling on the CPU. Use --dtype bf16 or fp32.")
-    if not config.deepspeed:
-        return None
-    ds_config = read_ds_config(config.deepspeed, config.compute_dtype)
-    adopt_settings(config, ds_config)
-    if block := ds_config.get("scheduler"):
-        say(
-            f"The DeepSpeed file overrides --lr_scheduler_type: its scheduler block gives {block['type']}. "
-            "Remove the block to use the flag."
-        )
-        adopt(config, "max_steps", block.get("params", {}).get("total_num_steps"))
-    if block := ds_config.get("optimizer"):
-        say(
-            f"The DeepSpeed file overrides --optim: its optimizer block gives {block['type']}, and decays all "
-            "weights alike."
-        )
-    return ds_config
-
-
-def training_arguments(
-    config: Config, run: Run, schedule: Schedule, ds_config: dict[str, Any] | None, width: int
-) -> Any:
-    defaults = {field.name: field.default for field in dataclasses.fields(TrainingArguments)}
-    names = ("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "max_grad_norm", "warmup_steps")
-    own = argparse.Namespace(
-        **{name: defaults[name] for name in names}
-        | {"optim": "adamw_torch", "load_best_model_at_end": False}
-        | config.passed_on
-    )
-    own.warmup_steps = config.warmup_ratio or own.warmup_steps
-    own.warmup_steps = math.ceil(own.warmup_steps * (schedule.steps if own.warmup_steps < 1 else 1))
-    on_cpu, state = ranks.device().type == "cpu", {}
-    if ds_config:
-        stated = ds_config.get("optimizer", {}).get("params", {}) | ds_config.get("scheduler", {}).get("params", {})
-        betas = stated.get("betas") if isinstance(stated.get("betas"), list) else [None, None]
-        in_file = [
-            *betas,
-            stated.get("eps"),
-            stated.get("weight_decay"),
-            ds_config.get("gradient_clipping"),
-            stated.get("warmup_num_steps"),
-        ]
-        for name, value in zip(names, in_file, strict=True):
-            adopt(own, name, value)
-        own.warmup_steps = max(own.warmup_steps, int("scheduler" in ds_config))  # DeepSpeed's schedules refuse 0
-        values = {"lr": config.learning_rate, "betas": [own.adam_beta1, own.adam_beta2], "eps": own.adam_epsilon}
-        values |= {
-            "weight_decay": own.weight_decay,
-            "gradient_clipping": own.max_grad_norm,
-            "warmup_num_steps": own.warmup_steps,
-        }
-        ds_config = fill_ds_config(ds_config, schedule, config.compute_dtype, width, values)
-        if "lr" in ds_config.get("optimizer", {}).get("params", {}):
-            ds_config["optimizer"]["params"]["lr"] = config.learning_rate  # Trainer refuses the 0 beside a scheduler
-        if on_cpu:  # TrainingArguments allows bf16 there only with use_cpu, which by itself turns DeepSpeed off
-            os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-            PartialState(backend="gloo")
-            state = {"accelerator_config": {"use_configured_state": True}}
-    # The run decides when to save (see RunCallback); Trainer's strategies only have to agree with each other.
-    strategy = "no" if not run.evaluates else "steps" if config.eval_steps else "epoch"
-    if save_strategy := vars(own).pop("save_strategy", None):
-        config.save_steps = {"epoch": schedule.steps_per_epoch, "no": schedule.steps}.get(
-            save_strategy, config.save_steps
-        )
-    settings: dict[str, Any] = {
-        "disable_tqdm": True,
-        "logging_nan_inf_filter": False,
-        "ddp_find_unused_parameters": False,
-        "ddp_broadcast_buffers": False,
-    }
-    settings |= {"restore_callback_states_from_checkpoint": True, "logging_steps": 1, **vars(own), **state}
-    settings |= {
-        "output_dir": str(run.folder), "use_cpu": on_cpu, "seed": config.seed, "deepspeed": ds_config,
-        "learning_rate": config.learning_rate, "max_steps": schedule.steps,
-        "per_device_train_batch_size": schedule.micro_batch_size, "gradient_accumulation_steps": schedule.micro_batches,
-        "bf16": config.compute_dtype == torch.bfloat16, "fp16": config.compute_dtype == torch.float16,
-        "eval_strategy": strategy, "eval_steps": config.eval_steps, "eval_on_start": run.evaluation_due(0),
-        "save_strategy": strategy if own.load_best_model_at_end else "no", "save_steps": config.eval_steps or 1,
-        "report_to": ["tensorboard"] if "tensorboard" in config.report_to else "none",
-    }  # fmt: skip
-    try:
-        return TrainingArguments(**settings)
-    except (ValueError, ImportError) as error:
-        raise UserError(f"TrainingArguments refuses these flags: {error}") from None
 
 
 # ---- model
@@ -397,7 +276,7 @@ def train(
     ds_config: dict[str, Any] | None,
     tokenizer: Any,
 ) -> None:
-    arguments = training_arguments(config, run, schedule, ds_config, model.config.get_text_config().hidden_size)
+    arguments = training_arguments(run, schedule, ds_config, model.config.get_text_config().hidden_size)
     load_weights(model.lm, config, partitioner(ds_config, config.compute_dtype))
     # EDIT: add callbacks here
     trainer = SftTrainer(run, schedule, data, model=model, args=arguments, processing_class=tokenizer, callbacks=[])
@@ -410,7 +289,9 @@ def train(
 def main(config: Config) -> None:
     # With several GPUs and no group, Trainer would fall back on DataParallel.
     ranks.connect(even_alone=bool(config.deepspeed) or torch.cuda.device_count() > 1)
-    ds_config = settle_flags(config)
+    if config.warmup_ratio:
+        config.passed_on["warmup_steps"] = config.warmup_ratio  # its name since transformers 5
+    ds_config = settle_flags(config, config.deepspeed)
     rows_per_rank = config.per_device_train_batch_size * config.gradient_accumulation_steps
     run = Run(config, __file__, stated_rows_per_rank(config, ds_config or {}, rows_per_rank))
     tokenizer = load_tokenizer(config, config.prompt_format, fallback="instruction")
