@@ -56,7 +56,7 @@ def main() -> None:
         )
         call(*convert, folder / "target.gguf", base)
         call(*convert, folder / "draft.gguf", flags.draft, "--target-model-dir", base)
-        for chat in read_prompts(str(flags.data), config, tokenizer, flags.prompts):
+        for chat in read_prompts(str(flags.data), config, tokenizer, flags.prompts, held_out=True):
             prompt = template.render(first_prompt(chat), prompt=True)
             tokens, passes = decode(
                 target, draft, tokenizer.encode(prompt, add_special_tokens=False), CHAIN, stops, flags.tokens

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("SHARED") or ROOT.parent / "shared")
 GB = 1e9
@@ -48,9 +50,7 @@ def measure(script: str, flags: dict[str, Any], ranks: int = 1) -> Measured:
         words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
         # Both sides go through the launcher, so both get the same environment.
         command = ["bash", str(ROOT / "launch" / "torchrun.sh"), str(wrapper), str(ROOT / script), *words]
-        environment = os.environ | {"PEAKS": str(peaks), "PYTHON": sys.executable}
-        import torch
-
+        environment = os.environ | {"PEAKS": str(peaks), "PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
         environment |= {
             "GPUS": str(ranks),
             "DEVICE": "cuda" if torch.cuda.device_count() >= ranks and os.environ.get("DEVICE") != "cpu" else "cpu",

@@ -1,6 +1,7 @@
 """`make bench ARGS='qlora_moe data'` runs those benchmarks; with no names, all of them."""
 
 import argparse
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -8,10 +9,11 @@ from pathlib import Path
 import torch
 
 from benchmarks import scaling, versus
+from benchmarks.techniques import techniques
 from common import ranks
 from common.flags import Flags
 
-SCALING = {"data": scaling.data, "corpus": scaling.corpus, "loading": scaling.loading}
+WITHOUT_PEER = {"techniques": techniques, "data": scaling.data, "corpus": scaling.corpus, "loading": scaling.loading}
 
 
 def matrix_rate() -> float:
@@ -26,22 +28,27 @@ def matrix_rate() -> float:
 
 
 def main() -> None:
-    known = [*versus.WORKLOADS, *SCALING]
+    known = [*versus.WORKLOADS, *WITHOUT_PEER]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=3, help="alternating runs of each side; the median counts")
+    parser.add_argument("--profile", action="store_true", help="show where a recipe's time goes, instead of its peer")
     arguments = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     if unknown := set(arguments.names) - set(known):
         parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
-    print(f"{hardware}, {Flags().compute_dtype}, {matrix_rate() / 1e9:,.0f} GFLOP/s in large matrix products")
-    for name in arguments.names or known:
+    rate = matrix_rate()
+    print(f"{hardware}, {Flags().compute_dtype}, {rate / 1e9:,.0f} GFLOP/s in large matrix products")
+    for name in arguments.names or (versus.WORKLOADS if arguments.profile else known):
         print(f"{name}:", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            if name in SCALING:
-                SCALING[name](Path(folder))
+            if name in WITHOUT_PEER:
+                WITHOUT_PEER[name](Path(folder))
+            elif arguments.profile:
+                versus.profile(versus.WORKLOADS[name], Path(folder))
             else:
-                versus.compare(name, Path(folder), arguments.rounds)
+                versus.compare(versus.WORKLOADS[name], Path(folder), arguments.rounds, rate)
 
 
 if __name__ == "__main__":

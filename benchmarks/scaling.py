@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.measure import GB, measure, verdict
-from benchmarks.versus import SMOL
+from benchmarks.models import SMOL
 from common.files import write_json
 
 WORDS = ["the", "a", "river", "stone", "light", "runs", "over", "under", "old", "green", "and", "quietly", "house"]

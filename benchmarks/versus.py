@@ -1,51 +1,70 @@
-"""A recipe against TRL: the same rows in the same steps, the same adapters and dtype, each side in a fresh process."""
+"""A recipe against its peer: the same rows in the same steps, the same adapters and dtype, each in a fresh process."""
 
 import json
 import shutil
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks.measure import GB, measure, shared_file, verdict
+from benchmarks.models import GRANITE, SMOL, real_or_random, required_operations
 from common.data.batches import Schedule
 from common.data.prepare import prepare_data
 from common.data.preview import write_preview
+from common.data.rows import Row
 from common.data.tokenizer import load_tokenizer
 from common.flags import Flags
+from common.metrics import read_metrics
+from recipes import eagle_draft
 
-BATCHINGS = ("single", "padded", "packed")
+SEED = 42
 
 
 @dataclass
 class Workload:
     recipe: str
-    model: str
+    flags: dict[str, Any]
     data: str
-    fields: tuple[str | None, str | None]
-    rows: int  # in a step
-    steps: int  # the first is warm-up
-    lora_r: int
-    bits: int
-    checkpointing: bool
     speed_target: float
     memory_target: float
-    loss_tolerance: float
-    flags: dict[str, Any] = field(default_factory=dict)
+    model: str = SMOL
+    fields: tuple[str | None, str | None] = (None, None)
+    peer: str = "trl_sft"
+    settings: tuple[str, ...] = ("single", "padded", "packed")  # of the peer; its best counts
+    rows: int = 1  # in a step
+    row_length: int | None = None  # the data is joined into one row of this length, which every step trains on
+    steps: int = 2  # the first is warm-up
+    lora_r: int = 8
+    bits: int = 16
+    checkpointing: bool = False
+    loss_tolerance: float = 0.01
 
 
-SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-SFT = {"use_lora": True, "lora_dropout": 0, "modules_to_save": "none", "lr_scheduler_type": "constant"}
+GSM8K, NOVEL = "gsm8k_train.jsonl", "en_pride_and_prejudice.txt"
+LORA = {"lora_alpha": 16, "lora_dropout": 0}
+SFT = LORA | {"use_lora": True, "lora_r": 8, "modules_to_save": "none", "lr_scheduler_type": "constant"}
 WORKLOADS = {
+    "coder_sft_mbpp": Workload("coder_sft", SFT, "mbpp.jsonl", 2, 1, fields=("text", "code"), rows=8, steps=3),
+    "coder_sft_gsm8k": Workload("coder_sft", SFT, GSM8K, 2, 1, rows=8, steps=3),
     # The first losses differ by the experts' quantisation, which only our side has.
-    "qlora_moe": Workload("qlora_moe", GRANITE, "gsm8k_train.jsonl", (None, None), 4, 2, 16, 4, True, 1.5, 0.6, 0.1),
-    "coder_sft_mbpp": Workload("coder_sft", SMOL, "mbpp.jsonl", ("text", "code"), 8, 3, 8, 16, False, 2, 1, 0.01, SFT),
-    "coder_sft_gsm8k": Workload(
-        "coder_sft", SMOL, "gsm8k_train.jsonl", (None, None), 8, 3, 8, 16, False, 2, 1, 0.01, SFT
+    "qlora_moe": Workload(
+        "qlora_moe", LORA | {"lora_r": 16}, GSM8K, 2, 0.6, GRANITE, rows=4, lora_r=16, bits=4, checkpointing=True,
+        loss_tolerance=0.1,
     ),
-}
+    "eagle_draft": Workload("eagle_draft", {}, GSM8K, 2, 0.5, peer="plain_eagle", settings=("plain",), row_length=1536),
+    "zero_lora": Workload(
+        "zero_lora", LORA | {"lora_dim": 8, "only_optimize_lora": True}, NOVEL, 1.3, 0.6, peer="stock_engine",
+        settings=("deepspeed",), row_length=2048,
+    ),
+    "lit_lora_pretrain": Workload(
+        "lit_lora_pretrain", LORA | {"lora_r": 8, "lora_head": False}, NOVEL, 1.3, 0.6, peer="stock_engine",
+        settings=("fabric",), row_length=2048,
+    ),
+}  # fmt: skip
 
 
 @dataclass
@@ -56,72 +75,86 @@ class Side:
     plan: dict[str, Any]
 
 
-def compare(name: str, folder: Path, rounds: int) -> None:
-    workload = WORKLOADS[name]
-    source = Flags(model=workload.model, data=str(shared_file(f"data/{workload.data}")), eval_fraction=0)
-    source.prompt_field, source.response_field = workload.fields
-    source.max_samples = workload.rows * workload.steps
-    schedule = Schedule(prepare_data(source, load_tokenizer(source)).train, source.seed, workload.rows, 4, 1, None)
-    steps = [schedule.rows(step + 1) for step in range(workload.steps)]
-    write_preview(folder / "in-order.jsonl", (row for rows in steps for row in rows))
-    timed_tokens = sum(len(row) for rows in steps[1:] for row in rows)
-    dtype = "bf16" if source.compute_dtype == torch.bfloat16 else "fp32"
-    shared = {"model": workload.model, "dtype": dtype, "output_dir": folder / "run", "lora_r": workload.lora_r}
-    shared |= {"global_batch_size": workload.rows, "micro_batch_size": 4, "max_steps": workload.steps}
-    shared |= {"gradient_checkpointing": int(workload.checkpointing)}
+class Contest:
+    """A workload's rows, and a run of either side on them."""
 
-    def run(batching: str | None) -> Side:
-        if batching:
-            own: dict[str, Any] = {"data": folder / "in-order.jsonl", "bits": workload.bits, "batching": batching}
+    def __init__(self, workload: Workload, folder: Path) -> None:
+        self.workload, self.folder, model = workload, folder, real_or_random(workload.model, folder)
+        source = Flags(
+            model=model, data=str(shared_file(f"data/{workload.data}")), eval_fraction=0, cache_dir=str(folder)
+        )
+        source.prompt_field, source.response_field = workload.fields
+        source.max_samples = 32 if workload.row_length else workload.rows * workload.steps
+        rows = list(prepare_data(source, load_tokenizer(source)).train)
+        if workload.row_length:
+            ids, labels = (np.concatenate([getattr(row, key) for row in rows]) for key in ("input_ids", "labels"))
+            rows = [Row.of(ids[: workload.row_length], labels[: workload.row_length], "joined")]
+        write_preview(folder / "rows.jsonl", rows)
+        source = Flags(model=model, data=str(folder / "rows.jsonl"), eval_fraction=0, cache_dir=str(folder))
+        source.max_length = workload.row_length or source.max_length
+        schedule = Schedule(prepare_data(source, load_tokenizer(source)).train, SEED, workload.rows, 4, 1, None)
+        self.steps = [schedule.rows(step + 1) for step in range(workload.steps)]
+        self.timed = [row for rows in self.steps[1:] for row in rows]
+        write_preview(folder / "in-order.jsonl", (row for rows in self.steps for row in rows))
+        self.shared = {
+            "model": model, "dtype": "bf16" if source.compute_dtype == torch.bfloat16 else "fp32",
+            "output_dir": folder / "run", "global_batch_size": workload.rows, "micro_batch_size": min(4, workload.rows),
+            "max_steps": workload.steps, "gradient_checkpointing": int(workload.checkpointing),
+        }  # fmt: skip
+        self.own = self.shared | workload.flags | {"data": source.data, "eval_fraction": 0, "cache_dir": folder}
+        self.own |= {"learning_rate": 1e-4, "seed": SEED, "max_length": source.max_length}
+
+    def run(self, setting: str | None = None) -> Side:
+        """The recipe, or the peer with a `setting`."""
+        workload, output = self.workload, self.folder / "run"
+        if setting:
+            flags = {"data": self.folder / "in-order.jsonl", "lora_r": workload.lora_r, "bits": workload.bits}
+            measured = measure(f"benchmarks/peers/{workload.peer}.py", self.shared | flags | {"setting": setting})
         else:
-            own = {
-                key: getattr(source, key)
-                for key in ("data", "prompt_field", "response_field", "max_samples")
-                if getattr(source, key)
-            }
-            own |= {
-                "eval_fraction": 0,
-                "lora_alpha": 16,
-                "learning_rate": 1e-4,
-                "cache_dir": folder / "cache",
-                **workload.flags,
-            }
-        measured = measure("benchmarks/trl_peer.py" if batching else f"recipes/{workload.recipe}.py", shared | own)
-        lines = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
-        speed = timed_tokens / sum(line["train/seconds"] for line in lines[1:])
-        side = Side(
-            speed, measured.peak_bytes, lines[0]["train/loss"], json.loads((folder / "run" / "plan.json").read_text())
-        )
-        shutil.rmtree(folder / "run")
-        label = f"TRL, {batching}" if batching else "ours"
-        print(
-            f"  {label:<12} {speed:8.1f} tokens/s {side.peak_bytes / GB:6.2f} GB   first loss {side.first_loss:.4f}",
-            flush=True,
-        )
+            measured = measure(f"recipes/{workload.recipe}.py", self.own)
+        lines = read_metrics(output)
+        if not setting and [line["train/tokens"] for line in lines] != [sum(map(len, rows)) for rows in self.steps]:
+            raise SystemExit("The recipe did not train on the peer's rows.")
+        speed = sum(map(len, self.timed)) / sum(line["train/seconds"] for line in lines[1:])
+        side = Side(speed, measured.peak_bytes, lines[0]["train/loss"], json.loads((output / "plan.json").read_text()))
+        shutil.rmtree(output)
+        label = f"{workload.peer}, {setting}" if setting else "ours"
+        print(f"  {label:<24} {speed:8.1f} tokens/s {side.peak_bytes / GB:6.2f} GB   first loss {side.first_loss:.4f}")
         return side
 
-    ours, tried = [run(None)], {batching: run(batching) for batching in BATCHINGS}
-    best = max(tried, key=lambda batching: tried[batching].tokens_per_second)
+    @property
+    def operations_a_token(self) -> float:
+        draft = (eagle_draft.Config.ttt_steps, eagle_draft.Config.draft_vocab_size)
+        unroll = draft if self.workload.recipe == "eagle_draft" else ()
+        return required_operations(self.workload.model, self.timed, *unroll) / sum(map(len, self.timed))
+
+
+def compare(workload: Workload, folder: Path, rounds: int, matrix_rate: float) -> None:
+    contest = Contest(workload, folder)
+    ours, tried = [contest.run()], {setting: contest.run(setting) for setting in workload.settings}
+    best = max(tried, key=lambda setting: tried[setting].tokens_per_second)
     theirs = [tried[best]]
     for _ in range(rounds - 1):
-        ours.append(run(None))
-        theirs.append(run(best))
+        ours.append(contest.run())
+        theirs.append(contest.run(best))
     if ours[0].plan["trainable_parameters"] != theirs[0].plan["trainable_parameters"]:
-        raise SystemExit("The two sides do not train the same adapters.")
+        raise SystemExit("The two sides do not train the same parameters.")
     if abs(ours[0].first_loss / theirs[0].first_loss - 1) > workload.loss_tolerance:
         raise SystemExit("The two sides' first losses disagree.")
-    speeds, peaks = (
-        [statistics.median(getattr(side, key) for side in sides) for sides in (ours, theirs)]
-        for key in ("tokens_per_second", "peak_bytes")
-    )
-    print(
-        f"  speed against TRL's best ({best}, {dtype}): "
-        f"{verdict(speeds[0] / speeds[1], workload.speed_target, at_least=True)}"
-    )
-    same_batch = min(tried[batching].peak_bytes for batching in ("padded", "packed"))
-    print(
-        "  memory against its leanest at the same micro-batch: "
-        f"{verdict(peaks[0] / same_batch, workload.memory_target)}"
-    )
+    speeds = [statistics.median(side.tokens_per_second for side in sides) for sides in (ours, theirs)]
+    peak = statistics.median(side.peak_bytes for side in ours)
+    leanest = min(side.peak_bytes for setting, side in tried.items() if setting != "single")
+    shares = [speed * contest.operations_a_token / matrix_rate for speed in speeds]
+    print(f"  medians: ours {speeds[0]:.1f} tokens/s, the peer's best ({best}) {speeds[1]:.1f}")
+    print(f"  share of the matrix rate: ours {shares[0]:.0%}, the peer {shares[1]:.0%}")
+    print(f"  speed: {verdict(speeds[0] / speeds[1], workload.speed_target, at_least=True)}")
+    print(f"  memory against its leanest at the same micro-batch: {verdict(peak / leanest, workload.memory_target)}")
     if not torch.cuda.is_available():  # the plan counts CUDA's own memory too, which torch does not report
-        print(f"  error of the memory plan: {verdict(abs(ours[0].plan['peak_bytes_per_rank'] / peaks[0] - 1), 0.2)}")
+        planned = ours[0].plan["peak_bytes_per_rank"]
+        print(f"  error of the memory plan ({planned / GB:.2f} GB): {verdict(abs(planned / peak - 1), 0.2)}")
+
+
+def profile(workload: Workload, folder: Path) -> None:
+    contest = Contest(workload, folder)
+    output = measure("benchmarks/profiled.py", {"recipe": workload.recipe} | contest.own).output
+    print("\n".join(line.removeprefix("profile:") for line in output.splitlines() if line.startswith("profile:")))

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from common.checkpoint.quantized import Codec, Quantization
-from common.linear import Lora, in_compute_dtype, packed_parameter
+from common.linear import Lora, in_compute_dtype, is_partitioned, packed_parameter
 
 MATRICES = ("gate_up_proj", "down_proj")
 # Weights dequantised at a time. A GPU wants few, large grouped products; a CPU wants one expert, still in its cache.
@@ -42,12 +43,16 @@ def unsupported_layout(module: Any) -> list[str]:
 
 
 def grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Rows sorted by expert, times their expert's [out, in] matrix. The kernel needs sizes aligned to 16 bytes."""
+    """Rows sorted by expert, times their expert's [out, in] matrix. The kernel needs all aligned to 16 bytes."""
     out_features, in_features = matrices.shape[1:]
     if in_features % 8 or out_features % 8:
         matrices = F.pad(matrices, (0, -in_features % 8, 0, -out_features % 8))
         return grouped_product(F.pad(rows, (0, -in_features % 8)), matrices, ends)[:, :out_features]
-    return F.grouped_mm(rows.contiguous(), matrices.transpose(1, 2), offs=ends)
+    matrices = (matrices.clone() if matrices.data_ptr() % 16 else matrices).transpose(1, 2)
+    if matrices.requires_grad:  # CUDA's output starts uninitialised, and an idle expert has no product to write there
+        idle = ends.diff(prepend=ends.new_zeros(1)) == 0
+        matrices.register_hook(lambda grad: grad.masked_fill(idle[:, None, None], 0))
+    return F.grouped_mm(rows.contiguous(), matrices, offs=ends)
 
 
 class _QuantizedProduct(torch.autograd.Function):
@@ -170,7 +175,13 @@ class Experts(nn.Module):
             update = rows.new_zeros(len(rows), self.shapes[name][0])
         if self.codecs:
             return _QuantizedProduct.apply(update, rows, self, name, (ends, bounds))
-        return update + grouped_product(rows, getattr(self, name).to(rows.dtype), ends)
+
+        def product(rows: torch.Tensor) -> torch.Tensor:
+            return grouped_product(rows, getattr(self, name).to(rows.dtype), ends)
+
+        if is_partitioned(getattr(self, name)):  # backward reads the weight again, and stops short of the product
+            return update + checkpoint(product, rows, use_reentrant=False, determinism_check="none")
+        return update + product(rows)
 
 
 def expert_ranges(model: nn.Module) -> dict[str, tuple[range, int]]:

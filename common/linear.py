@@ -30,17 +30,25 @@ def packed_parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), requires_grad=False)
 
 
-class _QuantizedProduct(torch.autograd.Function):
-    """Dequantises in forward and again in backward, so no 16-bit copy outlives a product."""
+def is_partitioned(weight: torch.Tensor) -> bool:
+    """ZeRO-3 gathers such a weight for each use, and cannot free it while backward holds a view of it."""
+    return hasattr(weight, "ds_id")
+
+
+class _RereadingProduct(torch.autograd.Function):
+    """Reads the weight in forward and again in backward, so no dequantised or gathered copy outlives a product."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, layer: "Linear") -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, layer: "Linear") -> torch.Tensor:
         ctx.layer = layer
+        if weight.requires_grad:
+            ctx.save_for_backward(x)
         return x @ layer.matrix(x.dtype).T
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grad @ ctx.layer.matrix(grad.dtype), None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+        grad_weight = grad.T @ ctx.saved_tensors[0] if ctx.needs_input_grad[1] else None
+        return grad @ ctx.layer.matrix(grad.dtype), grad_weight, None
 
 
 class Linear(nn.Module):
@@ -71,8 +79,8 @@ class Linear(nn.Module):
         rows = in_compute_dtype(x).reshape(-1, self.in_features)
         # The adapter comes first: recomputation stops at the last saved tensor, which spares it the big product.
         update = F.linear(self.low_rank(rows), self.lora_B.to(rows.dtype)) if self.lora else None
-        if self.codec:
-            y = _QuantizedProduct.apply(rows, self)
+        if self.codec or is_partitioned(self.weight):
+            y = _RereadingProduct.apply(rows, self.weight, self)
             y = y if update is None else y.add_(update)
         elif update is None:
             y = F.linear(rows, self.matrix(rows.dtype))

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from common import ranks
+from common.blocks import GatedMLP
 from common.checkpoint.load import parameter_counts
 from common.console import gib, say, warn
 from common.data.batches import Schedule
@@ -105,6 +106,9 @@ def layer_activations(lm: Any, dtype: torch.dtype) -> tuple[int, int]:
         dropout = 2 if getattr(module, "lora", None) and module.lora.dropout else 0  # the mask and the thinned input
         if isinstance(module, Linear) and module is not head:
             kept += module.in_features * (1 + dropout) + module.out_features
+        elif isinstance(module, GatedMLP):
+            thinned = getattr(module.down_proj, "lora", None) and module.down_proj.lora.dropout
+            kept -= module.down_proj.in_features * (4 if thinned else 2)
         elif isinstance(module, Experts):
             width, inner = module.shapes["down_proj"]
             rows = lm.config.get_text_config().num_experts_per_tok

@@ -67,7 +67,10 @@ class Run:
             if size != (before := self.record["identity"]["global_batch_size"]):
                 say(f"Keeping this run's global batch of {before} rows; a new run would have {size}.")
                 size = before
-        micro_batch_size = min(micro_batch_size, math.ceil(size / planned_ranks(config)))
+        if micro_batch_size > (rows := math.ceil(size / planned_ranks(config))):
+            if "micro_batch_size" in config.given:
+                say(f"A step has {rows} rows for each rank, which caps --micro_batch_size. See --global_batch_size.")
+            micro_batch_size = rows
         self._schedule = Schedule(data.train, config.seed, size, micro_batch_size, config.num_epochs, config.max_steps)
         return self._schedule
 
@@ -139,6 +142,7 @@ class Run:
         # Until there is a checkpoint nothing can be lost, so a failed start may be repeated with other settings.
         if before and (checkpoint_folders(self.folder) or completed.exists()):
             run_folder.refuse_differences(self.folder, before["identity"], identity, self.config)
+            run_folder.warn_if_edited(self.folder, self.recipe)
             if steps < before["steps"]:
                 raise UserError(
                     f"{self.folder} holds a run of {before['steps']} steps, which cannot be shortened to "
@@ -152,6 +156,11 @@ class Run:
                 f"{self.folder} is finished and has no checkpoint to go on from. Choose another --output_dir."
             )
         if before and newest and steps > before["steps"]:
+            if Checkpoint(newest).notes.get("ended_early"):
+                raise UserError(
+                    f"{self.folder} ended early at {newest.name}, so a longer schedule would add no step. "
+                    "Start a new run in another --output_dir, with a later limit or from this one's result."
+                )
             say(f"Extending the run from {before['steps']} to {steps} steps; the learning rate follows the new length.")
         completed.unlink(missing_ok=True)
         if before and steps > before["steps"] and (self.folder / "final").exists():

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from common import ranks
+from common.console import warn
 from common.errors import UserError
 from common.files import check_format, digest, read_json, write_file, write_json
 from common.flags import Flags, RunFlags
@@ -35,16 +36,15 @@ FREE = {field.name for field in dataclasses.fields(RunFlags)} | {
 # These are compared by what they lead to: files by their content, the batch by its size, the length by its steps.
 RESOLVED = {"model", "data", "eval_data", "chat_template", "global_batch_size", "num_epochs", "max_steps", "dtype"}
 SECRET = re.compile(r"(^|_)(token|key|secret|password)$")
+SWITCH = re.compile(r"true|false|yes|no|[tfyn01]", re.IGNORECASE)  # as of --lora_key, which is no secret
 
 
 def without_secrets(name: str, value: Any) -> Any:
-    if value and SECRET.search(name.replace("-", "_")):
+    if value and SECRET.search(name.replace("-", "_")) and not SWITCH.fullmatch(str(value)):
         return "***"
-    return (
-        re.sub(r"(?<=://)[^/@\s]+@", "***@", value).split("?")[0]
-        if "://" in str(value) and isinstance(value, str)
-        else value
-    )
+    if isinstance(value, str) and re.fullmatch(r"\w+://\S+", value):
+        return re.sub(r"(?<=://)[^/@]+@", "***@", value).split("?")[0]
+    return value
 
 
 def settings_of(config: Flags) -> dict[str, Any]:
@@ -115,6 +115,15 @@ def refuse_differences(folder: Path, before: dict[str, Any], now: dict[str, Any]
             "\n".join(
                 [f"{folder} holds a run with other settings:", *lines, "Restore them, or choose another --output_dir."]
             )
+        )
+
+
+def warn_if_edited(folder: Path, recipe: Path) -> None:
+    copy = folder / "src" / recipe.name
+    if not copy.exists() or copy.read_bytes() != recipe.read_bytes():
+        warn(
+            f"{recipe.name} is not the recipe that this run began with, which is in {copy.parent}. "
+            "If the change affects training, give it another --output_dir."
         )
 
 

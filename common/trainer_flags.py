@@ -62,6 +62,8 @@ def settle_flags(flags: Flags, deepspeed: str | None) -> dict[str, Any] | None:
     flags.dtype = asked.pop() if asked else "fp32" if given.get("bf16") is False else "auto"
     if flags.compute_dtype == torch.float16 and not flags.plans_for_gpu:
         raise UserError("Trainer has no fp16 loss scaling on the CPU. Use --dtype bf16 or fp32.")
+    if flags.compute_dtype == torch.float16 and "fused" in given.get("optim", ""):
+        raise UserError("A fused --optim hides the steps that fp16's loss scaling skips. Use --optim adamw_torch.")
     if not deepspeed:
         return None
 

@@ -104,6 +104,8 @@ class Config(Flags):
             self.dtype = "fp32"
         if self.eval_strategy == "no":
             self.eval_fraction, self.eval_data = 0, None
+        elif self.eval_strategy and (self.eval_strategy == "steps") != bool(self.eval_steps):
+            raise UserError("--eval_strategy steps needs --eval_steps, and epoch excludes it. Add or remove that flag.")
 
 
 # ---- model
@@ -111,9 +113,8 @@ class Config(Flags):
 
 def build_model(config: Config) -> PackedLM:
     """Still without memory."""
-    lm = empty_model(
-        config, Quantization(config.bits, config.quant_type, config.double_quant) if config.bits < 16 else None
-    )
+    quantization = Quantization(config.bits, config.quant_type, config.double_quant) if config.bits < 16 else None
+    lm = empty_model(config, quantization)
     # EDIT: what is trained
     if config.use_lora:
         if set(config.trainable.split(",")) == set(ALL_PROJECTIONS.split(",")):
@@ -130,9 +131,9 @@ def build_model(config: Config) -> PackedLM:
 def modules_to_save(config: Config, lm: Any) -> list[torch.nn.Module]:
     by_role = {"embed_tokens": [lm.get_input_embeddings()], "lm_head": [lm.get_output_embeddings()]}
     found = []
-    for entry in (
-        entry.strip() for entry in config.modules_to_save.split(",") if entry.strip().lower() not in ("", "none")
-    ):
+    for entry in map(str.strip, config.modules_to_save.split(",")):
+        if entry.lower() in ("", "none"):
+            continue
         modules = by_role.get(entry) or [module for name, module in lm.named_modules() if ends_with(name, entry)]
         inside = [part for module in modules for part in module.modules()]
         if not modules or any(getattr(part, name, None) for part in inside for name in ("lora", "codec", "codecs")):

@@ -2,7 +2,7 @@
 
     bash launch/deepspeed.sh recipes/eagle_draft.py     # a small real target on the bundled sample
     GPUS=8 bash launch/deepspeed.sh recipes/eagle_draft.py --model Qwen/Qwen3-8B --data chats.jsonl --regenerate
-    python recipes/eagle_draft.py --model Qwen/Qwen3-8B --data prompts.jsonl --measure runs/NAME/final
+    .venv/bin/python recipes/eagle_draft.py --model Qwen/Qwen3-8B --data prompts.jsonl --measure runs/NAME/final
 
 The draft is one Llama-style layer. From three of the target's hidden states at position t, and the token at t + 1,
 it predicts the target's distribution for t + 2; then it feeds on its own state, as it will in an engine.
@@ -97,19 +97,11 @@ class Config(Flags):
     chain: int = flag(3, "tokens drafted at a time, for --measure and test/acceptance_length")
 
     sample_settings: ClassVar = {
-        "learning_rate": 1e-3,
-        "draft_vocab_size": 2048,
-        "num_epochs": 4.0,
-        "global_batch_size": 4,
-    }
+        "learning_rate": 1e-3, "draft_vocab_size": 2048, "num_epochs": 4.0, "global_batch_size": 4,
+    }  # fmt: skip
     free_on_resume: ClassVar = {
-        "deepspeed_config",
-        "draft_config",
-        "cache_features",
-        "regenerate_url",
-        "model_type",
-        "chain",
-    }
+        "deepspeed_config", "draft_config", "cache_features", "regenerate_url", "model_type", "chain",
+    }  # fmt: skip
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -337,6 +329,7 @@ class Draft(nn.Module):
         super().__init__()
         config = LlamaConfig.from_dict(json.loads(json.dumps(settings)))  # a copy: it rewrites what it is given
         self.taps, self.recompute = settings[TAPS], False
+        # EDIT: what is trained. Engines load only these tensors, under these names.
         self.fc = nn.Linear(3 * config.hidden_size, config.hidden_size, bias=False)
         self.midlayer = Layer(config)
         self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -478,22 +471,22 @@ def summarise(tally: Tensor, prefix: str) -> tuple[float, dict[str, float]]:
 # ---- loop
 
 
+def make_engine(config: Config, draft: Draft, schedule: Schedule, ds_config: dict[str, Any]) -> Any:
+    import deepspeed
+
+    # EDIT: the optimiser and its schedule, here or in the DeepSpeed file
+    warmup = max(2, math.ceil(0.015 * schedule.steps))
+    values = {"lr": config.learning_rate, "betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.0}
+    values |= {"warmup_num_steps": warmup, "warmup_min_lr": config.learning_rate / warmup}
+    values |= {"gradient_clipping": config.grad_clip}
+    ds_config = fill_ds_config(ds_config, schedule, config.compute_dtype, draft.fc.out_features, values)
+    return deepspeed.initialize(model=draft, model_parameters=list(draft.parameters()), config=ds_config)[0]
+
+
 def train(
     config: Config, run: Run, draft: Draft, target: Target, data: Data, schedule: Schedule, ds_config: dict[str, Any]
 ) -> None:
-    import deepspeed
-
-    warmup = max(2, math.ceil(0.015 * schedule.steps))
-    values = {
-        "lr": config.learning_rate,
-        "betas": [0.9, 0.95],
-        "eps": 1e-8,
-        "weight_decay": 0.0,
-        "gradient_clipping": config.grad_clip,
-    }
-    values |= {"warmup_num_steps": warmup, "warmup_min_lr": config.learning_rate / warmup}
-    ds_config = fill_ds_config(ds_config, schedule, config.compute_dtype, draft.fc.out_features, values)
-    engine, *_ = deepspeed.initialize(model=draft, model_parameters=list(draft.parameters()), config=ds_config)
+    engine = make_engine(config, draft, schedule, ds_config)
     gradient_norm = gradient_norm_reader(engine)
     run.attach(engine_state(draft, engine), engine.lr_scheduler)
 
@@ -559,9 +552,10 @@ def load_draft(folder: Path, target_config: Any, tokenizer: Any) -> Draft:
         "hidden_size": target_config.hidden_size,
         "target_vocabulary": digest(tokenizer.get_vocab()),
     }
-    if differing := [key for key, value in ours.items() if settings.get(key, value) != value] + [TAPS] * (
-        max(settings[TAPS]) >= layers
-    ):
+    differing = [key for key, value in ours.items() if settings.get(key, value) != value]
+    if max(settings[TAPS]) >= layers:
+        differing.append(TAPS)
+    if differing:
         raise UserError(
             f"{folder} was trained for another target ({differing[0]} differs). Give that target as --model."
         )
@@ -619,7 +613,7 @@ def measure(config: Config, target: Target, tokenizer: Any) -> None:
     for weight in draft.parameters():  # not `draft.to`, which would round RoPE's frequencies too
         weight.data = weight.data.to(config.compute_dtype)
     template, stops = Template(tokenizer), stop_tokens(config.model, tokenizer)
-    chats = read_prompts(str(config.data), config, tokenizer, config.max_samples)
+    chats = read_prompts(str(config.data), config, tokenizer, config.max_samples, held_out=True)
     seconds, tokens, passes, differing = [0.0, 0.0], 0, 0, 0
     with target.loaded().stock(), Progress("measuring", len(chats), "prompts") as progress:
         for chat in chats:
@@ -630,12 +624,9 @@ def measure(config: Config, target: Target, tokenizer: Any) -> None:
                 results.append(decode(target, draft, prompt, chain, stops, config.max_new_tokens))
                 seconds[index] += time.perf_counter() - started
             (plain, _), (drafted, prompt_passes) = results
-            # The first token comes with the prompt, and owes nothing to the draft.
-            tokens, passes, differing = (
-                tokens + len(drafted) - 1,
-                passes + prompt_passes,
-                differing + (plain != drafted),
-            )
+            tokens += len(drafted) - 1  # the first comes with the prompt, and owes nothing to the draft
+            passes += prompt_passes
+            differing += plain != drafted
             progress.advance(note=f"acceptance length {tokens / max(passes, 1):.3f}")
     report = {
         "prompts": len(chats),
@@ -673,12 +664,15 @@ def load_data(config: Config, target: Target, tokenizer: Any) -> Data:
     return prepare_data(flags, tokenizer, drop_long=True)
 
 
-def open_feature_store(config: Config, data: Data, settings: dict[str, Any]) -> RowStore:
-    shape = [ranks.on_main(lambda: model_fingerprint(config.model)), settings[TAPS], str(config.compute_dtype)]
-    store = RowStore(config.cache / "features" / digest(shape))
+def feature_bytes(config: Config, data: Data, settings: dict[str, Any]) -> int:
     tokens = data.sizes.tokens + sum(map(len, data.held_out))
     states = 3 * tokens + data.sizes.trained_tokens + trained_tokens(data.held_out)
-    size = states * settings["hidden_size"] * config.compute_dtype.itemsize
+    return states * settings["hidden_size"] * config.compute_dtype.itemsize
+
+
+def open_feature_store(config: Config, data: Data, settings: dict[str, Any]) -> RowStore:
+    shape = [ranks.on_main(lambda: model_fingerprint(config.model)), settings[TAPS], str(config.compute_dtype)]
+    store, size = RowStore(config.cache / "features" / digest(shape)), feature_bytes(config, data, settings)
     ranks.on_main(lambda: store.require_space(size, "Move --cache_dir, lower --max_samples, or drop --cache_features."))
     return store
 
@@ -711,13 +705,15 @@ def main(config: Config) -> None:
     kept = 16 * settings["hidden_size"] + (0 if config.gradient_checkpointing else 4 * settings["intermediate_size"])
     activations = config.ttt_steps * kept * config.compute_dtype.itemsize
     plan = make_plan(config, target.model.lm, data, schedule, sharding_of(ds_config), outline, activations)
+    if config.cache_features:
+        plan.disk["features"] = feature_bytes(config, data, settings)
     if not run.begin(data, plan, tokenizer, {"draft": settings, **result_shaping(ds_config)}):
         return
     if "vocabulary" not in run.notes:  # a resumed run keeps the one in its checkpoint
         sizes = settings["draft_vocab_size"], settings["vocab_size"]
         run.notes["vocabulary"] = ranks.on_main(lambda: choose_vocabulary(data, *sizes, tokenizer.eos_token_id))
     target.loaded()
-    ranks.gather(None)
+    ranks.gather(None)  # ranks load at their own pace, which DeepSpeed's collectives would not wait for
     torch.manual_seed(config.seed)
     draft = Draft(settings, run.notes["vocabulary"]).to(ranks.device())
     draft.lm_head.weight.data.copy_(target.head.weight[draft.vocabulary])

@@ -2,7 +2,7 @@
 
     make lit-lora-pretrain                              # a small real model on the bundled sample
     make lit-lora-pretrain DATA=corpora/ ARGS='--weights FR/Novels=3,EN/Plays=1 --try_small'
-    python recipes/lit_lora_pretrain.py --devices 8 --checkpoint_dir mistralai/Mistral-7B-v0.1 --data_dir prepared/
+    .venv/bin/python recipes/lit_lora_pretrain.py --devices 8 --checkpoint_dir tiiuae/falcon-7b --data_dir DIR
 
 The data is a folder that Lit-Claire prepared, or raw corpora: a file or a folder each. The base model is a hub id,
 a transformers folder or a lit-gpt folder. The result is a peft adapter, or a whole model.
@@ -113,12 +113,8 @@ class Config(Flags):
 
     sample: ClassVar = "corpora"
     sample_settings: ClassVar = {
-        "max_length": 128,
-        "batch_size": 4,
-        "learning_rate": 1e-3,
-        "warmup_steps": 2,
-        "num_epochs": 2.0,
-    }
+        "max_length": 128, "batch_size": 4, "learning_rate": 1e-3, "warmup_steps": 2, "num_epochs": 2.0,
+    }  # fmt: skip
     free_on_resume: ClassVar = {
         "devices", "num_nodes", "precision", "force_fsdp", "batch_size", "save_interval", "eval_interval",
         "interval_unit", "log_interval", "debug", "metadata_csv",
@@ -160,7 +156,8 @@ def lora_targets(config: Config, lm: Any) -> list[str]:
             raise UserError(
                 f"This model computes {roles.replace(' ', ', ')} in one matrix, {leaf}. Set {switches} alike."
             )
-        targets += [name] * wanted.pop()
+        if wanted.pop():
+            targets.append(name)
     return targets
 
 
@@ -172,6 +169,26 @@ def build_model(config: Config) -> PackedLM:
         add_lora(lm, lora_targets(config, lm), Lora(config.lora_r, config.lora_alpha, config.lora_dropout))
     set_precision(lm, config.compute_dtype)
     return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing)
+
+
+# ---- loss
+
+
+def compute_loss(engine: Any, batch: Batch) -> torch.Tensor:
+    """This micro-batch's part of the step's loss."""
+    token_losses = engine(batch)
+    # EDIT: the loss. `token_losses[i]` belongs to the token `batch.targets[i]`.
+    return token_losses.sum() * batch.weight
+
+
+def corpus_losses(engine: Any, held_out: dict[str, list[Row]], micro_batch_size: int) -> dict[str, float]:
+    losses = {name: held_out_loss(engine, rows, micro_batch_size) for name, rows in held_out.items()}
+    tokens = {name: trained_tokens(rows) for name, rows in held_out.items()}
+    overall = sum(losses[name] * tokens[name] for name in losses) / sum(tokens.values())
+    return {"eval/loss": overall} | {f"eval/loss/{name}": loss for name, loss in losses.items()}
+
+
+# ---- loop
 
 
 def launch_fabric(config: Config) -> Fabric:
@@ -221,26 +238,6 @@ def launch_fabric(config: Config) -> Fabric:
         )
     ranks.connect()
     return fabric
-
-
-# ---- loss
-
-
-def compute_loss(engine: Any, batch: Batch) -> torch.Tensor:
-    """This micro-batch's part of the step's loss."""
-    token_losses = engine(batch)
-    # EDIT: the loss. `token_losses[i]` belongs to the token `batch.targets[i]`.
-    return token_losses.sum() * batch.weight
-
-
-def corpus_losses(engine: Any, held_out: dict[str, list[Row]], micro_batch_size: int) -> dict[str, float]:
-    losses = {name: held_out_loss(engine, rows, micro_batch_size) for name, rows in held_out.items()}
-    tokens = {name: trained_tokens(rows) for name, rows in held_out.items()}
-    overall = sum(losses[name] * tokens[name] for name in losses) / sum(tokens.values())
-    return {"eval/loss": overall} | {f"eval/loss/{name}": loss for name, loss in losses.items()}
-
-
-# ---- loop
 
 
 def note_evaluation(config: Config, run: Run, step: int) -> bool:
@@ -334,7 +331,7 @@ def main(config: Config) -> None:
         config.gradient_checkpointing = sharded
     run = Run(config, __file__, config.batch_size)
     tokenizer = load_tokenizer(config)
-    held_out_rows = config.enable_validation * (2 * config.batch_size if config.try_small else MAX_HELD_OUT)
+    held_out_rows = 0 if not config.enable_validation else 2 * config.batch_size if config.try_small else MAX_HELD_OUT
     data, held_out = prepare_corpora(
         config, tokenizer, config.language, config.weights, config.metadata_csv, held_out_rows
     )
@@ -342,7 +339,7 @@ def main(config: Config) -> None:
         raise UserError("--early_stopping needs held-out rows. Turn on --enable_validation, or give --eval_data.")
     model = build_model(config)
     schedule = run.schedule(data, config.micro_batch_size or 1)
-    plan = make_plan(config, model.lm, data, schedule, Sharding(stage=3 * sharded))
+    plan = make_plan(config, model.lm, data, schedule, Sharding(stage=3 if sharded else 0))
     if not run.begin(data, plan, tokenizer):
         return
     if config.debug:

@@ -27,6 +27,7 @@ from common.checkpoint.state import LossScale, TorchState, trained_parameters
 from common.checkpoint.untrained import warn_of_untrained_stop
 from common.checkpoint.weights import stock_skeleton
 from common.checkpoint.zero import engine_state, partitioner
+from common.console import say
 from common.data.batches import Batch, Schedule
 from common.data.prepare import Data, prepare_data
 from common.data.tokenizer import load_tokenizer
@@ -102,7 +103,7 @@ def choose_ep_size(config: Config) -> int:
 def build_model(config: Config, ep_size: int) -> PackedLM:
     """This rank's model, still without memory."""
     lm = empty_model(config, Quantization(), expert_share=(ranks.rank() % ep_size, ep_size))
-    # EDIT: which modules are adapted
+    # EDIT: what is trained
     if config.lora_targets:
         targets = match_modules(lm, config.lora_targets, "--lora_targets")
     else:
@@ -225,9 +226,9 @@ def compute_loss(config: Config, engine: Any, model: PackedLM, batch: Batch) -> 
         token_losses = engine(batch)
     # EDIT: the loss. `token_losses[i]` belongs to the token `batch.targets[i]`.
     loss = token_losses.sum() * batch.weight
-    return loss, balance_loss(model, batch, routed[-len(balanced) :]) * batch.weight if routed else torch.zeros_like(
-        loss
-    )
+    if not routed:
+        return loss, torch.zeros_like(loss)
+    return loss, balance_loss(model, batch, routed[-len(balanced) :]) * batch.weight
 
 
 # ---- loop
@@ -322,7 +323,9 @@ def main(config: Config) -> None:
     run = Run(config, __file__, stated_rows_per_rank(config, ds_config or {}, ROWS_PER_RANK))
     tokenizer = load_tokenizer(config, config.prompt_format)
     data = prepare_data(config, tokenizer)
-    ep_size = choose_ep_size(config)
+    ep_size = config.ep_size = choose_ep_size(config)
+    if ep_size > 1:
+        say(f"The experts are split over {ep_size} ranks.")
     model = build_model(config, ep_size)
     schedule = run.schedule(data, config.micro_batch_size or 4)
     plan = fit_micro_batch(config, model, data, schedule, sharding_of(ds_config))

@@ -82,29 +82,19 @@ class Config(Flags):
     steps_per_print: int = flag(10, "steps between progress lines, when there is no terminal")
 
     sample_settings: ClassVar = {
-        "global_batch_size": 4,
-        "micro_batch_size": 4,
-        "learning_rate": 5e-5,
-        "eval_fraction": 0.125,
-    }
+        "global_batch_size": 4, "micro_batch_size": 4, "learning_rate": 5e-5, "eval_fraction": 0.125,
+    }  # fmt: skip
     free_on_resume: ClassVar = {
-        "per_device_train_batch_size",
-        "gradient_accumulation_steps",
-        "zero_stage",
-        "offload",
-        "deepspeed_config",
+        "per_device_train_batch_size", "gradient_accumulation_steps", "zero_stage", "offload", "deepspeed_config",
         "steps_per_print",
-    }
+    }  # fmt: skip
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive(
-            "per_device_train_batch_size",
-            "gradient_accumulation_steps",
-            "lora_alpha",
-            "partition_tokens",
+            "per_device_train_batch_size", "gradient_accumulation_steps", "lora_alpha", "partition_tokens",
             "steps_per_print",
-        )
+        )  # fmt: skip
         if self.zero_stage not in (None, 0, 1, 2, 3):
             raise UserError(f"--zero_stage is {self.zero_stage}; it must be 0, 1, 2 or 3.")
         if self.only_optimize_lora and not self.lora_dim:
@@ -124,13 +114,14 @@ def choose_ds_config(config: Config) -> dict[str, Any]:
         adopt_settings(config, ds_config)
         adopt(config, "grad_clip", ds_config.get("gradient_clipping"))
         return ds_config
-    stage = 2 * config.offload if config.zero_stage is None else config.zero_stage
+    stage = (2 if config.offload else 0) if config.zero_stage is None else config.zero_stage
     if config.offload and stage == 0:
         say("ZeRO stage 0 has nothing to offload, so this runs as stage 1; the result is the same.")
         stage = 1
     ds_config = read_ds_config(f"zero{stage}.json", config.compute_dtype)
-    for part in ("optimizer", "param")[: config.offload * (1 + (stage == 3))]:
-        ds_config["zero_optimization"][f"offload_{part}"] = {"device": "cpu", "pin_memory": True}
+    if config.offload:
+        for part in ("optimizer", "param") if stage == 3 else ("optimizer",):
+            ds_config["zero_optimization"][f"offload_{part}"] = {"device": "cpu", "pin_memory": True}
     return ds_config
 
 

@@ -3,7 +3,9 @@ import http.server
 import json
 import shutil
 import threading
+from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from common.data.batches import Batch
+from common.data.regenerate import regenerate
 from common.data.rows import Row
+from common.flags import Flags
 from recipes import eagle_draft as eagle
 from tests import reference
 from tests.harness import refused, run
@@ -287,6 +291,16 @@ def test_regenerate_then_measure(train, target_of, tmp_path):
     assert tokens > passes
     report = json.loads((train(measure=result.final, **flags).folder / "measure.json").read_text())
     assert report["acceptance_length"] == tokens / passes and report["equal_to_greedy"] == 6
+
+
+def test_regenerate_holds_out_the_test_split(target_of, tmp_path):
+    splits = {name: datasets.Dataset.from_list([{"prompt": name}]) for name in ("train", "test")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "set")
+    flags = Flags(model=str(target_of()), data=str(tmp_path / "set"), cache_dir=str(tmp_path))
+    flags.eval_data = flags.data
+    rewritten = regenerate(flags, make_tokenizer(), lambda chats: [("yes", False)] * len(chats), 1, [])
+    prompts = [json.loads(Path(name).read_text())["messages"][0] for name in (rewritten.data, rewritten.eval_data)]
+    assert [prompt["content"] for prompt in prompts] == ["train", "test"]
 
 
 def test_regenerate_through_a_server_resumes(train, tmp_path):

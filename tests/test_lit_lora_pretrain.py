@@ -323,6 +323,8 @@ def test_early_stopping_keeps_the_best_and_survives_a_resume(train, model_of):
     resumed = train(output_dir=train(stop_after_steps=len(losses) - 2, **flags).folder, **flags)
     assert resumed.series("eval/loss") == losses
     reference.assert_same_weights(resumed, whole, exact=True)
+    assert "ended early" in train(output_dir=whole.folder, expect=2, **flags | {"max_steps": 90}).output
+    assert whole.final.exists()
 
 
 def test_max_checkpoints_and_try_small_survive_a_resume(train):

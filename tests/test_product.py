@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from common.run_folder import without_secrets
 from tests import reference
 from tests.harness import ROOT, refused, run, tool
 from tests.reference import chat_rows, stock_model, with_adapter
@@ -82,6 +83,13 @@ def test_the_worked_edit(model_of, pairs, tmp_path):
     expected = reference.train(stock_model(model_of()), steps, steps[0], [2e-3] * 3, loss_of=weighted)
     for key in ("train/loss", "train/grad_norm"):
         assert result.series(key) == pytest.approx(expected[key], rel=1e-4)
+    # One rank speaks, in plain lines, and ends with the outcome, its place and the next command.
+    assert result.output.count("Starting in") == 1 and not re.search(r"\r|\x1b|(?i:warning)", result.output)
+    assert [line.split()[0] for line in result.output.splitlines()[-3:]] == ["Done:", "The", "Next:"]
+
+    (tmp_path / "mine.py").write_text(source.replace("stop_weight, 1.0)", "stop_weight, 2.0)"))
+    again = run(tmp_path / "mine.py", model=model_of(), output_dir=tmp_path / "run", **pairs, **flags | {"ranks": 1})
+    assert "not the recipe that this run began with" in again.output
 
 
 def test_chat_answers_as_stock_peft_does_in_the_trained_template(model_of, pairs, tmp_path):
@@ -126,6 +134,7 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
         "name.split('.')[0] == 'common']"
     )
     for command in [*(site / "bin" / name.replace("_", "-") for name in RECIPES), tmp_path / "mine.py"]:
+        assert command.name == "mine.py" or (tmp_path / "from-git" / "bin" / command.name).exists()
         result = run(command, model=model_of(num_hidden_layers=8), max_steps=1, cwd=tmp_path, before=installed)
         assert "Done:" in result.output
     assert all(str(site) in path.read_text() for path in tmp_path.glob("runs/*/run.json"))
@@ -175,3 +184,26 @@ def test_links_in_the_docs_lead_somewhere():
                 target,
                 anchor,
             )
+
+
+def test_doctor_names_the_fix(checkout):
+    pins = checkout / "requirements.txt"
+    pins.write_text(re.sub(r"tqdm==\S+", "tqdm==0.1", pins.read_text()) + "no-such-library==1\n")
+    command = [sys.executable, checkout / "common" / "tools" / "doctor.py"]
+    done = subprocess.run(command, env=os.environ | {"PATH": ""}, capture_output=True, text=True)
+    assert done.returncode == 1
+    for words in ("-> install g++", "tested with 0.1", "no-such-library is missing", "-> run `make setup`"):
+        assert words in done.stdout
+
+
+def test_a_run_that_will_not_fit_warns_before_it_loads(model_of, pairs, tmp_path):
+    small = "import psutil, types; psutil.virtual_memory = lambda: types.SimpleNamespace(total=2**28)"
+    output = run("qlora_moe", model=model_of("mixtral"), output_dir=tmp_path, max_steps=1, before=small, **pairs).output
+    assert output.index("the run needs about") < output.index("Quantised ")
+
+
+def test_only_secrets_are_kept_out_of_the_record():
+    prompt = "Is https://example.com/faq right? Say so."
+    assert without_secrets("system_prompt", prompt) == prompt and without_secrets("lora_key", True) is True
+    assert without_secrets("regenerate_url", "http://me:hush@localhost/v1?key=hush") == "http://***@localhost/v1"
+    assert without_secrets("--hub_token", "hush") == without_secrets("wandb_key", "hush") == "***"

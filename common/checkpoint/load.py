@@ -37,7 +37,8 @@ def empty_model(flags: Flags, quantization: Quantization | None = None, expert_s
     """transformers' model with our layers in it. Of the experts, it holds share i of n for `expert_share` (i, n)."""
     model = stock_skeleton(flags)
     _compute_buffers(model)
-    head, kept = model.get_output_embeddings(), tuple(f"{name}." for name in routers(model))
+    head = model.get_output_embeddings()
+    kept = tuple(f"{name}." for name in [*routers(model), *_read_by_kernels(model)])
     for name, module in list(model.named_modules()):
         if module is head:
             model.set_submodule(name, Head(module, model.config.get_text_config()))
@@ -59,6 +60,16 @@ def empty_model(flags: Flags, quantization: Quantization | None = None, expert_s
         share = sum(sizes[name] for name, weight in model.named_parameters() if weight.dtype == torch.uint8)
         say(f"{share / sum(sizes.values()):.1%} of the weights are quantised to {quantization.bits} bits.")
     return model.train()
+
+
+def _read_by_kernels(model: Any) -> list[str]:
+    """Mamba's kernels take these layers' weights without calling the layers, so an adapter there would be skipped."""
+    mixers = {name: module for name, module in model.named_modules() if hasattr(module, "conv1d")}
+    leaves = ("x_proj", "dt_proj", "out_proj")
+    names = [f"{name}.{leaf}" for name, mixer in mixers.items() for leaf in leaves if hasattr(mixer, leaf)]
+    if names:
+        say(f"{len(names)} layers inside recurrent mixers, such as {names[0]}, cannot be adapted or quantised.")
+    return names
 
 
 def _compute_buffers(model: Any) -> None:

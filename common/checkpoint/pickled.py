@@ -64,7 +64,7 @@ def _respell(index: bytes) -> bytes:
         elif operation.name in ("BINGET", "LONG_BINGET") and memo[value] is not None:
             parts.append(memo[value] or "")
         elif operation.name == "STACK_GLOBAL":
-            parts[-2:] = [pickle.GLOBAL + "{}\n{}\n".format(*parts[-2:]).encode()]
+            parts[-2:] = [pickle.GLOBAL + "".join(f"{name!s}\n" for name in parts[-2:]).encode()]
         elif operation.name not in ("PROTO", "FRAME"):
             parts.append(index[start:end])
 

@@ -110,6 +110,8 @@ def _is_metadata(path: Path) -> bool:
 def _raw_splits(name: str, held_out: bool = False) -> dict[str, tuple[list[Source], list[Source]]]:
     """A folder is a corpus, and so is each loose file at the top, unless it is named as a split."""
     source, root = find_source(name, held_out), Path(name).expanduser()
+    if (root / "cache.json").is_file():
+        raise UserError(f"{root} is a token cache, which holds no corpora to weight. Give the raw data instead.")
     if not source.files or root.is_file():
         return {Path(name).name.split(".")[0]: ([source], [])}
     files = [path for path in source.files if not _is_metadata(path)]

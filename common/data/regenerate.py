@@ -33,11 +33,11 @@ Answerer = Callable[[list[Chat]], list[tuple[str, bool]]]  # each answer, and wh
 DECODING = "grouped_sdpa"
 
 
-def read_prompts(name: str, flags: Flags, tokenizer: Any, limit: int | None) -> list[Chat]:
+def read_prompts(name: str, flags: Flags, tokenizer: Any, limit: int | None, held_out: bool = False) -> list[Chat]:
     """The chats of a file, in which prompts alone are enough. At most `limit`, chosen by the seed."""
     encoding, tally, template = encoding_of(flags, prompts_suffice=True), Tally(), Template(tokenizer)
     chats = []
-    for record, example in encoding.examples(find_source(name).records(encoding.layout), tally):
+    for record, example in encoding.examples(find_source(name, held_out).records(encoding.layout), tally):
         try:
             if not isinstance(example, Chat) or not any(message.role == "user" for message in example.messages):
                 raise BadRow("there is no prompt in it")
@@ -105,17 +105,17 @@ def regenerate(flags: Flags, tokenizer: Any, answer: Answerer, batch_size: int, 
     else:
         shape += [ranks.on_main(lambda: model_fingerprint(flags.model)), str(flags.compute_dtype)]
 
-    def rewritten(name: str, limit: int | None) -> str:
-        key = digest([shape, find_source(name).fingerprint(), limit, limit and flags.seed])
+    def rewritten(name: str, limit: int | None, held_out: bool) -> str:
+        key = digest([shape, find_source(name, held_out).fingerprint(), limit, limit and flags.seed])
         folder = flags.cache / "regenerated" / key
         if not ranks.on_main((folder / "chats.jsonl").exists):
-            _write(folder, read_prompts(name, flags, tokenizer, limit), answer, batch_size)
+            _write(folder, read_prompts(name, flags, tokenizer, limit, held_out), answer, batch_size)
         cut = read_json(folder / "summary.json")["cut"]
         say(f"The answers of {name} are rewritten in {folder / 'chats.jsonl'}; {cut:,} reached --max_new_tokens.")
         return str(folder / "chats.jsonl")
 
-    data = rewritten(str(flags.data), flags.max_samples)
-    eval_data = rewritten(flags.eval_data, None) if flags.eval_data else None
+    data = rewritten(str(flags.data), flags.max_samples, held_out=False)
+    eval_data = rewritten(flags.eval_data, None, held_out=True) if flags.eval_data else None
     return dataclasses.replace(flags, data=data, eval_data=eval_data, prompt_field=None, response_field=None)
 
 

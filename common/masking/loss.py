@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
 from common import ranks
+from common.blocks import make_blocks_lean
 from common.console import Progress, say
 from common.data.batches import Batch, deal
 from common.data.rows import Row, Rows, trained_tokens
@@ -44,6 +45,7 @@ class PackedLM(nn.Module):
             lm.config._attn_implementation = PACKED
         else:
             say(f"This {lm.config.model_type} model gets padded batches: {reason}.")
+        make_blocks_lean(lm, bool(checkpointing))
         if checkpointing:
             # ZeRO-3 empties a weight after its use, which the comparison of shapes would take for a changed graph.
             lm.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})

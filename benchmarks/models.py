@@ -1,0 +1,74 @@
+"""The models that the benchmarks train, stand-ins for them, and the products that a step of each requires."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from benchmarks.measure import shared_file
+from common.checkpoint.hub import weight_files
+from common.data.rows import Row, trained_tokens
+from common.errors import UserError
+
+SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+SHAPES: dict[str, dict[str, Any]] = {
+    SMOL: {
+        "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
+        "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3,
+    },
+    GRANITE: {
+        "model_type": "granitemoe", "vocab_size": 49155, "hidden_size": 1024, "intermediate_size": 512,
+        "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+    },
+}  # fmt: skip
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def random_model(name: str, folder: Path, **changes: Any) -> str:
+    """Random weights in the shape of `name`, with a tokenizer learned from the benchmarks' own data."""
+    shape, core = SHAPES[name] | changes, Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=shape["vocab_size"], special_tokens=["<|im_start|>", "<|im_end|>"], show_progress=False,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+    )  # fmt: skip
+    core.train([str(shared_file(f"data/{file}")) for file in ("gsm8k_train.jsonl", "mbpp.jsonl")], trainer)
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=CHATML).save_pretrained(folder)
+    config = AutoConfig.for_model(
+        **shape, tie_word_embeddings=True, max_position_embeddings=8192, bos_token_id=0, eos_token_id=1
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
+def real_or_random(name: str, folder: Path) -> str:
+    try:
+        weight_files(name)
+    except UserError:
+        print(f"  {name} cannot be downloaded, so random weights of its shape stand in.", flush=True)
+        return random_model(name, folder / "random-model")
+    return name
+
+
+def required_operations(name: str, rows: list[Row], unroll_steps: int = 0, draft_vocabulary: int = 0) -> float:
+    """Floating-point operations in the products of LoRA training on `rows`, or with `unroll_steps` of training a
+    draft. Recomputation and the adapters' own products do not count."""
+    shape = SHAPES[name]
+    width, layers, tokens = shape["hidden_size"], shape["num_hidden_layers"], sum(map(len, rows))
+    query_key_value = width * width * (1 + 2 * shape["num_key_value_heads"] / shape["num_attention_heads"])
+    layer = (
+        query_key_value + width * width + 3 * width * shape["intermediate_size"] * shape.get("num_experts_per_tok", 1)
+    )
+    attention, trained = 2 * width * sum(len(row) ** 2 for row in rows), trained_tokens(rows)
+    weights = 2 * (layers * layer * tokens + width * shape["vocab_size"] * trained)  # one pass
+    if not unroll_steps:
+        return 2 * weights + 3 * layers * attention
+    draft_step = 6 * (layer + query_key_value + width * draft_vocabulary) * trained + 3 * attention
+    return weights + layers * attention + 4 * 3 * width * width * tokens + unroll_steps * draft_step
