@@ -23,7 +23,7 @@ from common.masking.head import CHUNK_LOGITS
 
 GIB = 2**30
 RUNTIME_BYTES = {"cuda": 3 * GIB, "cpu": int(0.65 * GIB)}  # CUDA, NCCL and kernels; Python and its libraries
-ALLOCATOR_SLACK = {"cuda": 1.2, "cpu": 1.1}  # on short-lived tensors
+ALLOCATOR_SLACK = {"cuda": 1.2, "cpu": 1.35}  # the holes that short-lived tensors leave between kept ones
 SHORT_RUN_ROWS = 5000  # longer runs are planned for their longest rows meeting in one micro-batch
 UNEVEN_ROUTING = 2  # the busiest expert rank's rows, against the mean
 

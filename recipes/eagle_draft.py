@@ -65,7 +65,7 @@ from common.run import Run
 
 ROWS_PER_RANK = 2
 STEP_WEIGHT = 0.8  # unroll step i counts STEP_WEIGHT ** i
-TEACHER_LOGITS = {"cuda": 2**26, "cpu": 2**23}  # held at a time
+TEACHER_LOGITS = {"cuda": 2**26, "cpu": 5 * 2**20}  # held at a time, beside the draft's for the same tokens
 TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -389,11 +389,12 @@ class Draft(nn.Module):
 
 
 # ---- loss
-# EDIT: a loss takes the teacher's p and the draft's log q, and gives each token's loss and its gradient to the logits.
+# EDIT: the loss. From the teacher's p [tokens, vocabulary] and the draft's log q [steps, tokens, vocabulary], it gives
+# each token's loss at each step, and its gradient to the logits.
 
 
 def cross_entropy(p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
-    return -torch.linalg.vecdot(p, log_q), log_q.exp_().sub_(p)
+    return -torch.einsum("tv,stv->st", p, log_q), log_q.exp_().sub_(p)
 
 
 def lk_loss(p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
@@ -402,7 +403,7 @@ def lk_loss(p: Tensor, log_q: Tensor) -> tuple[Tensor, Tensor]:
     acceptance = torch.minimum(p, q).sum(-1, keepdim=True)
     blend, below = torch.exp(-3 * acceptance), q * (q < p)
     losses = blend * (torch.xlogy(p, p) - p * log_q).sum(-1, keepdim=True) + (1 - blend) * (1 - acceptance)
-    return losses[:, 0], blend * (q - p) - (1 - blend) * (below - q * below.sum(-1, keepdim=True))
+    return losses[..., 0], blend * (q - p) - (1 - blend) * (below - q * below.sum(-1, keepdim=True))
 
 
 LOSSES = {"ce": cross_entropy, "lk": lk_loss}
@@ -424,28 +425,31 @@ class HeadLoss(torch.autograd.Function):
     ) -> Any:
         sums, hits = torch.zeros(len(outputs), device=head.device), torch.zeros_like(exists)
         grad_outputs, grad_head = torch.zeros_like(outputs), torch.zeros_like(head, dtype=torch.float32)
+        step_weights = STEP_WEIGHT ** torch.arange(len(outputs), device=head.device)
         for rows, p, best in teacher:
             # Where the target's own choice is not in the draft's vocabulary, p is not worth learning.
             known = vocabulary[torch.searchsorted(vocabulary, best).clamp(max=len(vocabulary) - 1)] == best
-            for step, states in enumerate(outputs[:, rows]):
-                logits, counted = states @ head.T, known & exists[step, rows]
-                hits[step, rows] = counted & (vocabulary[logits.max(-1).indices] == best)
-                losses, gradient = loss(p, logits.log_softmax(-1, dtype=torch.float32))
-                sums[step] += (losses * counted).sum()
-                if training:
-                    gradient, weight = gradient.to(head.dtype), counted[:, None].to(head.dtype) * STEP_WEIGHT**step
-                    grad_outputs[step, rows] = (gradient @ head) * weight
-                    if head.dtype == torch.float32:
-                        grad_head.addmm_(gradient.T, states * weight)
-                    else:
-                        grad_head += gradient.T @ (states * weight)
+            states, counted = outputs[:, rows].contiguous(), known & exists[:, rows]
+            logits = (states @ head.T).float()
+            hits[:, rows] = counted & (vocabulary[logits.max(-1).indices] == best)
+            losses, gradient = loss(p, torch.log_softmax(logits, -1, out=logits))
+            sums += (losses * counted).sum(1)
+            if training:
+                gradient, weights = gradient.to(head.dtype), (counted * step_weights[:, None])[..., None]
+                grad_outputs[:, rows] = (gradient @ head) * weights
+                gradient, states = gradient.flatten(0, 1), (states * weights).to(head.dtype).flatten(0, 1)
+                if head.dtype == torch.float32:
+                    grad_head.addmm_(gradient.T, states)
+                else:
+                    grad_head += gradient.T @ states
+            del logits, gradient  # before the next chunk's are made
         ctx.save_for_backward(grad_outputs, grad_head)
         ctx.mark_non_differentiable(sums, hits)
-        return sums @ STEP_WEIGHT ** torch.arange(len(sums), device=sums.device), sums, hits
+        return sums @ step_weights, sums, hits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
-        return *(saved * grad for saved in ctx.saved_tensors), None, None, None, None, None
+        return *(saved.mul_(grad) for saved in ctx.saved_tensors), None, None, None, None, None
 
 
 def compute_loss(config: Config, engine: Any, target: Target, batch: Batch) -> tuple[Tensor, Tensor]:

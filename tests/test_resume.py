@@ -100,7 +100,7 @@ def test_resumes_on_other_ranks_with_the_same_global_batch(name, flags, first, s
 
 
 @pytest.mark.parametrize(
-    ("name", "number"), zip(RECIPES, [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT] * 2, strict=False)
+    ("name", "number"), list(zip(RECIPES, [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT] * 2, strict=False))
 )
 def test_a_signal_to_one_rank_saves_all(name, number, setup, tmp_path):
     start, unbroken = setup(name)
@@ -226,6 +226,7 @@ def test_wandb_goes_on_in_the_same_run_and_no_secret_is_written(setup, tmp_path)
     }
     start, _ = setup()
     start(run, tmp_path, stop_after_steps=2, **flags)
+    start(Job, tmp_path, before=at_call("common.run.Run.save", "a[1] == 4", KILL), **flags).wait(-signal.SIGKILL)
     result = start(run, tmp_path, **flags)
     logs = list((tmp_path / "wandb").glob("offline-run-*/*.wandb"))
     assert {path.name for path in logs} == {f"run-{json.loads((tmp_path / 'run.json').read_text())['id']}.wandb"}
