@@ -1,5 +1,7 @@
 """Runs a command in a fresh process and reports its time and peak memory."""
 
+import contextlib
+import io
 import json
 import os
 import subprocess
@@ -11,6 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+from common.data.prepare import prepare_data
+from common.data.rows import Rows
+from common.data.tokenizer import load_tokenizer
+from common.flags import Flags
 
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("SHARED") or ROOT.parent / "shared")
@@ -72,3 +79,8 @@ def shared_file(name: str) -> Path:
     if not (SHARED / name).exists():
         raise SystemExit(f"This benchmark needs {SHARED / name}. Set SHARED; docs/performance.md lists the files.")
     return SHARED / name
+
+
+def quiet_rows(flags: Flags) -> Rows:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return prepare_data(flags, load_tokenizer(flags)).train

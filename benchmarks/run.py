@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import torch
+import transformers
 
 from benchmarks import scaling, versus
 from benchmarks.techniques import techniques
@@ -37,6 +38,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     if unknown := set(arguments.names) - set(known):
         parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")
+    transformers.logging.disable_progress_bar()
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
     rate = matrix_rate()
     print(f"{hardware}, {Flags().compute_dtype}, {rate / 1e9:,.0f} GFLOP/s in large matrix products")

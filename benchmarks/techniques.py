@@ -9,16 +9,14 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.measure import shared_file
+from benchmarks.measure import quiet_rows, shared_file
 from benchmarks.models import GRANITE, SHAPES, SMOL, random_model
 from common import ranks
 from common.blocks import make_blocks_lean
 from common.checkpoint.load import empty_model, load_weights, set_precision
 from common.checkpoint.quantized import Quantization
 from common.data.batches import Batch
-from common.data.prepare import prepare_data
 from common.data.rows import IGNORE
-from common.data.tokenizer import load_tokenizer
 from common.flags import Flags
 from common.linear import Lora
 from common.lora import add_lora, block_linears, routed_experts
@@ -95,7 +93,7 @@ def techniques(folder: Path) -> None:
         model = random_model(name, folder / str(layers), num_hidden_layers=layers, vocab_size=vocabulary)
         flags = Flags(model=model, data=str(shared_file("data/gsm8k_train.jsonl")), cache_dir=str(folder))
         flags.max_samples, flags.eval_fraction = ROWS, 0
-        batch = Batch(list(prepare_data(flags, load_tokenizer(flags)).train), 1.0, ranks.device())
+        batch = Batch(list(quiet_rows(flags)), 1.0, ranks.device())
         rungs = list(ladder(flags, batch, rank))
         held = [held_bytes(model, loss_of) for _, model, loss_of in rungs]
         rounds = [[seconds_of(loss_of) for _, _, loss_of in rungs] for _ in range(ROUNDS)]

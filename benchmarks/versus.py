@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.measure import GB, measure, shared_file, verdict
+from benchmarks.measure import GB, measure, quiet_rows, shared_file, verdict
 from benchmarks.models import GRANITE, SMOL, real_or_random, required_operations
 from common.data.batches import Schedule
-from common.data.prepare import prepare_data
 from common.data.preview import write_preview
 from common.data.rows import Row
-from common.data.tokenizer import load_tokenizer
 from common.flags import Flags
 from common.metrics import read_metrics
 from recipes import eagle_draft
@@ -85,14 +83,14 @@ class Contest:
         )
         source.prompt_field, source.response_field = workload.fields
         source.max_samples = 32 if workload.row_length else workload.rows * workload.steps
-        rows = list(prepare_data(source, load_tokenizer(source)).train)
+        rows = list(quiet_rows(source))
         if workload.row_length:
             ids, labels = (np.concatenate([getattr(row, key) for row in rows]) for key in ("input_ids", "labels"))
             rows = [Row.of(ids[: workload.row_length], labels[: workload.row_length], "joined")]
         write_preview(folder / "rows.jsonl", rows)
         source = Flags(model=model, data=str(folder / "rows.jsonl"), eval_fraction=0, cache_dir=str(folder))
         source.max_length = workload.row_length or source.max_length
-        schedule = Schedule(prepare_data(source, load_tokenizer(source)).train, SEED, workload.rows, 4, 1, None)
+        schedule = Schedule(quiet_rows(source), SEED, workload.rows, 4, 1, None)
         self.steps = [schedule.rows(step + 1) for step in range(workload.steps)]
         self.timed = [row for rows in self.steps[1:] for row in rows]
         write_preview(folder / "in-order.jsonl", (row for rows in self.steps for row in rows))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from common.experts import grouped_product
 from common.masking.attention import RowBounds, attend
 from tests.harness import run
 from tests.reference import BF16, FP32, assert_same_run
@@ -27,6 +28,17 @@ def test_the_variable_length_kernel_equals_row_by_row(window, value_size):
             [tensor.float().cpu() for tensor in (output, *torch.autograd.grad(output.float().sin().sum(), leaves))]
         )
     torch.testing.assert_close(results[1], results[0], atol=0.08, rtol=0.03)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_grouped_products_equal_a_loop_with_an_idle_expert(dtype):
+    torch.manual_seed(0)
+    counts, results = [5, 0, 18, 1], []
+    rows, matrices = (torch.randn(shape).to("cuda", dtype).requires_grad_() for shape in ((24, 36), (4, 20, 36)))
+    grouped = grouped_product(rows, matrices, torch.tensor(counts, device="cuda").cumsum(0, dtype=torch.int32))
+    for output in (grouped, torch.cat([part @ w.T for part, w in zip(rows.split(counts), matrices, strict=True)])):
+        results.append([output, *torch.autograd.grad(output.float().square().mean(), [rows, matrices])])
+    torch.testing.assert_close(*results, atol=0.02, rtol=0.03)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])

@@ -119,13 +119,14 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
 
     def files(root):
         return {
-            path.relative_to(root)
+            path.relative_to(root): path.read_bytes()
             for name in ("common", "recipes", "ds_configs")
             for path in (root / name).rglob("*.*")
             if path.suffix != ".pyc"
         }
 
     assert files(site) == files(tmp_path / "from-git") == files(checkout)
+    assert sorted(os.listdir(site / "bin")) == sorted(os.listdir(tmp_path / "from-git" / "bin"))
     shutil.rmtree(checkout)
     shutil.copy(site / "recipes" / "zero_lora.py", tmp_path / "mine.py")
     # The forked process has the checkout's modules; drop them, so that the installed ones are what runs.
@@ -134,7 +135,6 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
         "name.split('.')[0] == 'common']"
     )
     for command in [*(site / "bin" / name.replace("_", "-") for name in RECIPES), tmp_path / "mine.py"]:
-        assert command.name == "mine.py" or (tmp_path / "from-git" / "bin" / command.name).exists()
         result = run(command, model=model_of(num_hidden_layers=8), max_steps=1, cwd=tmp_path, before=installed)
         assert "Done:" in result.output
     assert all(str(site) in path.read_text() for path in tmp_path.glob("runs/*/run.json"))
