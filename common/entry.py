@@ -8,6 +8,7 @@ import logging
 import os
 import platform
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,13 @@ def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_fl
         main(parse(config_type, sys.argv[1:], engine_flags))
         if dist.is_initialized():
             dist.destroy_process_group()
+        _let_other_nodes_leave_first()
+
+
+def _let_other_nodes_leave_first() -> None:
+    """Node 0's torchrun hosts the exit barrier, and can close it on a later node, which then prints a traceback."""
+    if os.environ.get("GROUP_RANK") == "0" and os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
+        time.sleep(3)
 
 
 @contextmanager

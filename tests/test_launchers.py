@@ -21,8 +21,10 @@ class Shell:
         with log.open("w") as file:
             environment = {key: str(value) for key, value in (os.environ | environment).items() if value is not None}
             self.process = subprocess.Popen(
-                map(str, command), cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True
-            )
+                map(str, command), cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True,
+                # A suite that was started in the background ignores Ctrl-C, and a shell cannot undo that.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )  # fmt: skip
 
     def wait(self, expect=0, seconds=400):
         try:
