@@ -1,5 +1,7 @@
 """What each technique buys. They are turned on one after another, for one micro-batch of GSM8K rows."""
 
+import contextlib
+import io
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -94,7 +96,8 @@ def techniques(folder: Path) -> None:
         flags = Flags(model=model, data=str(shared_file("data/gsm8k_train.jsonl")), cache_dir=str(folder))
         flags.max_samples, flags.eval_fraction = ROWS, 0
         batch = Batch(list(quiet_rows(flags)), 1.0, ranks.device())
-        rungs = list(ladder(flags, batch, rank))
+        with contextlib.redirect_stdout(io.StringIO()):
+            rungs = list(ladder(flags, batch, rank))
         held = [held_bytes(model, loss_of) for _, model, loss_of in rungs]
         rounds = [[seconds_of(loss_of) for _, _, loss_of in rungs] for _ in range(ROUNDS)]
         seconds = [statistics.median(column) for column in zip(*rounds, strict=True)]
