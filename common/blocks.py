@@ -45,9 +45,9 @@ def _computes_like(module: nn.Module, stock: Any) -> bool:
     return all(getattr(ours, part, None) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts"))
 
 
-def make_blocks_lean(lm: nn.Module, checkpointing: bool) -> None:
-    for name, module in list(lm.named_modules()):
+def make_blocks_lean(model: nn.Module, checkpointing: bool) -> None:
+    for name, module in list(model.named_modules()):
         if _computes_like(module, LlamaRMSNorm):
-            lm.set_submodule(name, RMSNorm(module))
+            model.set_submodule(name, RMSNorm(module))
         elif _computes_like(module, LlamaMLP) and not checkpointing:  # which keeps none of the four
-            lm.set_submodule(name, GatedMLP(module))
+            model.set_submodule(name, GatedMLP(module))

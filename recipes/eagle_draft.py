@@ -28,6 +28,7 @@ from transformers import DynamicCache, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
 from common import ranks
+from common.blocks import make_blocks_lean
 from common.checkpoint.export import save_tokenizer
 from common.checkpoint.hub import model_fingerprint
 from common.checkpoint.load import blocks_of, empty_model, load_weights, set_precision
@@ -706,7 +707,7 @@ def main(config: Config) -> None:
 
     with torch.device("meta"):
         outline = Draft(settings, [])
-    kept = 16 * settings["hidden_size"] + (0 if config.gradient_checkpointing else 4 * settings["intermediate_size"])
+    kept = 16 * settings["hidden_size"] + (0 if config.gradient_checkpointing else 2 * settings["intermediate_size"])
     activations = config.ttt_steps * kept * config.compute_dtype.itemsize
     plan = make_plan(config, target.model.lm, data, schedule, sharding_of(ds_config), outline, activations)
     if config.cache_features:
@@ -722,6 +723,7 @@ def main(config: Config) -> None:
     draft = Draft(settings, run.notes["vocabulary"]).to(ranks.device())
     draft.lm_head.weight.data.copy_(target.head.weight[draft.vocabulary])
     draft.recompute = bool(config.gradient_checkpointing)
+    make_blocks_lean(draft, draft.recompute)
     train(config, run, draft, target, data, schedule, ds_config)
 
     def write_result(folder: Path, checkpoint: Checkpoint) -> None:

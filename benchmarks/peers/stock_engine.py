@@ -30,7 +30,8 @@ def deepspeed_step(model: Any, optimizer: Any, dtype: torch.dtype) -> Any:
 def fabric_step(model: Any, optimizer: Any, dtype: torch.dtype) -> Any:
     from lightning.fabric import Fabric
 
-    fabric = Fabric(DEVICE.type, devices=1, precision="bf16-mixed" if dtype == torch.bfloat16 else "32-true")
+    precision: Any = "bf16-mixed" if dtype == torch.bfloat16 else "32-true"
+    fabric = Fabric(accelerator=DEVICE.type, devices=1, precision=precision)
     model, optimizer = fabric.setup(model, optimizer)
 
     def step(ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
