@@ -39,6 +39,7 @@ def main() -> None:
     if unknown := set(arguments.names) - set(known):
         parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(known)}")
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
     rate = matrix_rate()
     print(f"{hardware}, {Flags().compute_dtype}, {rate / 1e9:,.0f} GFLOP/s in large matrix products")
