@@ -1,8 +1,10 @@
 """DeepSpeed's JSON files: find one, fill in its "auto" values, and say where it overrides a flag."""
 
+import contextlib
 import copy
 import math
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,11 +47,18 @@ def _clear_stale_build_locks() -> None:
 
     root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
     for lock in [*root.glob("*/lock"), *root.glob("*/*/lock")]:
-        held = (
-            file.path for process in psutil.process_iter(["open_files"]) for file in process.info["open_files"] or []
-        )
-        if str(lock.resolve()) not in held:
-            lock.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            made = lock.stat().st_mtime_ns
+            if _is_open(lock):
+                continue
+            time.sleep(2)  # its owner may be just releasing it, and another process may then make a new one
+            if not _is_open(lock) and lock.stat().st_mtime_ns == made:
+                lock.unlink()
+
+
+def _is_open(path: Path) -> bool:
+    files = (file for process in psutil.process_iter(["open_files"]) for file in process.info["open_files"] or [])
+    return str(path.resolve()) in (file.path for file in files)
 
 
 def stated_dtype(config: dict[str, Any]) -> torch.dtype | None:

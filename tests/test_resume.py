@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -256,3 +257,22 @@ def test_a_kill_while_deepspeed_compiles_does_not_block_the_next_start(tmp_path,
     read_ds_config("zero2.json", torch.float32)
     assert live.exists() and not dead.exists()
     builder.release()
+
+
+def test_a_build_lock_that_changes_hands_is_left_alone(tmp_path, monkeypatch):
+    import torch
+
+    from common import ds_config
+
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    lock = tmp_path / "op" / "lock"
+    lock.parent.mkdir(), lock.touch()
+
+    def between_two_owners(path):
+        time.sleep(0.05)
+        path.unlink(), path.touch()
+        return False
+
+    monkeypatch.setattr(ds_config, "_is_open", between_two_owners)
+    ds_config.read_ds_config("zero2.json", torch.float32)
+    assert lock.exists()
