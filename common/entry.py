@@ -1,5 +1,6 @@
 """A recipe's way in and out: parse the flags, calm the libraries, turn failures into one clear message."""
 
+import atexit
 import ctypes
 import errno
 import gc
@@ -74,6 +75,7 @@ def _prepare_process() -> None:
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if ranks.on_gpu() else "cpu")
     # DeepSpeed compiles with the ninja beside this interpreter, whether or not the environment is activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    atexit.register(ranks.wait_for_gloo_threads)
     gc.freeze()  # spares every later collection a walk over the imported libraries
     if not ranks.on_gpu():
         _return_large_tensors_to_the_system()

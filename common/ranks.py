@@ -1,5 +1,6 @@
 """The processes of a run, and the few things that they must agree on."""
 
+import contextlib
 import functools
 import os
 import socket
@@ -10,6 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -76,6 +78,22 @@ def connect(even_alone: bool = False) -> None:
 def _patient_group() -> Any:
     # Waiting on this group outlasts any tokenising or merging; a dead peer still fails it at once.
     return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+
+
+def wait_for_gloo_threads() -> None:
+    """They outlive their group, and take the GIL to free a finished collective's tensors. One that is still waiting
+    for it when Python shuts down aborts the process. Asleep while the GIL is free, a thread has nothing left to do."""
+
+    def is_busy(thread_id: int) -> bool:
+        with contextlib.suppress(psutil.Error):  # it has ended, or this is not Linux
+            thread = psutil.Process(thread_id)
+            return thread.name() == "pt_gloo_runloop" and thread.status() != psutil.STATUS_SLEEPING
+        return False
+
+    for _ in range(200):
+        time.sleep(0.05)
+        if not any(is_busy(thread.id) for thread in psutil.Process().threads()):
+            return
 
 
 def gather(value: T) -> list[T]:

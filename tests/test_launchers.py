@@ -133,6 +133,33 @@ def test_a_signal_to_the_launcher_saves(launcher, recipe, number, model_of, pair
     assert_saved_at_its_last_step(shell.wait(), tmp_path / "run")
 
 
+LATE_COLLECTIVE = """
+import atexit, sys, time, torch
+from common import entry, flags, ranks
+
+def leave_a_thread_waiting_for_the_gil():
+    sys.setswitchinterval(1000)
+    for _ in range(4):
+        group.allreduce([torch.ones(10**7)])
+    until = time.monotonic() + 1
+    while time.monotonic() < until:
+        pass
+
+def main(config):
+    global group
+    ranks.connect(even_alone=True)
+    group = torch.distributed.group.WORLD
+    atexit.register(leave_a_thread_waiting_for_the_gil)
+
+atexit._clear()  # the libraries' handlers may free the GIL in passing
+entry.start(main, flags.Flags)
+"""
+
+
+def test_a_collective_that_ends_late_does_not_abort_the_exit(tmp_path):
+    assert "terminate called" not in Shell(tmp_path / "log", sys.executable, "-c", LATE_COLLECTIVE).wait()
+
+
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
 def test_no_rank_outlives_a_death(victim, model_of, pairs, tmp_path):
     shell = endless(tmp_path, "launch/torchrun.sh", recipe="zero_lora", model=model_of(), pairs=pairs)
