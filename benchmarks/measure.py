@@ -81,6 +81,10 @@ def shared_file(name: str) -> Path:
     return SHARED / name
 
 
+def quietly() -> contextlib.AbstractContextManager[Any]:
+    return contextlib.redirect_stdout(io.StringIO())
+
+
 def quiet_rows(flags: Flags) -> Rows:
-    with contextlib.redirect_stdout(io.StringIO()):
+    with quietly():
         return prepare_data(flags, load_tokenizer(flags)).train

@@ -1,7 +1,6 @@
 """What each technique buys. They are turned on one after another, for one micro-batch of GSM8K rows."""
 
-import contextlib
-import io
+import copy
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.measure import quiet_rows, shared_file
+from benchmarks.measure import quiet_rows, quietly, shared_file
 from benchmarks.models import GRANITE, SHAPES, SMOL, random_model
 from common import ranks
 from common.blocks import make_blocks_lean
@@ -25,6 +24,7 @@ from common.lora import add_lora, block_linears, routed_experts
 from common.masking.loss import PackedLM
 
 ROWS, ROUNDS, MB = 4, 5, 1e6
+SYSTEM_PROMPT = "Solve the problem step by step, and end with the number that answers it."
 Rung = tuple[str, torch.nn.Module, Callable[[], torch.Tensor]]
 
 
@@ -49,8 +49,11 @@ def ladder(flags: Flags, batch: Batch, rank: int) -> Iterator[Rung]:
         inputs = {"input_ids": padded("input_ids", 0), "labels": padded("labels", IGNORE), "use_cache": False}
         return name, model, lambda: model(**inputs).loss
 
-    def with_our_head(name: str, model: PackedLM) -> Rung:
-        return name, model, lambda: model(batch).mean()
+    apart = copy.copy(batch)
+    apart.shared = None
+
+    def with_our_head(name: str, model: PackedLM, rows: Batch = apart) -> Rung:
+        return name, model, lambda: model(rows).mean()
 
     stock = load_model(flags.model, flags.compute_dtype, 16)
     yield with_full_logits("stock model and peft, padded", get_peft_model(stock, adapters_for(stock, rank)).train())
@@ -62,8 +65,9 @@ def ladder(flags: Flags, batch: Batch, rank: int) -> Iterator[Rung]:
         "head on trained tokens, in chunks", PackedLM(our_model(flags, rank), flags.compute_dtype, False, "sdpa")
     )
     yield with_our_head("no padding", PackedLM(our_model(flags, rank), flags.compute_dtype))
+    yield with_our_head("shared beginnings once", PackedLM(our_model(flags, rank), flags.compute_dtype), batch)
     if routed_experts(lm):
-        yield with_our_head("4 bits", PackedLM(our_model(flags, rank, Quantization()), flags.compute_dtype))
+        yield with_our_head("4 bits", PackedLM(our_model(flags, rank, Quantization()), flags.compute_dtype), batch)
 
 
 def held_bytes(model: torch.nn.Module, loss_of: Callable[[], torch.Tensor]) -> tuple[int, int]:
@@ -94,13 +98,14 @@ def techniques(folder: Path) -> None:
         vocabulary = SHAPES[name]["vocab_size"] * layers // SHAPES[name]["num_hidden_layers"]
         model = random_model(name, folder / str(layers), num_hidden_layers=layers, vocab_size=vocabulary)
         flags = Flags(model=model, data=str(shared_file("data/gsm8k_train.jsonl")), cache_dir=str(folder))
-        flags.max_samples, flags.eval_fraction = ROWS, 0
+        flags.max_samples, flags.eval_fraction, flags.system_prompt = ROWS, 0, SYSTEM_PROMPT
         batch = Batch(list(quiet_rows(flags)), 1.0, ranks.device())
-        with contextlib.redirect_stdout(io.StringIO()):
+        with quietly():
             rungs = list(ladder(flags, batch, rank))
         held = [held_bytes(model, loss_of) for _, model, loss_of in rungs]
         rounds = [[seconds_of(loss_of) for _, _, loss_of in rungs] for _ in range(ROUNDS)]
         seconds = [statistics.median(column) for column in zip(*rounds, strict=True)]
-        print(f"  {layers} layers in the shape of {name}, rows of {batch.bounds.lengths} tokens:")
+        distinct = len(batch.shared.distinct if batch.shared else batch.input_ids)
+        print(f"  {layers} layers in the shape of {name}, rows of {batch.bounds.lengths} tokens, {distinct} distinct:")
         for (label, _, _), own, (weights, kept) in zip(rungs, seconds, held, strict=True):
             print(f"  {label:<44} {seconds[0] / own:5.2f} x   weights {weights / MB:4.0f} MB, kept {kept / MB:4.0f} MB")

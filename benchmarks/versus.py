@@ -90,17 +90,18 @@ class Contest:
         write_preview(folder / "rows.jsonl", rows)
         source = Flags(model=model, data=str(folder / "rows.jsonl"), eval_fraction=0, cache_dir=str(folder))
         source.max_length = workload.row_length or source.max_length
-        schedule = Schedule(quiet_rows(source), SEED, workload.rows, 4, 1, None)
+        schedule = Schedule(quiet_rows(source), SEED, workload.rows, workload.rows, 1, None)
         self.steps = [schedule.rows(step + 1) for step in range(workload.steps)]
         self.timed = [row for rows in self.steps[1:] for row in rows]
         write_preview(folder / "in-order.jsonl", (row for rows in self.steps for row in rows))
         self.shared = {
             "model": model, "dtype": "bf16" if source.compute_dtype == torch.bfloat16 else "fp32",
-            "output_dir": folder / "run", "global_batch_size": workload.rows, "micro_batch_size": min(4, workload.rows),
+            "output_dir": folder / "run", "global_batch_size": workload.rows, "micro_batch_size": workload.rows,
             "max_steps": workload.steps, "gradient_checkpointing": int(workload.checkpointing),
         }  # fmt: skip
         self.own = self.shared | workload.flags | {"data": source.data, "eval_fraction": 0, "cache_dir": folder}
         self.own |= {"learning_rate": 1e-4, "seed": SEED, "max_length": source.max_length}
+        self.own["save_steps"] = workload.steps  # so that no save falls into a profile
 
     def run(self, setting: str | None = None) -> Side:
         """The recipe, or the peer with a `setting`."""

@@ -51,6 +51,27 @@ class _RereadingProduct(torch.autograd.Function):
         return grad @ ctx.layer.matrix(grad.dtype), grad_weight, None
 
 
+class _LowRankUpdate(torch.autograd.Function):
+    """x -> (x, scale * x @ down.T @ up). The base product reads x from here, so backward adds into that product's
+    gradient instead of writing a second one. Both matrices are [rank, ...], which a CPU multiplies far faster."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, down: torch.Tensor, up: torch.Tensor, scale: float) -> Any:
+        low = (x @ down.T).mul_(scale)
+        ctx.scale = scale
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, low, down, up)
+        return x, low @ up
+
+    @staticmethod
+    def backward(ctx: Any, grad_x: torch.Tensor | None, grad: torch.Tensor) -> Any:
+        x, low, down, up = ctx.saved_tensors
+        grad_low = (grad @ up.T).mul_(ctx.scale)
+        if ctx.needs_input_grad[0]:
+            grad_x = grad_low @ down if grad_x is None else grad_x.addmm_(grad_low, down)
+        return grad_x, grad_low.T @ x, low.T @ grad, None
+
+
 class Linear(nn.Module):
     def __init__(self, stock: Any, quantization: Quantization | None = None) -> None:
         super().__init__()
@@ -75,10 +96,17 @@ class Linear(nn.Module):
         assert self.lora
         return F.linear(F.dropout(x, self.lora.dropout, self.training), self.lora_A.to(x.dtype)) * self.lora.scale
 
+    def _with_update(self, rows: torch.Tensor, lora: Lora) -> tuple[torch.Tensor, torch.Tensor]:
+        """The base product's input, and the adapter's output."""
+        thinned = F.dropout(rows, lora.dropout) if lora.dropout and self.training else rows
+        down, up = self.lora_A.to(rows.dtype), self.lora_B.to(rows.dtype).T.contiguous()
+        same, update = _LowRankUpdate.apply(thinned, down, up, lora.scale)
+        return same if thinned is rows and rows.requires_grad else rows, update
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = in_compute_dtype(x).reshape(-1, self.in_features)
         # The adapter comes first: recomputation stops at the last saved tensor, which spares it the big product.
-        update = F.linear(self.low_rank(rows), self.lora_B.to(rows.dtype)) if self.lora else None
+        rows, update = self._with_update(rows, self.lora) if self.lora else (rows, None)
         if self.codec or is_partitioned(self.weight):
             y = _RereadingProduct.apply(rows, self.weight, self)
             y = y if update is None else y.add_(update)

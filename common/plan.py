@@ -162,7 +162,8 @@ def make_plan(
         layers = config.num_hidden_layers
         activations = tokens * (layers * inputs + kept if flags.gradient_checkpointing else layers * kept)
     head = lm.get_output_embeddings().weight
-    logits = min(CHUNK_LOGITS[kind], tokens * len(head)) * (4 + 2 * (dtype != torch.float32))
+    logits = 2 * CHUNK_LOGITS[kind] if draft else min(CHUNK_LOGITS[kind], tokens * len(head))
+    logits *= 4 + 2 * (dtype != torch.float32)
     logits += head.numel() * (4 * head.requires_grad + dtype.itemsize * (head.dtype != dtype))
     packed = [sizes[name] for name, weight in lm.named_parameters() if weight.dtype == torch.uint8]
     dequantised = min(max(packed, default=0), max(CHUNK_ELEMENTS[kind], 2**24)) * dtype.itemsize

@@ -57,6 +57,7 @@ from common.errors import UserError
 from common.files import digest, read_json, write_json
 from common.flags import Flags, flag
 from common.masking.attention import RowBounds, attend
+from common.masking.head import CHUNK_LOGITS
 from common.masking.loss import PackedLM, evaluation_batches
 from common.masking.template import Template
 from common.plan import make_plan
@@ -66,7 +67,6 @@ from common.run import Run
 
 ROWS_PER_RANK = 2
 STEP_WEIGHT = 0.8  # unroll step i counts STEP_WEIGHT ** i
-TEACHER_LOGITS = {"cuda": 2**26, "cpu": 5 * 2**20}  # held at a time, beside the draft's for the same tokens
 TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
@@ -235,13 +235,14 @@ class Target:
                 self.store.put(row, {name: part[index] for name, part in parts.items()})
         return states
 
-    def chunk(self, like: Tensor) -> int:
-        return max(1, TEACHER_LOGITS[like.device.type] // self.head.out_features // 32) * 32
+    def chunk(self, like: Tensor, draft_logits: int = 0) -> int:
+        """Tokens whose logits are held at a time, when the draft has `draft_logits` more for each."""
+        return max(1, 2 * CHUNK_LOGITS[like.device.type] // (self.head.out_features + draft_logits) // 32) * 32
 
     @torch.no_grad()
     def teach(self, states: dict[str, Tensor], vocabulary: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """For a chunk of trained tokens at a time: the distribution over `vocabulary`, and the best of all tokens."""
-        last, size = states["last"], self.chunk(states["last"])
+        last, size = states["last"], self.chunk(states["last"], self.config.ttt_steps * len(vocabulary))
         if "best" in states:
             weight, bias = self.head.weight[vocabulary], None if self.head.bias is None else self.head.bias[vocabulary]
         for first in range(0, len(last), size):

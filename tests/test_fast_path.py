@@ -4,12 +4,14 @@ from collections import Counter
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.blocks import GatedMLP, RMSNorm, make_blocks_lean
 from common.checkpoint.load import empty_model, load_weights
 from common.flags import Flags
+from common.linear import Linear, Lora
 from common.lora import block_linears
 from tests.harness import run
 from tests.resumable import RECIPES, starter
@@ -104,3 +106,21 @@ def test_backward_holds_no_weight_that_zero3_wants_to_free(kind, trained, model_
 def test_layers_that_mambas_kernels_bypass_get_no_adapter(tmp_path):
     AutoConfig.for_model("mamba", hidden_size=16, num_hidden_layers=1, vocab_size=32).save_pretrained(tmp_path)
     assert block_linears(empty_model(Flags(model=str(tmp_path)))) == ["backbone.layers.0.mixer.in_proj"]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("first_layer", [False, True])
+def test_the_adapters_own_backward_equals_autograds(dropout, first_layer):
+    layer = Linear(torch.nn.Linear(6, 10).requires_grad_(False))
+    layer.add_lora(Lora(2, 6, dropout))
+    layer.lora_A, layer.lora_B = (torch.nn.Parameter(torch.randn(shape)) for shape in ((2, 6), (10, 2)))
+    x, results = torch.randn(5, 6, requires_grad=not first_layer), []
+
+    def plain(x):
+        return F.linear(x, layer.weight, layer.bias) + 3 * F.dropout(x, dropout) @ layer.lora_A.T @ layer.lora_B.T
+
+    for function in (layer, plain):
+        torch.manual_seed(0)
+        loss = function(x).sin().sum() + x.square().sum()
+        results.append([loss, *torch.autograd.grad(loss, [layer.lora_A, layer.lora_B] + [x] * x.requires_grad)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -11,6 +11,7 @@ import torch
 from common import ranks
 from common.data.rows import IGNORE, Row, Rows, trained_tokens
 from common.masking.attention import RowBounds
+from common.masking.prefixes import find_shared_prefixes
 
 FILLER = Row.of(np.zeros(2), np.zeros(2), "filler")
 
@@ -30,6 +31,7 @@ class Batch:
         self.position_ids = tensor(np.concatenate([np.arange(len(row)) for row in rows]))
         self.trained = tensor(trained)  # where the trained tokens stand
         self.targets = tensor(labels[trained])
+        self.shared = find_shared_prefixes([row.input_ids for row in rows], device)
 
 
 def _balance(rows: list[Row], bins: int, capacity: int) -> list[list[Row]]:

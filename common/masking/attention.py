@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from common.masking.prefixes import SharedPrefixes
+
 
 class RowBounds:
     """The rows' lengths on the host and their offsets on the device, so that attention never waits for either."""
@@ -73,8 +75,8 @@ def _attend_row(
 
 def packed_attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, *,
-    row_bounds: RowBounds, scaling: float | None = None, dropout: float = 0.0, softcap: float | None = None,
-    **kwargs: Any,
+    row_bounds: RowBounds, shared_prefixes: SharedPrefixes | None = None, scaling: float | None = None,
+    dropout: float = 0.0, softcap: float | None = None, **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:  # fmt: skip
     """`attend` in the form that transformers' AttentionInterface calls."""
     window = kwargs.get("sliding_window")
@@ -83,7 +85,13 @@ def packed_attention(
         if not kinds or kinds[module.layer_idx] == "sliding_attention":
             window = getattr(module.config, "sliding_window", None)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return attend(query, key, value, row_bounds, scaling, window, softcap, dropout)[None], None
+    if shared_prefixes is None:
+        return attend(query, key, value, row_bounds, scaling, window, softcap, dropout)[None], None
+    spare = len(query) - len(shared_prefixes.distinct)
+    query, key, value = map(shared_prefixes.spread, (query, key, value))  # only attention needs whole rows
+    output = attend(query, key, value, row_bounds, scaling, window, softcap, dropout)
+    output = output.index_select(0, shared_prefixes.distinct)
+    return (F.pad(output, (0, 0, 0, 0, 0, spare)) if spare else output)[None], None
 
 
 def why_not_packed(model: Any) -> str | None:

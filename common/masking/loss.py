@@ -76,19 +76,23 @@ class PackedLM(nn.Module):
             real = torch.arange(padded.shape[1], device=ids.device) < bounds.offsets.diff()[:, None]
             output = self.lm.base_model(input_ids=padded, attention_mask=real.long(), use_cache=False)
         else:
+            if shared := batch.shared:
+                ids, positions = ids.index_select(0, shared.distinct), positions.index_select(0, shared.distinct)
             if spare := self._spare(len(ids), ids.device):
                 ids, positions = F.pad(ids, (0, spare)), F.pad(positions, (0, spare))
-                bounds = RowBounds([*bounds.lengths, spare], ids.device)
+                bounds = bounds if shared else RowBounds([*bounds.lengths, spare], ids.device)
             output = self.lm.base_model(
-                input_ids=ids[None], position_ids=positions[None], use_cache=False, row_bounds=bounds
-            )
+                input_ids=ids[None], position_ids=positions[None], use_cache=False, row_bounds=bounds,
+                shared_prefixes=shared,
+            )  # fmt: skip
         return self.real_tokens(output[0], batch)
 
     def real_tokens(self, states: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """[tokens, ...] from any per-token tensor inside the model, without what was added as padding."""
+        """[tokens, ...] from any per-token tensor inside the model: whole rows end to end, without padding."""
         lengths = batch.bounds.lengths
         if self.packed:
-            return states.flatten(0, 1)[: sum(lengths)] if states.dim() == 3 else states[: sum(lengths)]
+            states = states.flatten(0, 1) if states.dim() == 3 else states
+            return batch.shared.spread(states) if batch.shared else states[: sum(lengths)]
         rows = states.reshape(len(lengths), max(lengths), -1)
         return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
 
