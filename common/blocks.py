@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from common.heap import release_holes
+
 
 class RMSNorm(nn.Module):
     """One fused kernel on CUDA, which keeps no fp32 copy of its input."""
@@ -33,6 +35,7 @@ class GatedMLP(nn.Module):
         gate, up = self.gate_proj(x), self.up_proj(x)
         if not gate.requires_grad and not up.requires_grad:
             return self._finish(gate, up)
+        release_holes(x)
         # No comparison of shapes: ZeRO-3 empties a weight after its use.
         return checkpoint(self._finish, gate, up, use_reentrant=False, determinism_check="none")
 

@@ -1,13 +1,11 @@
 """A recipe's way in and out: parse the flags, calm the libraries, turn failures into one clear message."""
 
 import atexit
-import ctypes
 import errno
 import gc
 import io
 import logging
 import os
-import platform
 import sys
 import time
 import warnings
@@ -19,7 +17,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from common import ranks, stop
+from common import heap, ranks, stop
 from common.errors import UserError
 from common.parser import ConfigT, parse
 
@@ -78,17 +76,9 @@ def _prepare_process() -> None:
     atexit.register(ranks.wait_for_gloo_threads)
     gc.freeze()  # spares every later collection a walk over the imported libraries
     if not ranks.on_gpu():
-        _return_large_tensors_to_the_system()
+        heap.reuse_freed_tensors()
     if not os.environ.get("VERBOSE"):
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-
-
-def _return_large_tensors_to_the_system() -> None:
-    """By default glibc carves activations out of its heap, where the holes that they leave add up to gigabytes."""
-    if platform.libc_ver()[0] == "glibc":
-        mmap_threshold, trim_threshold = -3, -1
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**23)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**27)

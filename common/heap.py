@@ -1,0 +1,26 @@
+"""On the CPU, tensors live in glibc's heap. Each page that goes back to the system costs a fault when it is next used,
+and each that does not counts towards the peak."""
+
+import ctypes
+import platform
+
+import torch
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+LARGE_STATE_BYTES = 2**22  # below this, a block's holes are not worth their page faults
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def reuse_freed_tensors() -> None:
+    if libc := _glibc():
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+        libc.mallopt(M_TRIM_THRESHOLD, 2**27)
+
+
+def release_holes(state: torch.Tensor) -> None:
+    """An aligned tensor does not fit the hole that one of its own size left, so forward leaves gigabytes of them."""
+    if state.is_cpu and state.nbytes >= LARGE_STATE_BYTES and (libc := _glibc()):
+        libc.malloc_trim(0)
