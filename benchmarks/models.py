@@ -11,6 +11,7 @@ from benchmarks.measure import shared_file
 from common.checkpoint.hub import weight_files
 from common.data.rows import Row, trained_tokens
 from common.errors import UserError
+from common.masking.prefixes import find_shared_prefixes
 
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHAPES: dict[str, dict[str, Any]] = {
@@ -57,11 +58,16 @@ def real_or_random(name: str, folder: Path) -> str:
     return name
 
 
+def distinct_tokens(rows: list[Row]) -> int:
+    shared = find_shared_prefixes([row.input_ids for row in rows], torch.device("cpu"))
+    return len(shared.distinct) if shared else sum(map(len, rows))
+
+
 def required_operations(name: str, rows: list[Row], unroll_steps: int = 0, draft_vocabulary: int = 0) -> float:
     """Floating-point operations in the products of LoRA training on `rows`, or with `unroll_steps` of training a
-    draft. Recomputation and the adapters' own products do not count."""
+    draft. Recomputation and the adapters' own products do not count, and a shared beginning counts once."""
     shape = SHAPES[name]
-    width, layers, tokens = shape["hidden_size"], shape["num_hidden_layers"], sum(map(len, rows))
+    width, layers, tokens = shape["hidden_size"], shape["num_hidden_layers"], distinct_tokens(rows)
     query_key_value = width * width * (1 + 2 * shape["num_key_value_heads"] / shape["num_attention_heads"])
     layer = (
         query_key_value + width * width + 3 * width * shape["intermediate_size"] * shape.get("num_experts_per_tok", 1)

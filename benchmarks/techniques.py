@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.measure import quiet_rows, quietly, shared_file
-from benchmarks.models import GRANITE, SHAPES, SMOL, random_model
+from benchmarks.models import GRANITE, SHAPES, SMOL, distinct_tokens, random_model
 from common import ranks
 from common.blocks import make_blocks_lean
 from common.checkpoint.load import empty_model, load_weights, set_precision
@@ -105,7 +105,7 @@ def techniques(folder: Path) -> None:
         held = [held_bytes(model, loss_of) for _, model, loss_of in rungs]
         rounds = [[seconds_of(loss_of) for _, _, loss_of in rungs] for _ in range(ROUNDS)]
         seconds = [statistics.median(column) for column in zip(*rounds, strict=True)]
-        distinct = len(batch.shared.distinct if batch.shared else batch.input_ids)
+        distinct = distinct_tokens(batch.rows)
         print(f"  {layers} layers in the shape of {name}, rows of {batch.bounds.lengths} tokens, {distinct} distinct:")
         for (label, _, _), own, (weights, kept) in zip(rungs, seconds, held, strict=True):
             print(f"  {label:<44} {seconds[0] / own:5.2f} x   weights {weights / MB:4.0f} MB, kept {kept / MB:4.0f} MB")

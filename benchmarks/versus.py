@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.measure import GB, measure, quiet_rows, shared_file, verdict
-from benchmarks.models import GRANITE, SMOL, real_or_random, required_operations
+from benchmarks.models import GRANITE, SMOL, distinct_tokens, real_or_random, required_operations
 from common.data.batches import Schedule
 from common.data.preview import write_preview
 from common.data.rows import Row
@@ -125,7 +125,8 @@ class Contest:
     def operations_a_token(self) -> float:
         draft = (eagle_draft.Config.ttt_steps, eagle_draft.Config.draft_vocab_size)
         unroll = draft if self.workload.recipe == "eagle_draft" else ()
-        return required_operations(self.workload.model, self.timed, *unroll) / sum(map(len, self.timed))
+        operations = sum(required_operations(self.workload.model, rows, *unroll) for rows in self.steps[1:])
+        return operations / sum(map(len, self.timed))
 
 
 def compare(workload: Workload, folder: Path, rounds: int, matrix_rate: float) -> None:
@@ -145,6 +146,8 @@ def compare(workload: Workload, folder: Path, rounds: int, matrix_rate: float) -
     leanest = min(side.peak_bytes for setting, side in tried.items() if setting != "single")
     shares = [speed * contest.operations_a_token / matrix_rate for speed in speeds]
     print(f"  medians: ours {speeds[0]:.1f} tokens/s, the peer's best ({best}) {speeds[1]:.1f}")
+    computed = sum(map(distinct_tokens, contest.steps[1:])) / sum(map(len, contest.timed))
+    print(f"  tokens that repeat another row's beginning: {1 - computed:.0%}")
     print(f"  share of the matrix rate: ours {shares[0]:.0%}, the peer {shares[1]:.0%}")
     print(f"  speed: {verdict(speeds[0] / speeds[1], workload.speed_target, at_least=True)}")
     print(f"  memory against its leanest at the same micro-batch: {verdict(peak / leanest, workload.memory_target)}")
