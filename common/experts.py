@@ -156,7 +156,7 @@ class Experts(nn.Module):
             places = torch.arange(len(rows)) + (spare.cumsum(0) - spare).repeat_interleave(counts)
             counts = counts + spare
             rows, weights = (
-                x.new_zeros(int(counts.sum()), x.shape[1]).index_copy(0, places, x) for x in (rows, weights)
+                x.new_zeros(int(counts.sum()), x.shape[1]).index_copy_(0, places, x) for x in (rows, weights)
             )
         ends = counts.cumsum(0, dtype=torch.int32)
         # The one wait for the device, and only when the experts do not fit in one chunk.
