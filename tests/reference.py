@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from bitsandbytes.functional import dequantize_blockwise, quantize_4bit
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
@@ -44,6 +44,15 @@ def steps_of(rows, count, seed, size=4):
     return [order.shuffled(seed, epoch, place * size, (place + 1) * size) for epoch, place in places]
 
 
+def after_4_bits(matrix, quant_type="nf4", double_quant=True):
+    """Quantised by bitsandbytes, and read back from its table. Its own `dequantize_4bit` takes the wrong scales on a
+    CPU with AVX-512, if the width is a multiple of 16 but not of 64."""
+    packed, state = quantize_4bit(matrix, blocksize=64, quant_type=quant_type, compress_statistics=double_quant)
+    scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if double_quant else state.absmax
+    codes = torch.cat([packed >> 4, packed & 15], dim=1).flatten()[: matrix.numel()]
+    return (state.code[codes.long()] * scales.repeat_interleave(64)[: len(codes)]).view(matrix.shape)
+
+
 def stock_model(folder, bits=None):
     """With `bits`, it holds the weights as they are after quantising each matrix and dequantising it again."""
     model, report = AutoModelForCausalLM.from_pretrained(
@@ -57,7 +66,7 @@ def stock_model(folder, bits=None):
                     scale = matrix.abs().amax(1, keepdim=True) / 127
                     matrix.copy_((matrix / scale).round() * scale)
                 else:
-                    matrix.copy_(dequantize_4bit(*quantize_4bit(matrix, quant_type="nf4", compress_statistics=True)))
+                    matrix.copy_(after_4_bits(matrix))
     return model
 
 

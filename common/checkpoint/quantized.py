@@ -1,7 +1,8 @@
 """Frozen matrices in 4 or 8 bits.
 
 A matrix is one row of bytes that holds its codes and all their scales. So ZeRO-3 partitions the scales too, and no
-engine can damage it with a cast. The 4-bit values are exactly those of bitsandbytes' `quantize_4bit`.
+engine can damage it with a cast. The 4-bit values are those of bitsandbytes' `quantize_4bit`, except that a rare scale
+rounds the other way under double quantisation.
 """
 
 import functools
@@ -95,6 +96,7 @@ class Codec:
         calls = zip(
             codes.flatten().split(MAX_ELEMENTS // 2), scales.flatten().split(MAX_ELEMENTS // BLOCK), strict=True
         )
+        # One block a row: with AVX-512, the kernel takes the wrong scales if a block crosses the end of a row.
         parts = [
             torch.ops.bitsandbytes.dequantize_4bit.default(
                 part[:, None], part_scales, BLOCK, self.quantization.quant_type, (len(part_scales), BLOCK), dtype
