@@ -4,14 +4,22 @@ and each that does not counts towards the peak."""
 import ctypes
 import platform
 
+import psutil
 import torch
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 LARGE_STATE_BYTES = 2**22  # below this, a block's holes are not worth their page faults
+ALLOWED_HOLE_BYTES = 2**28
+
+_most_in_use = 0
 
 
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def _resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
 
 
 def reuse_freed_tensors() -> None:
@@ -21,6 +29,10 @@ def reuse_freed_tensors() -> None:
 
 
 def release_holes(state: torch.Tensor) -> None:
-    """An aligned tensor does not fit the hole that one of its own size left, so forward leaves gigabytes of them."""
-    if state.is_cpu and state.nbytes >= LARGE_STATE_BYTES and (libc := _glibc()):
+    """An aligned tensor does not fit the hole that one of its own size left, so forward leaves gigabytes of them.
+    They go back only when they begin to raise the peak."""
+    global _most_in_use
+    libc = _glibc() if state.is_cpu and state.nbytes >= LARGE_STATE_BYTES else None
+    if libc and _resident_bytes() > _most_in_use + ALLOWED_HOLE_BYTES:
         libc.malloc_trim(0)
+        _most_in_use = max(_most_in_use, _resident_bytes())
