@@ -14,20 +14,22 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 ON_CPU = {"DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 
 
+@pytest.mark.parametrize("cuda_dtype", [torch.bfloat16, torch.float32], ids=["variable-length kernel", "row by row"])
 @pytest.mark.parametrize(("window", "value_size"), [(None, 192), (None, 128), (9, 192)])
-def test_the_variable_length_kernel_equals_row_by_row(window, value_size):
+def test_attention_on_cuda_equals_the_cpu(window, value_size, cuda_dtype):
     torch.manual_seed(0)
     inputs, results = (
         [torch.randn(70, heads, size).bfloat16() for heads, size in ((4, 192), (2, 192), (2, value_size))],
         [],
     )
-    for device, dtype in (("cpu", torch.float32), ("cuda", torch.bfloat16)):
+    for device, dtype in (("cpu", torch.float32), ("cuda", cuda_dtype)):
         leaves = [tensor.to(device, dtype).requires_grad_() for tensor in inputs]
         output = attend(*leaves, RowBounds([1, 40, 29], torch.device(device)), window=window)
         results.append(
             [tensor.float().cpu() for tensor in (output, *torch.autograd.grad(output.float().sin().sum(), leaves))]
         )
-    torch.testing.assert_close(results[1], results[0], atol=0.08, rtol=0.03)
+    atol, rtol = (1e-3, 1e-3) if cuda_dtype == torch.float32 else (0.08, 0.03)
+    torch.testing.assert_close(results[1], results[0], atol=atol, rtol=rtol)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -54,10 +54,11 @@ def _attend_row(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int | None,
     softcap: float | None, dropout: float,
 ) -> torch.Tensor:  # fmt: skip
-    length, repeats = len(query), query.shape[1] // key.shape[1]
-    if softcap or query.is_cuda:  # the memory-efficient CUDA kernel has no grouped queries
-        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    length = len(query)
+    # [key heads, queries that share one, tokens, head size], all views. CUDA's memory-efficient kernel has no grouped
+    # queries, and with them a CPU's backward keeps only one thread busy for each key head.
+    query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
+    key, value = (tensor.transpose(0, 1)[:, None].expand_as(query) for tensor in (key, value))
     visible = None
     if softcap or (window and window < length):
         visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
@@ -66,11 +67,8 @@ def _attend_row(
         shares = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
         output = F.dropout(shares, dropout) @ value
     else:
-        output = F.scaled_dot_product_attention(
-            query, key, value, visible, dropout, is_causal=visible is None, scale=scale,
-            enable_gqa=query.shape[1] != key.shape[1],
-        )  # fmt: skip
-    return output.squeeze(0).transpose(0, 1)
+        output = F.scaled_dot_product_attention(query, key, value, visible, dropout, visible is None, scale=scale)
+    return output.permute(2, 0, 1, 3).flatten(1, 2)
 
 
 def packed_attention(
