@@ -28,11 +28,15 @@ def reuse_freed_tensors() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 2**27)
 
 
+def trim() -> None:
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
 def release_holes(state: torch.Tensor) -> None:
     """An aligned tensor does not fit the hole that one of its own size left, so forward leaves gigabytes of them.
     They go back only when they begin to raise the peak."""
     global _most_in_use
-    libc = _glibc() if state.is_cpu and state.nbytes >= LARGE_STATE_BYTES else None
-    if libc and _resident_bytes() > _most_in_use + ALLOWED_HOLE_BYTES:
-        libc.malloc_trim(0)
+    if state.is_cpu and state.nbytes >= LARGE_STATE_BYTES and _resident_bytes() > _most_in_use + ALLOWED_HOLE_BYTES:
+        trim()
         _most_in_use = max(_most_in_use, _resident_bytes())

@@ -24,7 +24,7 @@ from typing import Any
 import torch
 from transformers import set_seed
 
-from common import ranks, run_folder, stop
+from common import heap, ranks, run_folder, stop
 from common.checkpoint.hub import model_fingerprint
 from common.checkpoint.resume import Checkpoint, State, checkpoint_folders, newest_whole, prune, save_checkpoint
 from common.console import Progress, gib, say
@@ -292,6 +292,7 @@ class Run:
         if self.metrics:
             self.metrics.sync()
         self.notes["ended_early"] = self.ended_early
+        heap.trim()  # else the copies that saving makes come on top of the step's holes
         save_checkpoint(self.folder / f"checkpoint-{step}", step, self.state, self.notes, attachments or {})
         ranks.on_main(lambda: prune(self.folder, self.config.keep_checkpoints, self.notes.get("best_step")))
         self._last_save = time.monotonic()
