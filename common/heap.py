@@ -8,7 +8,7 @@ import psutil
 import torch
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-LARGE_STATE_BYTES = 2**22  # below this, a block's holes are not worth their page faults
+LARGE_STATE_ELEMENTS = 2**20  # below this, a block's holes are not worth their page faults
 ALLOWED_HOLE_BYTES = 2**28
 
 _most_in_use = 0
@@ -37,6 +37,6 @@ def release_holes(state: torch.Tensor) -> None:
     """An aligned tensor does not fit the hole that one of its own size left, so forward leaves gigabytes of them.
     They go back only when they begin to raise the peak."""
     global _most_in_use
-    if state.is_cpu and state.nbytes >= LARGE_STATE_BYTES and _resident_bytes() > _most_in_use + ALLOWED_HOLE_BYTES:
+    if state.is_cpu and state.numel() >= LARGE_STATE_ELEMENTS and _resident_bytes() > _most_in_use + ALLOWED_HOLE_BYTES:
         trim()
         _most_in_use = max(_most_in_use, _resident_bytes())

@@ -12,7 +12,7 @@ import sys, psutil, torch
 from common import heap
 
 heap.reuse_freed_tensors()
-weights, state = torch.ones(2**27), torch.ones(heap.LARGE_STATE_BYTES // 4)
+weights, state = torch.ones(2**27), torch.ones(2048, 576, dtype=torch.bfloat16)
 heap.release_holes(state)
 tensors = [torch.ones(2**20, dtype=torch.uint8) for _ in range(2 * int(sys.argv[1]))]
 del tensors[::2]
