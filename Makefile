@@ -9,7 +9,7 @@ $(foreach name,MODEL DATA OUT RUN FROM NAME,$(eval override $(name) := $$(value 
 FLAGS = $${MODEL:+--model "$$MODEL"} $${DATA:+--data "$$DATA"} $${OUT:+--output_dir "$$OUT"} $(ARGS)
 
 .PHONY: help setup doctor qlora-moe eagle-draft coder-sft zero-lora lit-lora-pretrain chat compare merge new \
-	test test-gpu lint bench soak
+	test test-all test-gpu lint bench soak
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
@@ -48,8 +48,11 @@ merge: ## fold an adapter into a bf16 model: RUN=folder [OUT=folder]
 new: ## copy a recipe to edit: FROM=coder_sft NAME=my_experiment
 	@$${PYTHON:-python3} -m common.tools.new "$$FROM" "$$NAME"
 
-test: ## the test suite, on the CPU
-	@$(DEV) -m pytest -n 2 -m "not gpu" $(ARGS)
+test: ## the quick tests: units, the release's stored runs, and one run of each recipe
+	@$(DEV) -m pytest -n 2 -m quick $(ARGS)
+
+test-all: ## every test on the CPU but the soak
+	@$(DEV) -m pytest -n 2 -m "not gpu and not soak" $(ARGS)
 
 test-gpu: ## hold the CUDA paths to the same references
 	@$(DEV) -m pytest -m gpu $(ARGS)
@@ -61,4 +64,4 @@ bench: ## speed and memory against peers: [ARGS='qlora_moe data ...']
 	@$(DEV) -m benchmarks.run $(ARGS)
 
 soak: ## kill every recipe at 20 random moments and compare the results
-	@SOAK_KILLS=20 $(DEV) -m pytest -n 2 tests/test_soak.py $(ARGS)
+	@$(DEV) -m pytest -n 2 -m soak $(ARGS)

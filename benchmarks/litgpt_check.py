@@ -47,8 +47,9 @@ def write(root: Path) -> None:
 
 
 def check(python: str) -> None:
-    from common.checkpoint.load import empty_model, load_weights
     from common.flags import Flags
+    from common.model.build import empty_model
+    from common.model.load import load_weights
 
     with tempfile.TemporaryDirectory() as root:
         subprocess.run([python, __file__, "--write", root], check=True)

@@ -14,10 +14,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from common.checkpoint.hub import weight_files
-from common.data.regenerate import first_prompt, read_prompts
 from common.data.tokenizer import load_tokenizer, stop_tokens
+from common.inference.prompts import first_prompt, read_prompts
 from common.masking.template import Template
+from common.weights.hub import weight_files
 from recipes.eagle_draft import Config, Target, decode, load_draft
 
 CHAIN = 3

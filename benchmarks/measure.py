@@ -57,7 +57,7 @@ def measure(script: str, flags: dict[str, Any], ranks: int = 1) -> Measured:
         words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
         # Both sides go through the launcher, so both get the same environment.
         command = ["bash", str(ROOT / "launch" / "torchrun.sh"), str(wrapper), str(ROOT / script), *words]
-        environment = os.environ | {"PEAKS": str(peaks), "PYTHON": sys.executable, "PYTHONPATH": str(ROOT)}
+        environment = os.environ | {"PEAKS": str(peaks), "PYTHON": sys.executable}
         environment |= {
             "GPUS": str(ranks),
             "DEVICE": "cuda" if torch.cuda.device_count() >= ranks and os.environ.get("DEVICE") != "cpu" else "cpu",

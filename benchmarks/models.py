@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.measure import shared_file
-from common.checkpoint.hub import weight_files
 from common.data.rows import Row, trained_tokens
 from common.errors import UserError
-from common.masking.prefixes import find_shared_prefixes
+from common.ops.prefixes import find_shared_prefixes
+from common.weights.hub import weight_files
 
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHAPES: dict[str, dict[str, Any]] = {

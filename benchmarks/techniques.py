@@ -13,15 +13,16 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.measure import quiet_rows, quietly, shared_file
 from benchmarks.models import GRANITE, SHAPES, SMOL, distinct_tokens, random_model
 from common import ranks
-from common.blocks import make_blocks_lean
-from common.checkpoint.load import empty_model, load_weights, set_precision
-from common.checkpoint.quantized import Quantization
 from common.data.batches import Batch
 from common.data.rows import IGNORE
 from common.flags import Flags
-from common.linear import Lora
-from common.lora import add_lora, block_linears, routed_experts
-from common.masking.loss import PackedLM
+from common.model.blocks import make_blocks_lean
+from common.model.build import empty_model, set_precision
+from common.model.linear import Lora
+from common.model.load import load_weights
+from common.model.lora import add_lora, block_linears, routed_experts
+from common.model.packed_lm import PackedLM
+from common.ops.quantized import Quantization
 
 ROWS, ROUNDS, MB = 4, 5, 1e6
 SYSTEM_PROMPT = "Solve the problem step by step, and end with the number that answers it."

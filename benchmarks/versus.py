@@ -12,11 +12,11 @@ import torch
 
 from benchmarks.measure import GB, measure, quiet_rows, shared_file, verdict
 from benchmarks.models import GRANITE, SMOL, distinct_tokens, real_or_random, required_operations
-from common.data.batches import Schedule
+from common.data.batches import BatchSampler
 from common.data.preview import write_preview
 from common.data.rows import Row
 from common.flags import Flags
-from common.metrics import read_metrics
+from common.run.metrics import read_metrics
 from recipes import eagle_draft
 
 SEED = 42
@@ -90,8 +90,8 @@ class Contest:
         write_preview(folder / "rows.jsonl", rows)
         source = Flags(model=model, data=str(folder / "rows.jsonl"), eval_fraction=0, cache_dir=str(folder))
         source.max_length = workload.row_length or source.max_length
-        schedule = Schedule(quiet_rows(source), SEED, workload.rows, workload.rows, 1, None)
-        self.steps = [schedule.rows(step + 1) for step in range(workload.steps)]
+        sampler = BatchSampler(quiet_rows(source), SEED, workload.rows, workload.rows, 1, None)
+        self.steps = [sampler.rows(step + 1) for step in range(workload.steps)]
         self.timed = [row for rows in self.steps[1:] for row in rows]
         write_preview(folder / "in-order.jsonl", (row for rows in self.steps for row in rows))
         self.shared = {

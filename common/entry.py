@@ -4,20 +4,16 @@ import atexit
 import errno
 import gc
 import io
-import logging
 import os
 import sys
-import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
 
-from common import heap, ranks, stop
+from common import heap, ranks, stop, workarounds
 from common.errors import UserError
 from common.parser import ConfigT, parse
 
@@ -31,19 +27,13 @@ DISK_FULL = (
 )
 
 
-def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_flags: Any = None) -> None:
+def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_flags: type | None = None) -> None:
     with clear_errors():
         stop.follow_launcher()
         main(parse(config_type, sys.argv[1:], engine_flags))
         if dist.is_initialized():
             dist.destroy_process_group()
-        _let_other_nodes_leave_first()
-
-
-def _let_other_nodes_leave_first() -> None:
-    """Node 0's torchrun hosts the exit barrier, and can close it on a later node, which then prints a traceback."""
-    if os.environ.get("GROUP_RANK") == "0" and os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
-        time.sleep(3)
+        workarounds.let_other_nodes_leave_first()
 
 
 @contextmanager
@@ -73,12 +63,11 @@ def _prepare_process() -> None:
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if ranks.on_gpu() else "cpu")
     # DeepSpeed compiles with the ninja beside this interpreter, whether or not the environment is activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-    atexit.register(ranks.wait_for_gloo_threads)
+    atexit.register(workarounds.wait_for_gloo_threads)
     gc.freeze()  # spares every later collection a walk over the imported libraries
     if not ranks.on_gpu():
         heap.reuse_freed_tensors()
     if not os.environ.get("VERBOSE"):
-        warnings.simplefilter("ignore")
-        logging.disable(logging.WARNING)
+        workarounds.silence_known_noise()
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()

@@ -1,5 +1,6 @@
 """Files and folders that appear under their name only when they are whole."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -14,6 +15,14 @@ from common.errors import UserError
 
 def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def hashed_fields(instance: Any, released: str) -> dict[str, Any]:
+    """Returns a data class's fields for a digest: the `released` ones always, and later ones only when they differ
+    from their default. So a new field leaves the keys of stored caches and runs as they are."""
+    names = released.split()
+    fields = [f.name for f in dataclasses.fields(instance) if f.name in names or getattr(instance, f.name) != f.default]
+    return {name: getattr(instance, name) for name in fields}
 
 
 def file_digest(path: Path) -> str:
@@ -56,9 +65,10 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is not valid JSON ({error}). Repair or restore the file.") from None
 
 
-def check_format(found: Any, known: int, path: Path) -> None:
-    if found != known:
-        raise UserError(f"{path} has format version {found}; this release reads {known}. Upgrade llm-recipes.")
+def check_format(found: object, known: int, path: Path) -> None:
+    """Refuses a format version that is newer than `known`. Every older one must stay readable."""
+    if not isinstance(found, int) or not 1 <= found <= known:
+        raise UserError(f"{path} has format version {found}; this release reads up to {known}. Upgrade llm-recipes.")
 
 
 def staging_path(folder: Path) -> Path:

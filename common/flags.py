@@ -1,6 +1,5 @@
 """The flags that every recipe takes. A recipe's `Config` extends `Flags` and may redeclare a default or add aliases."""
 
-import dataclasses
 import math
 import os
 from dataclasses import dataclass, field
@@ -13,6 +12,11 @@ from common import ranks
 from common.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Checked wherever a recipe has them. A flag of another name may take any value.
+POSITIVE = """max_samples global_batch_size micro_batch_size num_epochs max_steps save_steps eval_steps keep_checkpoints
+    stop_after_steps plan_gpus gpu_memory_gb"""
+NOT_NEGATIVE = """learning_rate seed eval_fraction weight_decay grad_clip lora_dropout lora_dim warmup_steps
+    warmup_ratio num_warmup_steps router_aux_loss_coef devices"""
 
 
 def flag(default: Any, help: str = "", aliases: str = "") -> Any:
@@ -81,18 +85,18 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
     sample: ClassVar[str] = "chat.jsonl"  # under common/data/samples; used without --data
     sample_settings: ClassVar[dict[str, Any]] = {}  # defaults that suit only that sample
     free_on_resume: ClassVar[set[str]] = set()  # the recipe's own flags that cannot change the result
-    trackers: ClassVar[set[str]] = {"none", "wandb"}
+    trackers: ClassVar[set[str]] = {"none", "wandb"}  # what --report_to takes
+    memory_advice: ClassVar[str] = (
+        "use more GPUs, LoRA, or ZeRO-3 with offload (see --help)"  # if the weights don't fit
+    )
 
     def __post_init__(self) -> None:
         self.given: set[str] = set()  # the flags that the user set
         self.passed_on: dict[str, Any] = {}  # flags of the engine's own dataclass
-        for name, value in dataclasses.asdict(self).items():
-            if isinstance(value, int | float) and name != "local_rank" and not 0 <= value < math.inf:
-                raise UserError(f"--{name} is {value}; it must be finite and not negative.")
-        self.require_positive(
-            "max_samples", "global_batch_size", "micro_batch_size", "num_epochs", "max_steps", "save_steps",
-            "eval_steps", "keep_checkpoints", "stop_after_steps", "plan_gpus", "gpu_memory_gb",
-        )  # fmt: skip
+        if self.max_steps == -1:  # Trainer's way to leave it unset
+            self.max_steps = None
+        self.require_not_negative(*(name for name in NOT_NEGATIVE.split() if hasattr(self, name)))
+        self.require_positive(*POSITIVE.split())
         for name in ("eval_fraction", "lora_dropout"):
             if getattr(self, name, 0) >= 1:
                 raise UserError(f"--{name} is a share; give a value below 1, such as 0.05.")
@@ -103,7 +107,15 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
         if (self.plan_gpus or self.gpu_memory_gb) and not self.dry_run:
             raise UserError("--plan_gpus and --gpu_memory_gb only describe a plan. Add --dry_run, or remove them.")
 
+    def require_not_negative(self, *names: str) -> None:
+        """Refuses a negative or infinite value of these flags."""
+        for name in names:
+            if isinstance(value := getattr(self, name), int | float) and not 0 <= value < math.inf:
+                raise UserError(f"--{name} is {value}; it must be finite and not negative.")
+
     def require_positive(self, *names: str) -> None:
+        """Refuses a value of these flags that is not above 0. An unset flag passes."""
+        self.require_not_negative(*names)
         for name in names:
             if getattr(self, name) == 0:
                 raise UserError(f"--{name} is 0; it must be above 0.")

@@ -4,9 +4,10 @@ import argparse
 import dataclasses
 import difflib
 import inspect
+import re
 import sys
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import yaml
 from transformers import HfArgumentParser
@@ -22,8 +23,9 @@ SAMPLES = Path(__file__).parent / "data" / "samples"
 class _Parser(HfArgumentParser):
     """Returns only what the user gave, so that a default can be told from a choice."""
 
-    def __init__(self, config_type: Any) -> None:
+    def __init__(self, config_type: type) -> None:
         super().__init__(config_type, allow_abbrev=False, add_help=False)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own takes -1e-3 for a flag
         for action in self._actions:
             action.default, action.required = argparse.SUPPRESS, False
 
@@ -31,7 +33,7 @@ class _Parser(HfArgumentParser):
         raise UserError(f"{message}. See --help.")
 
 
-def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: Any = None) -> ConfigT:
+def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type | None = None) -> ConfigT:
     """Flags that `config_type` lacks go to the dataclass `engine_flags`, and end up in `config.passed_on`."""
     if {"-h", "--help"} & set(arguments):
         say(help_text(config_type))

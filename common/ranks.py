@@ -1,6 +1,5 @@
 """The processes of a run, and the few things that they must agree on."""
 
-import contextlib
 import functools
 import os
 import socket
@@ -11,7 +10,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -80,29 +78,18 @@ def _patient_group() -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(days=30))
 
 
-def wait_for_gloo_threads() -> None:
-    """They outlive their group, and take the GIL to free a finished collective's tensors. One that is still waiting
-    for it when Python shuts down aborts the process. Asleep while the GIL is free, a thread has nothing left to do."""
-
-    def is_busy(thread_id: int) -> bool:
-        with contextlib.suppress(psutil.Error):  # it has ended, or this is not Linux
-            thread = psutil.Process(thread_id)
-            return thread.name() == "pt_gloo_runloop" and thread.status() != psutil.STATUS_SLEEPING
-        return False
-
-    for _ in range(200):
-        time.sleep(0.05)
-        if not any(is_busy(thread.id) for thread in psutil.Process().threads()):
-            return
-
-
-def gather(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Every rank's value, on every rank. Also a barrier that does not time out."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, value, group=_patient_group())
     return values
+
+
+def barrier() -> None:
+    """Waits for all ranks, however long they take."""
+    all_gather(None)
 
 
 def on_main(work: Callable[[], T]) -> T:
@@ -113,13 +100,13 @@ def on_main(work: Callable[[], T]) -> T:
             outcome = work()
         except UserError as error:
             outcome = error
-    outcome = gather(outcome)[0]
+    outcome = all_gather(outcome)[0]
     if isinstance(outcome, UserError):
         raise outcome
     return outcome
 
 
-def total(value: torch.Tensor) -> torch.Tensor:
+def all_reduce_sum(value: torch.Tensor) -> torch.Tensor:
     """The sum over all ranks."""
     value = value.detach().clone()
     if world_size() > 1:
@@ -130,7 +117,7 @@ def total(value: torch.Tensor) -> torch.Tensor:
 def require_shared(folder: Path, flag: str) -> None:
     if world_size() == 1:
         return
-    probe = folder / gather(f".partial-probe-{uuid.uuid4().hex}")[0]
+    probe = folder / all_gather(f".partial-probe-{uuid.uuid4().hex}")[0]
 
     def touch() -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -140,7 +127,7 @@ def require_shared(folder: Path, flag: str) -> None:
     deadline = time.monotonic() + 10  # network file systems cache directory listings
     while not probe.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
-    blind = [index for index, seen in enumerate(gather(probe.exists())) if not seen]
+    blind = [index for index, seen in enumerate(all_gather(probe.exists())) if not seen]
     on_main(probe.unlink)
     if blind:
         raise UserError(f"Ranks {blind} cannot see {folder}. Point {flag} at a file system that all nodes share.")

@@ -9,43 +9,43 @@ Besides the flags below it takes those of TrainingArguments, such as --optim, --
 --lr_scheduler_type and --max_grad_norm. The result is a whole model, or a peft adapter.
 """
 
-import dataclasses
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
-from transformers.trainer_callback import ExportableState
-
-from common import ranks
-from common.checkpoint.export import result_writer
-from common.checkpoint.load import empty_model, load_weights, set_precision
-from common.checkpoint.quantized import Quantization
-from common.checkpoint.state import TorchState
-from common.checkpoint.untrained import warn_of_untrained_stop
-from common.checkpoint.zero import engine_state, partitioner
-from common.data.batches import Batch, Schedule
-from common.data.prepare import Data, prepare_data
-from common.data.preview import show_rows
-from common.data.tokenizer import load_tokenizer
-from common.ds_config import (
-    gradient_norm_reader,
-    result_shaping,
-    sharding_of,
-    stated_rows_per_rank,
-    step_was_skipped,
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerFast,
+    PrinterCallback,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
 )
-from common.entry import start
-from common.errors import UserError
-from common.flags import Flags, flag
-from common.linear import Lora
-from common.lora import add_lora, block_linears, ends_with, match_modules, routed_experts
-from common.masking.loss import PackedLM, held_out_loss
-from common.plan import make_plan
-from common.run import Run
-from common.trainer_flags import settle_flags, training_arguments
+
+from common import Flags, UserError, flag, ranks, start
+from common.data import Batch, Data, load_tokenizer, prepare_data, show_rows
+from common.engines import DeepSpeedSetup
+from common.engines.trainer import CheckpointingTrainer
+from common.engines.trainer_flags import settle_trainer_flags, training_arguments
+from common.export import result_writer
+from common.inference import held_out_loss
+from common.model import (
+    Lora,
+    PackedLM,
+    Quantization,
+    add_lora,
+    block_linears,
+    empty_model,
+    ends_with,
+    load_weights,
+    match_modules,
+    routed_experts,
+    set_precision,
+    warn_of_untrained_stop,
+)
+from common.run import RunFolder, TrainingRun, finish_run, make_plan, start_run
 
 # ---- config
 
@@ -112,7 +112,7 @@ class Config(Flags):
 
 
 def build_model(config: Config) -> PackedLM:
-    """Still without memory."""
+    """Builds the model on the meta device; `load_weights` fills it."""
     quantization = Quantization(config.bits, config.quant_type, config.double_quant) if config.bits < 16 else None
     lm = empty_model(config, quantization)
     # EDIT: what is trained
@@ -128,7 +128,7 @@ def build_model(config: Config) -> PackedLM:
     return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing, config.attn_implementation)
 
 
-def modules_to_save(config: Config, lm: Any) -> list[torch.nn.Module]:
+def modules_to_save(config: Config, lm: PreTrainedModel) -> list[torch.nn.Module]:
     by_role = {"embed_tokens": [lm.get_input_embeddings()], "lm_head": [lm.get_output_embeddings()]}
     found = []
     for entry in map(str.strip, config.modules_to_save.split(",")):
@@ -148,44 +148,44 @@ def modules_to_save(config: Config, lm: Any) -> list[torch.nn.Module]:
 
 
 class MicroBatches:
-    """Trainer's data loader: what is left of the current epoch, already dealt to this rank."""
+    """Trainer's data loader: what is left of the current epoch, as this rank's micro-batches."""
 
-    def __init__(self, run: Run, schedule: Schedule) -> None:
-        self.run, self.schedule = run, schedule
+    def __init__(self, run: TrainingRun) -> None:
+        self.run, self.sampler = run, run.sampler
         self.current: list[Batch] = []
 
     def __len__(self) -> int:
-        return self.schedule.steps_per_epoch * self.schedule.micro_batches
+        return self.sampler.steps_per_epoch * self.sampler.micro_batches
 
     def __iter__(self) -> Iterator[dict[str, Batch]]:
         while True:  # Trainer takes exactly one step's micro-batches at a time
-            self.current = self.schedule.batches(self.run.step + 1)
+            self.current = self.sampler.batches(self.run.step + 1)
             yield from ({"batch": batch} for batch in self.current)
 
 
-class SftTrainer(Trainer):
-    control: Any
+class SftTrainer(CheckpointingTrainer):
+    """Trainer on the run's micro-batches, with the loss of packed rows."""
 
-    def __init__(self, run: Run, schedule: Schedule, data: Data, **kwargs: Any) -> None:
-        super().__init__(eval_dataset=data.held_out, **kwargs)
-        self.run, self.batches = run, MicroBatches(run, schedule)
+    def __init__(self, run: TrainingRun, data: Data, **kwargs: Any) -> None:
+        super().__init__(run, eval_dataset=data.held_out, **kwargs)
+        self.batches = MicroBatches(run)
         self.step_loss = torch.zeros((), device=ranks.device())
-        self.loss_is_scaled_for_ga = True  # by `batch.weight`
+        self.loss_is_scaled_for_ga = True  # by `batch.loss_weight`
         self.remove_callback(PrinterCallback)
         self.add_callback(RunCallback(self))
 
-    def compute_loss(self, model: Any, inputs: dict[str, Batch], *args: Any, **kwargs: Any) -> torch.Tensor:
+    def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Batch], *args: Any, **kwargs: Any) -> torch.Tensor:
         batch = inputs["batch"]
         token_losses = model(batch)
         # EDIT: the loss. `token_losses[i]` belongs to the token `batch.targets[i]`.
-        loss = token_losses.sum() * batch.weight
+        loss = token_losses.sum() * batch.loss_weight
         self.step_loss += loss.detach()
         return loss * ranks.world_size()  # DDP and DeepSpeed average over ranks
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         size = self.run.config.passed_on.get("per_device_eval_batch_size", self.args.per_device_train_batch_size)
         loss = held_out_loss(self.model_wrapped if self.is_deepspeed_enabled else self.model, self.eval_dataset, size)
-        self.run.log(self.run.step, {"eval/loss": loss})
+        self.run.metrics.log(self.run.step, {"eval/loss": loss})
         self.log({"eval_loss": loss})
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, {"eval_loss": loss})
         return {"eval_loss": loss}
@@ -196,40 +196,6 @@ class SftTrainer(Trainer):
     def get_resumed_dataloader(self, dataloader: MicroBatches, num_batches: int) -> MicroBatches:
         return dataloader
 
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        self.grad_norm = self.engine_norm() if self.is_deepspeed_enabled else super()._get_grad_norm(model, grad_norm)
-        return self.grad_norm
-
-    # Trainer's own checkpoints are pickles, bound to one engine and one number of ranks. The rest swaps in ours.
-
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
-        if self.is_deepspeed_enabled:
-            engine = self.model_wrapped
-            self.engine_norm = gradient_norm_reader(engine)
-            self.run.attach(engine_state(self.model.lm, engine), engine.lr_scheduler or self.lr_scheduler)
-        else:
-            self.run.attach(
-                TorchState(self.model.lm, self.optimizer.optimizer, self.accelerator.scaler), self.lr_scheduler
-            )
-        return prepared
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self.args.load_best_model_at_end:
-            self.run.notes["best_step"] = self.state.best_global_step
-        exportable = [callback for callback in self.callback_handler.callbacks if isinstance(callback, ExportableState)]
-        self.state.stateful_callbacks = {type(callback).__name__: callback.state() for callback in exportable}
-        self.run.ended_early = self.control.should_training_stop and not (
-            self.run.stopping or self.run.step == self.args.max_steps
-        )
-        self.run.save(self.run.step, {"trainer_state.json": json.dumps(dataclasses.asdict(self.state))})
-
-    def _load_from_checkpoint(self, *args: Any) -> None:
-        """`Run.attach` has the weights."""
-
-    def _load_rng_state(self, *args: Any) -> None:
-        """`Run.start_step` seeds each step."""
-
 
 class RunCallback(TrainerCallback):
     """Keeps the run's books, and tells Trainer when to evaluate, save and stop."""
@@ -237,23 +203,23 @@ class RunCallback(TrainerCallback):
     def __init__(self, trainer: SftTrainer) -> None:
         self.trainer, self.run = trainer, trainer.run
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.run.start_step(state.global_step + 1)
         self.learning_rate = self.trainer.optimizer.param_groups[0]["lr"]
         self.trainer.step_loss.zero_()
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.loss = ranks.total(self.trainer.step_loss).item()
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.loss = ranks.all_reduce_sum(self.trainer.step_loss).item()
         self.run.require_finite(self.run.step, loss=self.loss, gradient_norm=0 if args.fp16 else self.trainer.grad_norm)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         trainer, run = self.trainer, self.run
-        skipped = (
-            step_was_skipped(trainer.model_wrapped)
-            if trainer.is_deepspeed_enabled
-            else trainer.accelerator.optimizer_step_was_skipped
-        )
-        run.log_step(run.step, trainer.batches.current, self.loss, trainer.grad_norm, self.learning_rate, skipped)
+        skipped = trainer.step_was_skipped
+        run.end_step(trainer.batches.current, self.loss, trainer.grad_norm, self.learning_rate, skipped)
         ending = control.should_training_stop  # at the last step, or by another callback
         control.should_evaluate |= run.evaluation_due(run.step) or (ending and run.evaluates)
         control.should_save |= (
@@ -261,26 +227,27 @@ class RunCallback(TrainerCallback):
         )
         control.should_training_stop |= run.stopping
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         control.should_save |= control.should_training_stop  # early stopping
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         control.should_evaluate = control.should_save = False  # done with the epoch's last step
 
 
 def train(
     config: Config,
-    run: Run,
+    run: TrainingRun,
     model: PackedLM,
     data: Data,
-    schedule: Schedule,
-    ds_config: dict[str, Any] | None,
-    tokenizer: Any,
+    zero: DeepSpeedSetup,
+    tokenizer: PreTrainedTokenizerFast,
 ) -> None:
-    arguments = training_arguments(run, schedule, ds_config, model.config.get_text_config().hidden_size)
-    load_weights(model.lm, config, partitioner(ds_config, config.compute_dtype))
+    arguments = training_arguments(run, run.sampler, zero.config or None, model.config.get_text_config().hidden_size)
+    load_weights(model.lm, config, zero.partitioner())
     # EDIT: add callbacks here
-    trainer = SftTrainer(run, schedule, data, model=model, args=arguments, processing_class=tokenizer, callbacks=[])
+    trainer = SftTrainer(run, data, model=model, args=arguments, processing_class=tokenizer, callbacks=[])
     trainer.train(resume_from_checkpoint=str(run.checkpoint.folder) if run.checkpoint else None)
 
 
@@ -292,21 +259,22 @@ def main(config: Config) -> None:
     ranks.connect(even_alone=bool(config.deepspeed) or torch.cuda.device_count() > 1)
     if config.warmup_ratio:
         config.passed_on["warmup_steps"] = config.warmup_ratio  # its name since transformers 5
-    ds_config = settle_flags(config, config.deepspeed)
+    zero = settle_trainer_flags(config, config.deepspeed)
     rows_per_rank = config.per_device_train_batch_size * config.gradient_accumulation_steps
-    run = Run(config, __file__, stated_rows_per_rank(config, ds_config or {}, rows_per_rank))
+    folder = RunFolder(config, __file__, zero.rows_per_rank(rows_per_rank))
     tokenizer = load_tokenizer(config, config.prompt_format, fallback="instruction")
     data = prepare_data(config, tokenizer)
     model = build_model(config)
-    schedule = run.schedule(data, config.micro_batch_size or 1)
-    plan = make_plan(config, model.lm, data, schedule, sharding_of(ds_config))
-    if not run.begin(data, plan, tokenizer, result_shaping(ds_config)):
+    sampler = folder.batch_sampler(data, config.micro_batch_size or 1)
+    plan = make_plan(config, model.lm, data, sampler, zero.sharding)
+    run = start_run(folder, data, sampler, plan, tokenizer, zero.resume_identity)
+    if run is None:
         return
     show_rows(data.train, tokenizer)
     warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, f"Use --modules_to_save {EMBEDDINGS}.")
     if not run.is_last(run.step):  # else only `final/` is left to write
-        train(config, run, model, data, schedule, ds_config, tokenizer)
-    run.finish(result_writer(model.lm, config, tokenizer, as_adapter=config.use_lora), run.notes.get("best_step"))
+        train(config, run, model, data, zero, tokenizer)
+    finish_run(run, result_writer(model.lm, config, tokenizer, as_adapter=config.use_lora), run.notes.get("best_step"))
 
 
 def cli() -> None:

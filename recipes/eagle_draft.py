@@ -13,7 +13,7 @@ import functools
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,44 +24,29 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import DynamicCache, LlamaConfig
+from transformers import DynamicCache, LlamaConfig, PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
-from common import ranks
-from common.blocks import make_blocks_lean
-from common.checkpoint.export import save_tokenizer
-from common.checkpoint.hub import model_fingerprint
-from common.checkpoint.load import blocks_of, empty_model, load_weights, set_precision
-from common.checkpoint.resume import Checkpoint
-from common.checkpoint.zero import engine_state
-from common.console import Progress, say, warn
-from common.data.batches import Batch, Schedule
-from common.data.prepare import Data, prepare_data
-from common.data.regenerate import first_prompt, model_answerer, read_prompts, regenerate, server_answerer
-from common.data.row_store import RowStore
-from common.data.rows import IGNORE, trained_tokens
-from common.data.tokenizer import load_tokenizer, stop_tokens
-from common.ds_config import (
-    adopt,
-    adopt_settings,
-    fill_ds_config,
-    gradient_norm_reader,
-    read_ds_config,
-    result_shaping,
-    sharding_of,
-    stated_rows_per_rank,
-    step_was_skipped,
+from common import Flags, Progress, UserError, digest, flag, ranks, read_json, say, start, warn, write_json
+from common.checkpoint import Checkpoint
+from common.data import (
+    IGNORE,
+    Batch,
+    BatchSampler,
+    Data,
+    RowStore,
+    load_tokenizer,
+    prepare_data,
+    stop_tokens,
+    trained_tokens,
 )
-from common.entry import start
-from common.errors import UserError
-from common.files import digest, read_json, write_json
-from common.flags import Flags, flag
-from common.masking.attention import RowBounds, attend
-from common.masking.head import CHUNK_LOGITS
-from common.masking.loss import PackedLM, evaluation_batches
-from common.masking.template import Template
-from common.plan import make_plan
-from common.run import Run
+from common.engines import DeepSpeedSetup, engine_state, guard_optimizer_step, read_ds_file, step_was_skipped
+from common.export import save_tokenizer
+from common.inference import evaluation_batches, first_prompt_ids, model_answerer, regenerate, server_answerer
+from common.model import PackedLM, blocks_of, empty_model, load_weights, make_blocks_lean, set_precision
+from common.ops import CHUNK_LOGITS, RowBounds, attend
+from common.run import RunFolder, TrainingRun, finish_run, make_plan, start_run
+from common.weights import model_fingerprint
 
 # ---- config
 
@@ -109,7 +94,7 @@ class Config(Flags):
         self.require_positive("draft_vocab_size", "ttt_steps", "regenerate_batch_size", "max_new_tokens", "chain")
 
 
-def derive_draft_config(config: Config, target: Any, tokenizer: Any) -> dict[str, Any]:
+def derive_draft_config(config: Config, target: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
     """The exported config.json. The draft is built from this very dict, so training and serving cannot differ."""
     if config.model_type and not target.model_type.startswith(config.model_type):
         raise UserError(f"--model_type is {config.model_type}, but the target is {target.model_type}. Remove the flag.")
@@ -223,7 +208,7 @@ class Target:
         if all(stored):
             return {name: torch.cat([row[name] for row in stored]) for name in stored[0]}
         with self.tapped(taps) as tapped:
-            last = self.model.hidden_states(batch).index_select(0, batch.trained)
+            last = self.model.hidden_states(batch).index_select(0, batch.label_positions)
         states = {"features": self.model.real_tokens(torch.cat(tapped, dim=-1), batch), "last": last}
         if self.store:
             states["best"] = torch.cat([self.head(part).argmax(-1) for part in last.split(self.chunk(last))])
@@ -258,7 +243,7 @@ class Target:
 class Layer(nn.Module):
     """A Llama layer whose attention reads the token's embedding beside the state. Its names are those of the export."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         width, self.head_dim = config.hidden_size, config.head_dim
         queries, keys = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
@@ -290,21 +275,21 @@ class Layer(nn.Module):
 class UnrollAttention:
     """Under one softmax, a row sees the step-0 keys up to itself, and its own key from each later step.
 
-    Those own keys stand in as one extra token at the start of the sequence. Two spare query dimensions give that token
-    their joint score, and a spare value dimension reports the share that it won. So each step is one ordinary fused
+    Those own keys stand in as one extra token at the start of the sequence. Two extra query dimensions give that token
+    their joint score, and an extra value dimension reports the share that it won. So each step is one ordinary fused
     causal attention, and no T x T scores are stored.
     """
 
-    SPARE = 8  # the kernels want head sizes in multiples of 8
+    PADDING = 8  # the kernels want head sizes in multiples of 8
 
     def __init__(self, key: Tensor, value: Tensor, batch: Batch, active: Tensor) -> None:
         self.size = key.shape[-1]
         self.bounds = RowBounds([length + 1 for length in batch.bounds.lengths], key.device)
         slots = torch.arange(len(key), device=key.device) + (batch.position_ids == 0).cumsum(0)
         self.slots = slots.index_select(0, active)
-        extra = key.new_zeros(len(key) + len(batch.rows), key.shape[1], self.size + self.SPARE)
+        extra = key.new_zeros(len(key) + len(batch.rows), key.shape[1], self.size + self.PADDING)
         extra[..., self.size : self.size + 2] = 1
-        self.key, self.value = (extra.index_copy(0, slots, F.pad(x, (0, self.SPARE))) for x in (key, value))
+        self.key, self.value = (extra.index_copy(0, slots, F.pad(x, (0, self.PADDING))) for x in (key, value))
         self.own: list[tuple[Tensor, Tensor]] = []
 
     def __call__(self, query: Tensor) -> Tensor:
@@ -318,7 +303,7 @@ class UnrollAttention:
         else:
             joint, own_result = torch.full_like(query[..., :1], -3e4, dtype=torch.float32), query.new_zeros(())
         coarse = joint.detach().to(query.dtype)  # two parts, since half precision is too coarse for a score
-        query = F.pad(torch.cat([query, coarse, (joint - coarse).to(query.dtype)], dim=-1), (0, self.SPARE - 2))
+        query = F.pad(torch.cat([query, coarse, (joint - coarse).to(query.dtype)], dim=-1), (0, self.PADDING - 2))
         queries = query.new_zeros(len(self.key), *query.shape[1:]).index_copy(0, self.slots, query)
         result = attend(queries, self.key, self.value, self.bounds, scale).index_select(0, self.slots)
         return result[..., : self.size] + result[..., self.size : self.size + 1] * own_result
@@ -419,10 +404,10 @@ class HeadLoss(torch.autograd.Function):
         ctx: Any,
         outputs: Tensor,
         head: Tensor,
-        teacher: Any,
+        teacher: Iterator[tuple[slice, Tensor, Tensor]],
         vocabulary: Tensor,
         exists: Tensor,
-        loss: Any,
+        loss: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
         training: bool,
     ) -> Any:
         sums, hits = torch.zeros(len(outputs), device=head.device), torch.zeros_like(exists)
@@ -454,16 +439,18 @@ class HeadLoss(torch.autograd.Function):
         return *(saved.mul_(grad) for saved in ctx.saved_tensors), None, None, None, None, None
 
 
-def compute_loss(config: Config, engine: Any, target: Target, batch: Batch) -> tuple[Tensor, Tensor]:
+def compute_loss(config: Config, engine: nn.Module, target: Target, batch: Batch) -> tuple[Tensor, Tensor]:
     """This micro-batch's part of the step's loss, and [4, steps] sums: loss, hits, chances, unbroken runs of hits."""
     loss, sums, hits, exists = engine(batch, target, config.ttt_steps, config.loss)
     # A draft that starts at one trained token meets its step k at the token k places on.
     unbroken, runs = torch.ones_like(hits[0]), []
     for step, step_hits in enumerate(hits):
-        unbroken = unbroken & step_hits.roll(-step) & (batch.trained.roll(-step) == batch.trained + step)
+        unbroken = (
+            unbroken & step_hits.roll(-step) & (batch.label_positions.roll(-step) == batch.label_positions + step)
+        )
         runs.append(unbroken.sum())
     tally = torch.stack([sums, hits.sum(1), exists.sum(1), torch.stack(runs)])
-    return loss * batch.weight, tally * bool(batch.weight)
+    return loss * batch.loss_weight, tally * bool(batch.loss_weight)
 
 
 def summarise(tally: Tensor, prefix: str) -> tuple[float, dict[str, float]]:
@@ -477,32 +464,32 @@ def summarise(tally: Tensor, prefix: str) -> tuple[float, dict[str, float]]:
 # ---- loop
 
 
-def make_engine(config: Config, draft: Draft, schedule: Schedule, ds_config: dict[str, Any]) -> Any:
+def make_engine(config: Config, draft: Draft, sampler: BatchSampler, zero: DeepSpeedSetup) -> Any:
     import deepspeed
 
     # EDIT: the optimiser and its schedule, here or in the DeepSpeed file
-    warmup = max(2, math.ceil(0.015 * schedule.steps))
-    values = {"lr": config.learning_rate, "betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.0}
+    warmup = max(2, math.ceil(0.015 * sampler.steps))
+    values = {"betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.0}
     values |= {"warmup_num_steps": warmup, "warmup_min_lr": config.learning_rate / warmup}
-    values |= {"gradient_clipping": config.grad_clip}
-    ds_config = fill_ds_config(ds_config, schedule, config.compute_dtype, draft.fc.out_features, values)
+    ds_config = zero.filled(sampler, draft.fc.out_features, **values)
     return deepspeed.initialize(model=draft, model_parameters=list(draft.parameters()), config=ds_config)[0]
 
 
-def train(
-    config: Config, run: Run, draft: Draft, target: Target, data: Data, schedule: Schedule, ds_config: dict[str, Any]
-) -> None:
-    engine = make_engine(config, draft, schedule, ds_config)
-    gradient_norm = gradient_norm_reader(engine)
-    run.attach(engine_state(draft, engine), engine.lr_scheduler)
+def train(config: Config, run: TrainingRun, draft: Draft, target: Target, data: Data, zero: DeepSpeedSetup) -> None:
+    sampler = run.sampler
+    engine = make_engine(config, draft, sampler, zero)
+    gradient_norm = guard_optimizer_step(engine)
+    run.restore(engine_state(draft, engine), engine.lr_scheduler)
 
     @torch.no_grad()
     def evaluate(step: int) -> None:
-        batches = evaluation_batches(data.held_out, schedule.micro_batch_size)
-        tally = ranks.total(torch.stack([compute_loss(config, engine, target, batch)[1] for batch in batches]).sum(0))
+        batches = evaluation_batches(data.held_out, sampler.micro_batch_size)
+        tally = ranks.all_reduce_sum(
+            torch.stack([compute_loss(config, engine, target, batch)[1] for batch in batches]).sum(0)
+        )
         loss, metrics = summarise(tally, "test/epoch")
         acceptance = 1 + float(tally[3, : config.chain].sum() / tally[2, 0])
-        run.log(step, {"eval/loss": loss, **metrics, "test/acceptance_length": acceptance})
+        run.metrics.log(step, {"eval/loss": loss, **metrics, "test/acceptance_length": acceptance})
         say(
             f"step {step}: estimated acceptance length {acceptance:.3f}, chain of {min(config.chain, config.ttt_steps)}"
         )
@@ -510,23 +497,23 @@ def train(
     if run.evaluation_due(0):
         evaluate(0)
     for step in run.steps():
-        batches, learning_rate = schedule.batches(step), engine.get_lr()[0]
+        batches, learning_rate = sampler.batches(step), engine.get_lr()[0]
         tally = torch.zeros(4, config.ttt_steps, device=ranks.device())
         for batch in batches:
             loss, batch_tally = compute_loss(config, engine, target, batch)
             tally += batch_tally
             engine.backward(loss * ranks.world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
             engine.step()  # clips and updates after the last micro-batch
-        tally = ranks.total(tally).cpu().double()
+        tally = ranks.all_reduce_sum(tally).cpu().double()
 
         step_loss, metrics = summarise(tally, "train/")
-        run.log_step(step, batches, step_loss, gradient_norm(), learning_rate, step_was_skipped(engine))
-        run.log(step, metrics)
+        run.end_step(batches, step_loss, gradient_norm(), learning_rate, step_was_skipped(engine))
+        run.metrics.log(step, metrics)
         tally += torch.tensor(run.notes.pop("epoch_tally", 0), dtype=tally.dtype)
-        if step % schedule.steps_per_epoch:
+        if step % sampler.steps_per_epoch:
             run.notes["epoch_tally"] = tally.tolist()
-        if step % schedule.steps_per_epoch == 0 or run.is_last(step):
-            run.log(step, summarise(tally, "train/epoch")[1])
+        if step % sampler.steps_per_epoch == 0 or run.is_last(step):
+            run.metrics.log(step, summarise(tally, "train/epoch")[1])
         if run.evaluation_due(step):
             evaluate(step)
         if run.save_due(step):
@@ -546,7 +533,7 @@ def export(folder: Path, checkpoint: Checkpoint, settings: dict[str, Any], dtype
     write_json(folder / "config.json", settings)
 
 
-def load_draft(folder: Path, target_config: Any, tokenizer: Any) -> Draft:
+def load_draft(folder: Path, target_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast) -> Draft:
     folder = folder / "final" if (folder / "final").is_dir() else folder
     settings, layers = read_json(folder / "config.json"), target_config.num_hidden_layers
     settings.setdefault(TAPS, [2, layers // 2, layers - 3])
@@ -614,16 +601,14 @@ def decode(
     return tokens[: min(end, limit)], passes
 
 
-def measure(config: Config, target: Target, tokenizer: Any) -> None:
+def measure(config: Config, target: Target, tokenizer: PreTrainedTokenizerFast) -> None:
     draft = load_draft(Path(str(config.measure)), target.model.config.get_text_config(), tokenizer).to(ranks.device())
     for weight in draft.parameters():  # not `draft.to`, which would round RoPE's frequencies too
         weight.data = weight.data.to(config.compute_dtype)
-    template, stops = Template(tokenizer), stop_tokens(config.model, tokenizer)
-    chats = read_prompts(str(config.data), config, tokenizer, config.max_samples, held_out=True)
+    stops, prompts = stop_tokens(config.model, tokenizer), first_prompt_ids(config, tokenizer)
     seconds, tokens, passes, differing = [0.0, 0.0], 0, 0, 0
-    with target.loaded().stock(), Progress("measuring", len(chats), "prompts") as progress:
-        for chat in chats:
-            prompt = tokenizer.encode(template.render(first_prompt(chat), prompt=True), add_special_tokens=False)
+    with target.loaded().stock(), Progress("measuring", len(prompts), "prompts") as progress:
+        for prompt in prompts:
             results = []
             for index, chain in enumerate((0, config.chain)):
                 started = time.perf_counter()
@@ -635,12 +620,12 @@ def measure(config: Config, target: Target, tokenizer: Any) -> None:
             differing += plain != drafted
             progress.advance(note=f"acceptance length {tokens / max(passes, 1):.3f}")
     report = {
-        "prompts": len(chats),
+        "prompts": len(prompts),
         "chain": config.chain,
         "tokens": tokens,
         "acceptance_length": tokens / max(passes, 1),
     }
-    report |= {"speed_up": seconds[0] / seconds[1], "equal_to_greedy": len(chats) - differing}
+    report |= {"speed_up": seconds[0] / seconds[1], "equal_to_greedy": len(prompts) - differing}
     say("Acceptance length {acceptance_length:.3f} with a chain of {chain}, speed-up {speed_up:.2f}x; "
         "{equal_to_greedy} of {prompts} answers equal plain greedy decoding.".format(**report))  # fmt: skip
     if differing:
@@ -653,7 +638,7 @@ def measure(config: Config, target: Target, tokenizer: Any) -> None:
 # ---- main
 
 
-def load_data(config: Config, target: Target, tokenizer: Any) -> Data:
+def load_data(config: Config, target: Target, tokenizer: PreTrainedTokenizerFast) -> Data:
     flags: Flags = config
     if (config.regenerate or config.regenerate_url) and tokenizer:
         if config.regenerate_url:
@@ -688,21 +673,18 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(config, fallback="chatml")
     if config.measure:
         return measure(config, Target(config), tokenizer)
-    ds_config = read_ds_config(config.deepspeed_config, config.compute_dtype)
-    if ds_config["zero_optimization"]["stage"] > 2:
+    bundled = read_ds_file("eagle.json", config.compute_dtype)
+    zero = DeepSpeedSetup(config, config.deepspeed_config, {key: bundled[key] for key in ("optimizer", "scheduler")})
+    if zero.sharding.stage > 2:
         raise UserError(
             f"A draft is one layer, which ZeRO-3 cannot split usefully. Set stage 2 in {config.deepspeed_config}."
         )
-    bundled = read_ds_config("eagle.json", config.compute_dtype)
-    ds_config = {block: bundled[block] for block in ("optimizer", "scheduler")} | ds_config
-    adopt_settings(config, ds_config)
-    adopt(config, "grad_clip", ds_config.get("gradient_clipping"))
-    run = Run(config, __file__, stated_rows_per_rank(config, ds_config, ROWS_PER_RANK))
+    folder = RunFolder(config, __file__, zero.rows_per_rank(ROWS_PER_RANK))
     target = Target(config)
     settings = derive_draft_config(config, target.model.config.get_text_config(), tokenizer)
     data = load_data(config, target, tokenizer)
-    schedule = run.schedule(data, config.micro_batch_size or ROWS_PER_RANK)
-    config.save_steps = config.save_steps or schedule.steps_per_epoch
+    sampler = folder.batch_sampler(data, config.micro_batch_size or ROWS_PER_RANK)
+    config.save_steps = config.save_steps or sampler.steps_per_epoch
     if config.cache_features and not config.dry_run:
         target.store = open_feature_store(config, data, settings)
 
@@ -710,29 +692,32 @@ def main(config: Config) -> None:
         outline = Draft(settings, [])
     kept = 16 * settings["hidden_size"] + (0 if config.gradient_checkpointing else 2 * settings["intermediate_size"])
     activations = config.ttt_steps * kept * config.compute_dtype.itemsize
-    plan = make_plan(config, target.model.lm, data, schedule, sharding_of(ds_config), outline, activations)
+    plan = make_plan(config, target.model.lm, data, sampler, zero.sharding, outline, activations)
     if config.cache_features:
         plan.disk["features"] = feature_bytes(config, data, settings)
-    if not run.begin(data, plan, tokenizer, {"draft": settings, **result_shaping(ds_config)}):
+    run = start_run(folder, data, sampler, plan, tokenizer, {"draft": settings, **zero.resume_identity})
+    if run is None:
         return
     if "vocabulary" not in run.notes:  # a resumed run keeps the one in its checkpoint
         sizes = settings["draft_vocab_size"], settings["vocab_size"]
         run.notes["vocabulary"] = ranks.on_main(lambda: choose_vocabulary(data, *sizes, tokenizer.eos_token_id))
     target.loaded()
-    ranks.gather(None)  # ranks load at their own pace, which DeepSpeed's collectives would not wait for
+    ranks.barrier()  # ranks load at their own pace, which DeepSpeed's collectives would not wait for
     torch.manual_seed(config.seed)
     draft = Draft(settings, run.notes["vocabulary"]).to(ranks.device())
     draft.lm_head.weight.data.copy_(target.head.weight[draft.vocabulary])
     draft.recompute = bool(config.gradient_checkpointing)
     make_blocks_lean(draft, draft.recompute)
-    train(config, run, draft, target, data, schedule, ds_config)
+    train(config, run, draft, target, data, zero)
 
     def write_result(folder: Path, checkpoint: Checkpoint) -> None:
         export(folder, checkpoint, settings, config.compute_dtype)
         save_tokenizer(folder, tokenizer, config)
 
-    run.finish(
-        write_result, then=f"make eagle-draft MODEL={config.model} DATA=PROMPTS ARGS='--measure {run.folder}/final'"
+    finish_run(
+        run,
+        write_result,
+        then=f"make eagle-draft MODEL={config.model} DATA=PROMPTS ARGS='--measure {run.folder}/final'",
     )
 
 

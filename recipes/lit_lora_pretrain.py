@@ -19,31 +19,39 @@ from lightning.fabric import Fabric
 from lightning.fabric.loggers import CSVLogger
 from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.fabric.strategies import ModelParallelStrategy
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
-from common import ranks, stop
-from common.checkpoint.export import result_writer
-from common.checkpoint.load import blocks_of, empty_model, load_weights, set_precision
-from common.checkpoint.state import LossScale, TorchState, trained_parameters
-from common.checkpoint.untrained import warn_of_untrained_stop
-from common.console import say
-from common.data.batches import Batch, Schedule
-from common.data.corpora import MAX_HELD_OUT, prepare_corpora
-from common.data.preview import show_rows
-from common.data.rows import Row, trained_tokens
-from common.data.tokenizer import load_tokenizer
-from common.entry import start
-from common.errors import UserError
-from common.files import write_json
-from common.flags import Flags, flag
-from common.linear import Lora
-from common.lora import adaptable, add_lora, routed_experts
-from common.masking.loss import PackedLM, held_out_loss
-from common.metrics import read_metrics
-from common.plan import Sharding, make_plan, planned_ranks
-from common.run import Run
-from common.run_folder import settings_of
+from common import Flags, UserError, flag, ranks, say, start, stop, write_json
+from common.checkpoint import LossScale, TorchState, trained_parameters
+from common.data import Batch, Row, load_tokenizer, prepare_corpora, show_rows, trained_tokens
+from common.export import result_writer
+from common.inference import held_out_loss
+from common.model import (
+    Lora,
+    PackedLM,
+    adaptable,
+    add_lora,
+    blocks_of,
+    empty_model,
+    load_weights,
+    routed_experts,
+    set_precision,
+    warn_of_untrained_stop,
+)
+from common.run import (
+    RunFolder,
+    Sharding,
+    TrainingRun,
+    finish_run,
+    make_plan,
+    planned_ranks,
+    read_metrics,
+    settings_of,
+    start_run,
+)
 
 # ---- config
 
@@ -57,6 +65,7 @@ PRECISIONS = {
     "16-true": "fp16",
     "16-mixed": "fp16",
 }
+MAX_HELD_OUT = 4000  # rows in an evaluation, over all corpora
 SWITCHES = ("query", "key", "value", "projection", "mlp", "head")
 # What an attention module computes, by its name. Any other is the output projection.
 ATTENTION_ROLES = {
@@ -122,10 +131,8 @@ class Config(Flags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive(
-            "num_nodes", "batch_size", "lora_r", "lora_alpha", "save_interval", "eval_interval", "log_interval",
-            "max_checkpoints", "early_stopping",
-        )  # fmt: skip
+        self.require_positive("num_nodes", "batch_size", "lora_r", "lora_alpha", "max_checkpoints", "early_stopping")
+        self.require_positive("save_interval", "eval_interval", "log_interval")
         if self.precision:
             if self.precision not in PRECISIONS or self.dtype not in ("auto", PRECISIONS[self.precision]):
                 raise UserError(
@@ -144,7 +151,7 @@ class Config(Flags):
 # ---- model
 
 
-def lora_targets(config: Config, lm: Any) -> list[str]:
+def lora_targets(config: Config, lm: PreTrainedModel) -> list[str]:
     targets, head = routed_experts(lm) if config.lora_mlp else [], lm.get_output_embeddings()
     for name, module in adaptable(lm).items():
         path, _, leaf = name.rpartition(".")
@@ -162,7 +169,7 @@ def lora_targets(config: Config, lm: Any) -> list[str]:
 
 
 def build_model(config: Config) -> PackedLM:
-    """Still without memory."""
+    """Builds the model on the meta device; `load_weights` fills it."""
     lm = empty_model(config)
     # EDIT: what is trained
     if config.use_lora:
@@ -174,14 +181,14 @@ def build_model(config: Config) -> PackedLM:
 # ---- loss
 
 
-def compute_loss(engine: Any, batch: Batch) -> torch.Tensor:
+def compute_loss(engine: torch.nn.Module, batch: Batch) -> torch.Tensor:
     """This micro-batch's part of the step's loss."""
     token_losses = engine(batch)
     # EDIT: the loss. `token_losses[i]` belongs to the token `batch.targets[i]`.
-    return token_losses.sum() * batch.weight
+    return token_losses.sum() * batch.loss_weight
 
 
-def corpus_losses(engine: Any, held_out: dict[str, list[Row]], micro_batch_size: int) -> dict[str, float]:
+def corpus_losses(engine: torch.nn.Module, held_out: dict[str, list[Row]], micro_batch_size: int) -> dict[str, float]:
     losses = {name: held_out_loss(engine, rows, micro_batch_size) for name, rows in held_out.items()}
     tokens = {name: trained_tokens(rows) for name, rows in held_out.items()}
     overall = sum(losses[name] * tokens[name] for name in losses) / sum(tokens.values())
@@ -194,7 +201,7 @@ def corpus_losses(engine: Any, held_out: dict[str, list[Row]], micro_batch_size:
 def launch_fabric(config: Config) -> Fabric:
     """Joins a launcher's ranks, or starts them. Fabric computes in the model's own dtype, over fp32 masters."""
 
-    def shard(model: PackedLM, mesh: Any) -> PackedLM:
+    def shard(model: PackedLM, mesh: DeviceMesh) -> PackedLM:
         policy = MixedPrecisionPolicy(config.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in [*blocks_of(model.lm), model]:
             fully_shard(module, mesh=mesh["data_parallel"], mp_policy=policy)
@@ -240,13 +247,13 @@ def launch_fabric(config: Config) -> Fabric:
     return fabric
 
 
-def note_evaluation(config: Config, run: Run, step: int) -> bool:
+def note_evaluation(config: Config, run: TrainingRun, step: int) -> bool:
     """Early stopping. True if this step is the best so far, and so has to be kept."""
     if not config.early_stopping:
         return False
-    best = run.line["eval/loss"] < run.notes.get("best_loss", math.inf)
+    best = run.metrics.line["eval/loss"] < run.notes.get("best_loss", math.inf)
     if best:
-        run.notes |= {"best_loss": run.line["eval/loss"], "best_step": step}
+        run.notes |= {"best_loss": run.metrics.line["eval/loss"], "best_step": step}
     run.notes["without_gain"] = 0 if best else run.notes.get("without_gain", 0) + 1
     if run.notes["without_gain"] >= config.early_stopping:
         say(f"Ending early: {config.early_stopping} evaluations without gain since step {run.notes['best_step']}.")
@@ -254,9 +261,8 @@ def note_evaluation(config: Config, run: Run, step: int) -> bool:
     return best
 
 
-def train(
-    config: Config, run: Run, fabric: Fabric, model: PackedLM, held_out: dict[str, list[Row]], schedule: Schedule
-) -> None:
+def train(config: Config, run: TrainingRun, fabric: Fabric, model: PackedLM, held_out: dict[str, list[Row]]) -> None:
+    sampler = run.sampler
     if not isinstance(fabric.strategy, ModelParallelStrategy):
         load_weights(model.lm, config)
     engine = fabric.setup_module(model)
@@ -264,7 +270,7 @@ def train(
     # EDIT: the optimiser
     optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     scale = LossScale() if config.compute_dtype == torch.float16 else None
-    run.attach(TorchState(model.lm, optimizer, scale))
+    run.restore(TorchState(model.lm, optimizer, scale))
     logger, last_evaluation = CSVLogger(run.folder, name=None, version=""), time.monotonic()
 
     def log_csv(line: dict[str, Any]) -> None:
@@ -275,10 +281,10 @@ def train(
     for line in read_metrics(run.folder) if ranks.is_main() else []:  # the logger starts its file anew
         log_csv(line)
     if run.evaluation_due(0):
-        run.log(0, corpus_losses(engine, held_out, schedule.micro_batch_size))
-        log_csv(run.line)
+        run.metrics.log(0, corpus_losses(engine, held_out, sampler.micro_batch_size))
+        log_csv(run.metrics.line)
     for step in run.steps():
-        batches, loss = schedule.batches(step), torch.zeros((), device=ranks.device())
+        batches, loss = sampler.batches(step), torch.zeros((), device=ranks.device())
         learning_rate = config.learning_rate * min(1, step / max(config.warmup_steps, 1))
         optimizer.param_groups[0]["lr"] = learning_rate
         factor = scale.value if scale else 1
@@ -286,7 +292,7 @@ def train(
             batch_loss = compute_loss(engine, batch)
             loss += batch_loss.detach()
             fabric.backward(batch_loss * (factor * ranks.world_size()))  # FSDP averages over ranks
-        loss = ranks.total(loss).cpu()
+        loss = ranks.all_reduce_sum(loss).cpu()
 
         if scale:
             torch._foreach_div_([weight.grad for weight in weights], factor)
@@ -297,10 +303,10 @@ def train(
             run.require_finite(step, loss=loss, gradient_norm=grad_norm)
             optimizer.step()
         optimizer.zero_grad()
-        run.log_step(step, batches, loss, grad_norm, learning_rate, skipped)
+        run.end_step(batches, loss, grad_norm, learning_rate, skipped)
 
         # Rank 0's clock decides for all. The first step saves and evaluates, so that a fault shows early.
-        since_evaluation = ranks.gather(time.monotonic() - last_evaluation)[0]
+        since_evaluation = ranks.all_gather(time.monotonic() - last_evaluation)[0]
         save = step == 1 or (
             run.every(step, config.save_steps) if config.save_steps else run.seconds_since_save >= config.save_interval
         )
@@ -312,9 +318,9 @@ def train(
             say(f"Ending at checkpoint {config.max_checkpoints}, as --max_checkpoints asks.")
             run.ended_early = True
         if held_out and (evaluate or run.is_last(step)):
-            run.log(step, corpus_losses(engine, held_out, schedule.micro_batch_size))
+            run.metrics.log(step, corpus_losses(engine, held_out, sampler.micro_batch_size))
             save, last_evaluation = note_evaluation(config, run, step) or save, time.monotonic()
-        log_csv(run.line)
+        log_csv(run.metrics.line)
         if save or run.stopping or run.is_last(step):
             logger.save()
             run.save(step)
@@ -329,7 +335,7 @@ def main(config: Config) -> None:
     sharded = planned_ranks(config) > 1 or config.force_fsdp
     if config.gradient_checkpointing is None:
         config.gradient_checkpointing = sharded
-    run = Run(config, __file__, config.batch_size)
+    folder = RunFolder(config, __file__, config.batch_size)
     tokenizer = load_tokenizer(config)
     held_out_rows = 0 if not config.enable_validation else 2 * config.batch_size if config.try_small else MAX_HELD_OUT
     data, held_out = prepare_corpora(
@@ -338,12 +344,13 @@ def main(config: Config) -> None:
     if config.early_stopping and tokenizer and not held_out:
         raise UserError("--early_stopping needs held-out rows. Turn on --enable_validation, or give --eval_data.")
     model = build_model(config)
-    schedule = run.schedule(data, config.micro_batch_size or 1)
-    plan = make_plan(config, model.lm, data, schedule, Sharding(stage=3 if sharded else 0))
-    if not run.begin(data, plan, tokenizer):
+    sampler = folder.batch_sampler(data, config.micro_batch_size or 1)
+    plan = make_plan(config, model.lm, data, sampler, Sharding(stage=3 if sharded else 0))
+    run = start_run(folder, data, sampler, plan, tokenizer)
+    if run is None:
         return
     if config.debug:
-        show_rows(schedule.rows(1), tokenizer)
+        show_rows(sampler.rows(1), tokenizer)
     warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, "Use --use_lora false.")
     if ranks.is_main():
         write_json(run.folder / "hparams.json", settings_of(config))
@@ -353,8 +360,8 @@ def main(config: Config) -> None:
                 run.folder / "lora_config.json",
                 lora | {f"to_{name}": getattr(config, f"lora_{name}") for name in SWITCHES},
             )
-    train(config, run, fabric, model, held_out, schedule)
-    run.finish(result_writer(model.lm, config, tokenizer, as_adapter=config.use_lora), run.notes.get("best_step"))
+    train(config, run, fabric, model, held_out)
+    finish_run(run, result_writer(model.lm, config, tokenizer, as_adapter=config.use_lora), run.notes.get("best_step"))
 
 
 def cli() -> None:

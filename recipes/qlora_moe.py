@@ -18,38 +18,35 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.utils import InitProcessGroupKwargs
+from torch.distributed._functional_collectives import all_to_all_single_autograd as all_to_all
+from torch.distributed._functional_collectives import wait_tensor
+from torch.distributed.device_mesh import init_device_mesh
 
-from common import ranks
-from common.checkpoint.export import result_writer
-from common.checkpoint.load import empty_model, load_weights, set_precision
-from common.checkpoint.quantized import Quantization
-from common.checkpoint.state import LossScale, TorchState, trained_parameters
-from common.checkpoint.untrained import warn_of_untrained_stop
-from common.checkpoint.weights import stock_skeleton
-from common.checkpoint.zero import engine_state, partitioner
-from common.console import say
-from common.data.batches import Batch, Schedule
-from common.data.prepare import Data, prepare_data
-from common.data.tokenizer import load_tokenizer
-from common.ds_config import (
-    adopt,
-    adopt_settings,
-    fill_ds_config,
-    gradient_norm_reader,
-    read_ds_config,
-    sharding_of,
-    stated_rows_per_rank,
-    step_was_skipped,
+from common import Flags, UserError, flag, ranks, say, start
+from common.checkpoint import LossScale, TorchState, trained_parameters
+from common.data import Batch, BatchSampler, Data, load_tokenizer, prepare_data
+from common.engines import DeepSpeedSetup, engine_state, guard_optimizer_step, step_was_skipped
+from common.export import result_writer
+from common.inference import held_out_loss
+from common.model import (
+    Experts,
+    Lora,
+    PackedLM,
+    Quantization,
+    add_lora,
+    block_linears,
+    empty_model,
+    expert_ranges,
+    is_stock_experts,
+    load_weights,
+    match_modules,
+    routed_experts,
+    routers,
+    set_precision,
+    warn_of_untrained_stop,
 )
-from common.entry import start
-from common.errors import UserError
-from common.experts import Experts, expert_ranges, is_stock_experts, routers
-from common.flags import Flags, flag
-from common.linear import Lora
-from common.lora import add_lora, block_linears, match_modules, routed_experts
-from common.masking.loss import PackedLM, held_out_loss
-from common.plan import Plan, Sharding, make_plan, planned_ranks
-from common.run import Run
+from common.run import Plan, RunFolder, Sharding, TrainingRun, finish_run, make_plan, planned_ranks, start_run
+from common.weights import stock_skeleton
 
 # ---- config
 
@@ -79,6 +76,9 @@ class Config(Flags):
 
     sample_settings: ClassVar = {"global_batch_size": 8, "learning_rate": 3e-4, "eval_fraction": 0.125}
     free_on_resume: ClassVar = {"ep_size", "deepspeed"}
+    memory_advice: ClassVar = (
+        "use more GPUs with a larger --ep_size, --lora_experts false, or --deepspeed ds_configs/zero3_offload.json"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,7 +101,7 @@ def choose_ep_size(config: Config) -> int:
 
 
 def build_model(config: Config, ep_size: int) -> PackedLM:
-    """This rank's model, still without memory."""
+    """Builds this rank's model on the meta device; `load_weights` fills it."""
     lm = empty_model(config, Quantization(), expert_share=(ranks.rank() % ep_size, ep_size))
     # EDIT: what is trained
     if config.lora_targets:
@@ -117,35 +117,20 @@ def build_model(config: Config, ep_size: int) -> PackedLM:
     return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing)
 
 
-def fit_micro_batch(config: Config, model: PackedLM, data: Data, schedule: Schedule, sharding: Sharding) -> Plan:
-    """Halves the schedule's micro-batch until the plan fits on every rank, unless the user chose its size."""
+def fit_micro_batch(config: Config, model: PackedLM, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
+    """Halves the sampler's micro-batch until the plan fits on every rank, unless the user chose its size."""
     while True:
-        plan = make_plan(config, model.lm, data, schedule, sharding)
-        if all(ranks.gather(plan.fits)) or config.micro_batch_size or schedule.micro_batch_size == 1:
+        plan = make_plan(config, model.lm, data, sampler, sharding)
+        if all(ranks.all_gather(plan.fits)) or config.micro_batch_size or sampler.micro_batch_size == 1:
             return plan
-        schedule.micro_batch_size //= 2
+        sampler.micro_batch_size //= 2
 
 
 # ---- expert parallelism
 
 
-class AllToAll(torch.autograd.Function):
-    """Sends `sent[i]` rows to rank i of the group. Gradients travel back the same way."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, sent: list[int], received: list[int], group: Any) -> torch.Tensor:
-        ctx.way_back = received, sent, group
-        arrived = rows.new_empty(sum(received), rows.shape[1])
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group=group)
-        return arrived
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return AllToAll.apply(grad, *ctx.way_back), None, None, None
-
-
 def exchange_tokens(
-    group: Any, experts: Experts, rows: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor
+    group: dist.ProcessGroup, experts: Experts, rows: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor
 ) -> torch.Tensor:
     """Takes rows, sorted by expert, to the ranks that own their experts, and brings the results back.
     A rank that receives nothing still runs all of it on empty tensors, and so stays in step in backward."""
@@ -157,25 +142,23 @@ def exchange_tokens(
     # Rows arrive sorted by sender and then by expert; the grouped products need them by expert alone.
     expert_of_run = torch.arange(counts.numel(), device=counts.device) % len(experts.owned)
     order = expert_of_run.repeat_interleave(received_counts.flatten(), output_size=sum(received)).argsort(stable=True)
-    arrived = AllToAll.apply(torch.cat([rows, weights], dim=1), sent, received, group).index_select(0, order)
+    arrived = all_to_all(torch.cat([rows, weights], dim=1), received, sent, group).index_select(0, order)
     results = experts.compute(arrived[:, :-1].contiguous(), arrived[:, -1:], received_counts.sum(0))
-    return AllToAll.apply(results.index_select(0, order.argsort()), received, sent, group)
+    return wait_tensor(all_to_all(results.index_select(0, order.argsort()), sent, received, group))
 
 
-def connect_experts(model: PackedLM, ep_size: int) -> Any:
+def connect_experts(model: PackedLM, ep_size: int) -> dist.ProcessGroup | None:
     """Neighbouring ranks share the experts. Returns the group of the ranks that hold the same experts as this one."""
     if ep_size == 1:
         return None
-    grid = torch.arange(ranks.world_size()).view(-1, ep_size)
-    sharing, _ = dist.new_subgroups_by_enumeration(grid.tolist())
-    twins, _ = dist.new_subgroups_by_enumeration(grid.T.tolist())
+    mesh = init_device_mesh(ranks.device().type, (ranks.world_size() // ep_size, ep_size), mesh_dim_names=("dp", "ep"))
     for module in model.modules():
         if isinstance(module, Experts):
-            module.dispatch = functools.partial(exchange_tokens, sharing)
-    return twins
+            module.dispatch = functools.partial(exchange_tokens, mesh.get_group("ep"))
+    return mesh.get_group("dp")
 
 
-def reduce_gradients(model: PackedLM, ep_size: int, twins: Any) -> torch.Tensor:
+def reduce_gradients(model: PackedLM, ep_size: int, dp_group: dist.ProcessGroup | None) -> torch.Tensor:
     """Sums the gradients over the ranks that hold the same weights, and returns their true global norm.
     An expert's gradient already covers every token of the ranks that share it."""
     split = expert_ranges(model.lm) if ep_size > 1 else {}
@@ -183,12 +166,12 @@ def reduce_gradients(model: PackedLM, ep_size: int, twins: Any) -> torch.Tensor:
     for name, weight in trained_parameters(model.lm).items():
         gradients[name in split].append(weight.grad)
     squares = torch.zeros((), device=ranks.device())
-    for is_split, group, copies in ((False, None, ranks.world_size()), (True, twins, ranks.world_size() // ep_size)):
+    for is_split, group, copies in ((False, None, ranks.world_size()), (True, dp_group, ranks.world_size() // ep_size)):
         if copies > 1:
             for work in [dist.all_reduce(gradient, group=group, async_op=True) for gradient in gradients[is_split]]:
                 work.wait()
         squares += torch.nn.utils.get_total_norm(gradients[is_split]).to(squares.device) ** 2 / copies
-    return ranks.total(squares).sqrt()
+    return ranks.all_reduce_sum(squares).sqrt()
 
 
 # ---- loss
@@ -197,12 +180,12 @@ def reduce_gradients(model: PackedLM, ep_size: int, twins: Any) -> torch.Tensor:
 def balance_loss(model: PackedLM, batch: Batch, routed: list[tuple[Any, Any]]) -> torch.Tensor:
     """Experts x sum over experts of (share of the slots x mean probability): 1 when the load is even. It is computed
     for each row and weighted by the row's trained tokens, so it does not depend on how a step is split."""
-    lengths = batch.bounds.offsets.diff()
+    lengths = batch.bounds.cu_seqlens.diff()
     row_of_token = torch.arange(len(lengths), device=lengths.device).repeat_interleave(
         lengths, output_size=len(batch.input_ids)
     )
     in_row = torch.nn.functional.one_hot(row_of_token, len(lengths)).T.float()
-    row_means, trained_in_row = in_row / lengths[:, None], in_row[:, batch.trained].sum(1)
+    row_means, trained_in_row = in_row / lengths[:, None], in_row[:, batch.label_positions].sum(1)
     total = torch.zeros((), device=lengths.device)
     for router, outputs in routed:
         logits = model.real_tokens(outputs[0], batch).float()
@@ -214,7 +197,9 @@ def balance_loss(model: PackedLM, batch: Batch, routed: list[tuple[Any, Any]]) -
     return total / len(routed)
 
 
-def compute_loss(config: Config, engine: Any, model: PackedLM, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+def compute_loss(
+    config: Config, engine: torch.nn.Module, model: PackedLM, batch: Batch
+) -> tuple[torch.Tensor, torch.Tensor]:
     """This micro-batch's part of the step's loss, and of its load-balancing loss."""
     routed: list[tuple[Any, Any]] = []
     balanced = routers(model.lm).values() if config.router_aux_loss_coef else ()
@@ -225,10 +210,10 @@ def compute_loss(config: Config, engine: Any, model: PackedLM, batch: Batch) -> 
             )
         token_losses = engine(batch)
     # EDIT: the loss. `token_losses[i]` belongs to the token `batch.targets[i]`.
-    loss = token_losses.sum() * batch.weight
+    loss = token_losses.sum() * batch.loss_weight
     if not routed:
         return loss, torch.zeros_like(loss)
-    return loss, balance_loss(model, batch, routed[-len(balanced) :]) * batch.weight
+    return loss, balance_loss(model, batch, routed[-len(balanced) :]) * batch.loss_weight
 
 
 # ---- loop
@@ -244,52 +229,45 @@ def make_accelerator(config: Config, ds_config: dict[str, Any] | None) -> Accele
     return Accelerator(deepspeed_plugin=plugin, mixed_precision=precision, kwargs_handlers=[backend])
 
 
-def train(
-    config: Config,
-    run: Run,
-    model: PackedLM,
-    data: Data,
-    schedule: Schedule,
-    ep_size: int,
-    ds_config: dict[str, Any] | None,
-) -> None:
-    accelerator = make_accelerator(config, ds_config)
-    load_weights(model.lm, config, partitioner(ds_config, config.compute_dtype))
+def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: DeepSpeedSetup) -> None:
+    sampler, ep_size, width = run.sampler, config.ep_size or 1, model.config.get_text_config().hidden_size
+    accelerator = make_accelerator(config, zero.filled(sampler, width) if zero else None)
+    load_weights(model.lm, config, zero.partitioner())
     adapters = list(trained_parameters(model.lm).values())
     # EDIT: the optimiser
     optimizer = torch.optim.AdamW(adapters, config.learning_rate, weight_decay=config.weight_decay, fused=True)
-    scale = LossScale() if config.compute_dtype == torch.float16 and not ds_config else None
-    if ds_config:
+    scale = LossScale() if config.compute_dtype == torch.float16 and not zero else None
+    if zero:
         engine, _ = accelerator.prepare(model, optimizer)
-        gradient_norm = gradient_norm_reader(engine)
-        run.attach(engine_state(model.lm, engine))
+        gradient_norm = guard_optimizer_step(engine)
+        run.restore(engine_state(model.lm, engine))
     else:  # no DDP wrapper: it would average the experts of different ranks
-        engine, twins = model, connect_experts(model, ep_size)
-        run.attach(TorchState(model.lm, optimizer, scale))
+        engine, dp_group = model, connect_experts(model, ep_size)
+        run.restore(TorchState(model.lm, optimizer, scale))
 
     def evaluate(step: int) -> None:
-        run.log(step, {"eval/loss": held_out_loss(engine, data.held_out, schedule.micro_batch_size)})
+        run.metrics.log(step, {"eval/loss": held_out_loss(engine, data.held_out, sampler.micro_batch_size)})
 
     if run.evaluation_due(0):
         evaluate(0)
     for step in run.steps():
-        batches, sums = schedule.batches(step), torch.zeros(2, device=ranks.device())
-        factor = ranks.world_size() if ds_config else scale.value if scale else 1  # DeepSpeed averages over ranks
+        batches, sums = sampler.batches(step), torch.zeros(2, device=ranks.device())
+        factor = ranks.world_size() if zero else scale.value if scale else 1  # DeepSpeed averages over ranks
         for batch in batches:
             loss, balance = compute_loss(config, engine, model, batch)
             objective = (loss + config.router_aux_loss_coef * balance) * factor
             sums += torch.stack([loss, balance]).detach()
-            if ds_config:
+            if zero:
                 engine.backward(objective, scale_wrt_gas=False)
                 engine.step()  # clips and updates after the last micro-batch
             else:
                 accelerator.backward(objective)
-        loss, balance = ranks.total(sums).cpu()
+        loss, balance = ranks.all_reduce_sum(sums).cpu()
 
-        if ds_config:
+        if zero:
             grad_norm, skipped = gradient_norm(), step_was_skipped(engine)
         else:
-            grad_norm = reduce_gradients(model, ep_size, twins).item() / factor
+            grad_norm = reduce_gradients(model, ep_size, dp_group).item() / factor
             skipped = scale is not None and not scale.accepts(grad_norm)
             if not skipped:
                 run.require_finite(step, loss=loss, gradient_norm=grad_norm)
@@ -298,9 +276,9 @@ def train(
                 optimizer.step()
             optimizer.zero_grad()
 
-        run.log_step(step, batches, loss, grad_norm, config.learning_rate, skipped)
+        run.end_step(batches, loss, grad_norm, config.learning_rate, skipped)
         if config.router_aux_loss_coef:
-            run.log(step, {"train/router_aux_loss": float(balance)})
+            run.metrics.log(step, {"train/router_aux_loss": float(balance)})
         if run.evaluation_due(step):
             evaluate(step)
         if run.save_due(step):
@@ -312,33 +290,24 @@ def train(
 
 def main(config: Config) -> None:
     ranks.connect(even_alone=bool(config.deepspeed))
-    ds_config = read_ds_config(config.deepspeed, config.compute_dtype) if config.deepspeed else None
-    if ds_config:
-        if {"optimizer", "scheduler"} & set(ds_config):
-            raise UserError(
-                f"This recipe makes its own optimiser and schedule. Remove those blocks from {config.deepspeed}."
-            )
-        adopt_settings(config, ds_config)
-        adopt(config, "grad_clip", ds_config.get("gradient_clipping"))
-    run = Run(config, __file__, stated_rows_per_rank(config, ds_config or {}, ROWS_PER_RANK))
+    zero = DeepSpeedSetup(config, config.deepspeed)
+    if {"optimizer", "scheduler"} & set(zero.config):
+        raise UserError(f"This recipe makes its own optimiser and schedule. Remove them from {config.deepspeed}.")
+    folder = RunFolder(config, __file__, zero.rows_per_rank(ROWS_PER_RANK))
     tokenizer = load_tokenizer(config, config.prompt_format)
     data = prepare_data(config, tokenizer)
     ep_size = config.ep_size = choose_ep_size(config)
     if ep_size > 1:
         say(f"The experts are split over {ep_size} ranks.")
     model = build_model(config, ep_size)
-    schedule = run.schedule(data, config.micro_batch_size or 4)
-    plan = fit_micro_batch(config, model, data, schedule, sharding_of(ds_config))
-    if not run.begin(data, plan, tokenizer):
+    sampler = folder.batch_sampler(data, config.micro_batch_size or 4)
+    plan = fit_micro_batch(config, model, data, sampler, zero.sharding)
+    run = start_run(folder, data, sampler, plan, tokenizer)
+    if run is None:
         return
     warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, "Use --prompt_format plain.")
-    if ds_config:
-        width = model.config.get_text_config().hidden_size
-        ds_config = fill_ds_config(
-            ds_config, schedule, config.compute_dtype, width, {"gradient_clipping": config.grad_clip}
-        )
-    train(config, run, model, data, schedule, ep_size, ds_config)
-    run.finish(result_writer(model.lm, config, tokenizer, as_adapter=True))
+    train(config, run, model, data, zero)
+    finish_run(run, result_writer(model.lm, config, tokenizer, as_adapter=True))
 
 
 def cli() -> None:

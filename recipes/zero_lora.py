@@ -15,35 +15,23 @@ from typing import Any, ClassVar, Literal
 import torch
 from transformers import get_scheduler
 
-from common import ranks
-from common.checkpoint.export import result_writer
-from common.checkpoint.load import empty_model, load_weights, set_precision
-from common.checkpoint.untrained import warn_of_untrained_stop
-from common.checkpoint.zero import engine_state, partitioner
-from common.console import say
-from common.data.batches import Batch, Schedule
-from common.data.prepare import Data, prepare_data
-from common.data.tokenizer import load_tokenizer
-from common.ds_config import (
-    adopt,
-    adopt_settings,
-    fill_ds_config,
-    gradient_norm_reader,
-    offloads,
-    read_ds_config,
-    result_shaping,
-    sharding_of,
-    stated_rows_per_rank,
-    step_was_skipped,
+from common import Flags, UserError, flag, ranks, say, start
+from common.data import Batch, BatchSampler, Data, load_tokenizer, prepare_data
+from common.engines import DeepSpeedSetup, engine_state, guard_optimizer_step, step_was_skipped
+from common.export import result_writer
+from common.inference import held_out_loss
+from common.model import (
+    Lora,
+    PackedLM,
+    add_lora,
+    empty_model,
+    is_adapter,
+    load_weights,
+    match_modules,
+    set_precision,
+    warn_of_untrained_stop,
 )
-from common.entry import start
-from common.errors import UserError
-from common.flags import Flags, flag
-from common.linear import Lora
-from common.lora import add_lora, is_adapter, match_modules
-from common.masking.loss import PackedLM, held_out_loss
-from common.plan import make_plan
-from common.run import Run
+from common.run import RunFolder, TrainingRun, finish_run, make_plan, start_run
 
 # ---- config
 
@@ -91,10 +79,8 @@ class Config(Flags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive(
-            "per_device_train_batch_size", "gradient_accumulation_steps", "lora_alpha", "partition_tokens",
-            "steps_per_print",
-        )  # fmt: skip
+        self.require_positive("per_device_train_batch_size", "gradient_accumulation_steps")
+        self.require_positive("lora_alpha", "partition_tokens", "steps_per_print")
         if self.zero_stage not in (None, 0, 1, 2, 3):
             raise UserError(f"--zero_stage is {self.zero_stage}; it must be 0, 1, 2 or 3.")
         if self.only_optimize_lora and not self.lora_dim:
@@ -104,32 +90,31 @@ class Config(Flags):
         self.micro_batch_size = self.micro_batch_size or self.per_device_train_batch_size
 
 
-def choose_ds_config(config: Config) -> dict[str, Any]:
+def set_up_deepspeed(config: Config) -> DeepSpeedSetup:
+    """Takes the user's DeepSpeed file, or else the bundled one for --zero_stage and --offload."""
     if config.deepspeed_config:
-        ds_config = read_ds_config(config.deepspeed_config, config.compute_dtype)
+        zero = DeepSpeedSetup(config, config.deepspeed_config)
         if config.zero_stage is not None or config.offload:
             say("The DeepSpeed file overrides --zero_stage and --offload.")
-        if blocks := sorted({"optimizer", "scheduler"} & set(ds_config)):
+        if blocks := sorted({"optimizer", "scheduler"} & set(zero.config)):
             say(f'The DeepSpeed file\'s {" and ".join(blocks)} override the flags, except where they say "auto".')
-        adopt_settings(config, ds_config)
-        adopt(config, "grad_clip", ds_config.get("gradient_clipping"))
-        return ds_config
+        return zero
     stage = (2 if config.offload else 0) if config.zero_stage is None else config.zero_stage
     if config.offload and stage == 0:
         say("ZeRO stage 0 has nothing to offload, so this runs as stage 1; the result is the same.")
         stage = 1
-    ds_config = read_ds_config(f"zero{stage}.json", config.compute_dtype)
+    zero = DeepSpeedSetup(config, f"zero{stage}.json")
     if config.offload:
         for part in ("optimizer", "param") if stage == 3 else ("optimizer",):
-            ds_config["zero_optimization"][f"offload_{part}"] = {"device": "cpu", "pin_memory": True}
-    return ds_config
+            zero.config["zero_optimization"][f"offload_{part}"] = {"device": "cpu", "pin_memory": True}
+    return zero
 
 
 # ---- model
 
 
 def build_model(config: Config) -> PackedLM:
-    """Still without memory."""
+    """Builds the model on the meta device; `load_weights` fills it."""
     lm = empty_model(config)
     # EDIT: what is trained
     if config.lora_dim:
@@ -147,27 +132,24 @@ def build_model(config: Config) -> PackedLM:
 # ---- loss
 
 
-def compute_loss(engine: Any, batch: Batch) -> torch.Tensor:
+def compute_loss(engine: torch.nn.Module, batch: Batch) -> torch.Tensor:
     """This micro-batch's part of the step's loss."""
     token_losses = engine(batch)
     # EDIT: the loss. `token_losses[i]` belongs to the token `batch.targets[i]`.
-    return token_losses.sum() * batch.weight
+    return token_losses.sum() * batch.loss_weight
 
 
 # ---- loop
 
 
-def make_engine(config: Config, model: PackedLM, schedule: Schedule, ds_config: dict[str, Any]) -> Any:
+def make_engine(config: Config, model: PackedLM, sampler: BatchSampler, zero: DeepSpeedSetup) -> Any:
     import deepspeed
 
-    warmup = math.ceil(config.num_warmup_steps * (schedule.steps if config.num_warmup_steps < 1 else 1))
-    values = {"lr": config.learning_rate, "betas": list(BETAS), "eps": 1e-8, "weight_decay": config.weight_decay}
-    values |= {"gradient_clipping": config.grad_clip, "warmup_num_steps": max(warmup, 1)}
-    ds_config = fill_ds_config(
-        ds_config, schedule, config.compute_dtype, model.config.get_text_config().hidden_size, values
-    )
+    warmup = math.ceil(config.num_warmup_steps * (sampler.steps if config.num_warmup_steps < 1 else 1))
+    values = {"betas": list(BETAS), "eps": 1e-8, "weight_decay": config.weight_decay}
+    ds_config = zero.filled(sampler, model.config.get_text_config().hidden_size, warmup_num_steps=warmup or 1, **values)
     vectors = {name for name, weight in model.named_parameters() if weight.dim() == 1}  # ZeRO-3 will flatten all
-    load_weights(model.lm, config, partitioner(ds_config, config.compute_dtype))
+    load_weights(model.lm, config, zero.partitioner())
 
     # EDIT: the optimiser and its schedule
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
@@ -179,13 +161,13 @@ def make_engine(config: Config, model: PackedLM, schedule: Schedule, ds_config: 
     settings: dict[str, Any] = {"lr": config.learning_rate, "betas": BETAS, "weight_decay": config.weight_decay}
     if "optimizer" in ds_config:
         optimizer = None
-    elif offloads(ds_config, "optimizer"):
+    elif zero.sharding.offload_optimizer:
         optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(groups, **settings)
     else:
         optimizer = torch.optim.AdamW(groups, **settings, fused=True)
 
-    def make_scheduler(optimizer: Any) -> Any:
-        return get_scheduler(config.lr_scheduler_type, optimizer, warmup, schedule.steps)
+    def make_scheduler(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
+        return get_scheduler(config.lr_scheduler_type, optimizer, warmup, sampler.steps)
 
     scheduler = None if "scheduler" in ds_config else make_scheduler
     return deepspeed.initialize(
@@ -193,20 +175,21 @@ def make_engine(config: Config, model: PackedLM, schedule: Schedule, ds_config: 
     )[0]
 
 
-def train(config: Config, run: Run, model: PackedLM, data: Data, schedule: Schedule, ds_config: dict[str, Any]) -> None:
-    engine = make_engine(config, model, schedule, ds_config)
-    gradient_norm = gradient_norm_reader(engine)
+def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: DeepSpeedSetup) -> None:
+    sampler = run.sampler
+    engine = make_engine(config, model, sampler, zero)
+    gradient_norm = guard_optimizer_step(engine)
     run.print_every = config.steps_per_print
-    run.attach(engine_state(model.lm, engine), engine.lr_scheduler)
+    run.restore(engine_state(model.lm, engine), engine.lr_scheduler)
 
     def evaluate(step: int) -> None:
-        loss = held_out_loss(engine, data.held_out, schedule.micro_batch_size)
-        run.log(step, {"eval/loss": loss, "eval/perplexity": math.exp(min(loss, 700))})
+        loss = held_out_loss(engine, data.held_out, sampler.micro_batch_size)
+        run.metrics.log(step, {"eval/loss": loss, "eval/perplexity": math.exp(min(loss, 700))})
 
     if run.evaluation_due(0):
         evaluate(0)
     for step in run.steps():
-        batches, learning_rate = schedule.batches(step), engine.get_lr()[0]
+        batches, learning_rate = sampler.batches(step), engine.get_lr()[0]
         step_loss = torch.zeros((), device=ranks.device())
         for batch in batches:
             loss = compute_loss(engine, batch)
@@ -214,8 +197,8 @@ def train(config: Config, run: Run, model: PackedLM, data: Data, schedule: Sched
             engine.backward(loss * ranks.world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
             engine.step()  # clips and updates after the last micro-batch
 
-        run.log_step(
-            step, batches, ranks.total(step_loss).item(), gradient_norm(), learning_rate, step_was_skipped(engine)
+        run.end_step(
+            batches, ranks.all_reduce_sum(step_loss).item(), gradient_norm(), learning_rate, step_was_skipped(engine)
         )
         if run.evaluation_due(step):
             evaluate(step)
@@ -228,19 +211,20 @@ def train(config: Config, run: Run, model: PackedLM, data: Data, schedule: Sched
 
 def main(config: Config) -> None:
     ranks.connect(even_alone=True)
-    ds_config = choose_ds_config(config)
+    zero = set_up_deepspeed(config)
     rows_per_rank = config.per_device_train_batch_size * config.gradient_accumulation_steps
-    run = Run(config, __file__, stated_rows_per_rank(config, ds_config, rows_per_rank))
+    folder = RunFolder(config, __file__, zero.rows_per_rank(rows_per_rank))
     tokenizer = load_tokenizer(config)
     data = prepare_data(config, tokenizer, partition_tokens=config.partition_tokens)
     model = build_model(config)
-    schedule = run.schedule(data, config.micro_batch_size or 1)
-    plan = make_plan(config, model.lm, data, schedule, sharding_of(ds_config))
-    if not run.begin(data, plan, tokenizer, result_shaping(ds_config)):
+    sampler = folder.batch_sampler(data, config.micro_batch_size or 1)
+    plan = make_plan(config, model.lm, data, sampler, zero.sharding)
+    run = start_run(folder, data, sampler, plan, tokenizer, zero.resume_identity)
+    if run is None:
         return
     warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, "Remove --only_optimize_lora.")
-    train(config, run, model, data, schedule, ds_config)
-    run.finish(result_writer(model.lm, config, tokenizer, as_adapter=False))
+    train(config, run, model, data, zero)
+    finish_run(run, result_writer(model.lm, config, tokenizer, as_adapter=False))
 
 
 def cli() -> None:

@@ -1,5 +1,5 @@
 """Runs recipes as real processes with real engines. They fork from a server that has the libraries imported already,
-which saves most of a tiny run's time; tests/test_launchers.py covers the launchers themselves."""
+which saves most of a tiny run's time; system/test_launchers.py covers the launchers themselves."""
 
 import json
 import multiprocessing
@@ -18,7 +18,19 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preload"])
 
 
-def _rank(path, arguments, environment, log, cwd, before):
+def _forget_old_names():
+    """So that every run of one of today's recipes proves that it needs nothing from common/compat.py."""
+    from common import compat
+
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, compat._Finder)]
+    for name in compat.MOVED_NAMES | compat.RENAMED_ATTRIBUTES:
+        if module := sys.modules.get(f"common.{name}"):
+            vars(module).pop("__getattr__", None)
+            for owner, old, _ in compat.RENAMED_ATTRIBUTES.get(name, []):
+                delattr(getattr(module, owner), old)
+
+
+def _rank(path, arguments, environment, log, cwd, before, released):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
@@ -27,6 +39,8 @@ def _rank(path, arguments, environment, log, cwd, before):
         os.dup2(file.fileno(), 2)
     sys.argv, status = [path, *arguments], 0
     try:
+        if not released:
+            _forget_old_names()
         exec(before, {})
         runpy.run_path(path, run_name="__main__")
     except SystemExit as stopped:
@@ -68,9 +82,9 @@ class Result:
 
 
 class Job:
-    """`before` is Python that each rank runs first."""
+    """`before` is Python that each rank runs first. A `released` recipe may use the names of the first release."""
 
-    def __init__(self, recipe, *words, ranks=1, env=None, before="", cwd=ROOT, **flags):
+    def __init__(self, recipe, *words, ranks=1, env=None, before="", cwd=ROOT, released=False, **flags):
         path = str(recipe if isinstance(recipe, Path) else ROOT / "recipes" / f"{recipe}.py")
         self.folder = Path(flags.get("output_dir") or cwd)
         self.log = tempfile.NamedTemporaryFile("r")
@@ -86,7 +100,9 @@ class Job:
                 environment |= {name: str(value) for name, value in place.items()}
             arguments = [*map(str, words), *as_arguments(flags)]
             self.processes.append(
-                FORKS.Process(target=_rank, args=(path, arguments, environment, self.log.name, str(cwd), before))
+                FORKS.Process(
+                    target=_rank, args=(path, arguments, environment, self.log.name, str(cwd), before, released)
+                )
             )
             self.processes[-1].start()
 

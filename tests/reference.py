@@ -1,6 +1,6 @@
 """The plain reference: a stock model with stock peft, one unpadded row at a time, full logits.
 
-It shares no code with the recipes except the choice of which rows make up a step.
+It shares no code with the recipes.
 """
 
 import json
@@ -15,7 +15,6 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from common.data.rows import Rows
 from tests.tiny import make_tokenizer
 
 # bf16 keeps 8 bits: each rounding is off by up to 0.4%, and in a model this small a near-tie between two experts
@@ -34,14 +33,13 @@ def chat_rows(path):
     return rows
 
 
-class _Listed(list):
-    row = list.__getitem__
-
-
 def steps_of(rows, count, seed, size=4):
-    per_epoch, order = -(-len(rows) // size), Rows([_Listed(rows)])
-    places = [divmod(step, per_epoch) for step in range(count)]
-    return [order.shuffled(seed, epoch, place * size, (place + 1) * size) for epoch, place in places]
+    """The rows of each step, in the order that stored runs depend on."""
+    steps = []
+    for epoch in range(count):
+        order = np.random.default_rng([seed, epoch, 1, 0]).permutation(len(rows))
+        steps += [[rows[index] for index in order[start : start + size]] for start in range(0, len(rows), size)]
+    return steps[:count]
 
 
 def after_4_bits(matrix, quant_type="nf4", double_quant=True):

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common import experts
-from common.run import Run
+from common.model import experts
+from common.run import TrainingRun
 
 OURS = tuple(str(Path(__file__).parent.parent / folder) for folder in ("common", "recipes"))
 
@@ -43,7 +43,7 @@ def record(log, chunk_elements):
             if function.__name__ in ("tolist", "cpu", "numpy"):
                 note(frame)
 
-    start_step, reads = Run.start_step, Reads()
+    start_step, reads = TrainingRun.start_step, Reads()
 
     def watch_the_second_step(run, step):
         if step == 2:
@@ -54,5 +54,5 @@ def record(log, chunk_elements):
             reads.__exit__(None, None, None)
         start_step(run, step)
 
-    Run.start_step = watch_the_second_step
+    TrainingRun.start_step = watch_the_second_step
     experts.CHUNK_ELEMENTS["cpu"] = chunk_elements or experts.CHUNK_ELEMENTS["cuda"]

@@ -5,6 +5,7 @@ A tensor is named `PARAMETER/FIELD`: `weight` is the fp32 master, and other fiel
 whole, except that expert-parallel ranks each write their own run of experts. Nothing is pickled.
 """
 
+import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -84,7 +85,7 @@ def save_checkpoint(folder: Path, step: int, state: State, notes: dict[str, Any]
             size = 0
     if pending:
         flush()
-    written = ranks.gather((places, files, broken))
+    written = ranks.all_gather((places, files, broken))
     scalars = state.scalars()
 
     def finish() -> None:
@@ -131,7 +132,9 @@ def newest_whole(run_folder: Path) -> Path | None:
 
 
 def prune(run_folder: Path, keep: int, protected: int | None) -> None:
+    """Deletes all but the newest `keep` checkpoints, that of step `protected`, and any that a user put files into."""
     for step, folder in list(checkpoint_folders(run_folder).items())[:-keep]:
-        ours = {MANIFEST, "trainer_state.json"} | {path.name for path in folder.glob("rank*-*.safetensors")}
-        if step != protected and {path.name for path in folder.iterdir()} <= ours:  # else the user put files there
-            discard(folder)
+        with contextlib.suppress(UserError):  # without a manifest, nothing says which files are ours
+            ours = {MANIFEST, *read_json(folder / MANIFEST)["files"]}
+            if step != protected and {path.name for path in folder.iterdir()} <= ours:
+                discard(folder)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from common import ranks
 from common.checkpoint.resume import Checkpoint
 from common.errors import UserError
-from common.experts import expert_ranges
+from common.model.experts import expert_ranges
 
 
 def trained_parameters(model: nn.Module) -> dict[str, Any]:

@@ -10,10 +10,10 @@ import torch
 
 from common import ranks
 from common.data.rows import IGNORE, Row, Rows, trained_tokens
-from common.masking.attention import RowBounds
-from common.masking.prefixes import find_shared_prefixes
+from common.ops.attention import RowBounds
+from common.ops.prefixes import find_shared_prefixes
 
-FILLER = Row.of(np.zeros(2), np.zeros(2), "filler")
+DUMMY_ROW = Row.of(np.zeros(2), np.zeros(2), "dummy")
 
 
 class Batch:
@@ -23,13 +23,13 @@ class Batch:
         def tensor(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True)
 
-        self.rows, self.weight = rows, weight
+        self.rows, self.loss_weight = rows, weight
         self.bounds = RowBounds([len(row) for row in rows], device)
         labels = np.concatenate([row.labels for row in rows])
         trained = np.flatnonzero(labels != IGNORE)  # never a row's first token, so no label crosses a boundary
         self.input_ids = tensor(np.concatenate([row.input_ids for row in rows]))
         self.position_ids = tensor(np.concatenate([np.arange(len(row)) for row in rows]))
-        self.trained = tensor(trained)  # where the trained tokens stand
+        self.label_positions = tensor(trained)  # where the trained tokens stand in input_ids
         self.targets = tensor(labels[trained])
         self.shared = find_shared_prefixes([row.input_ids for row in rows], device)
 
@@ -51,16 +51,16 @@ def _split(rows: list[Row], world_size: int, count: int, micro_batch_size: int) 
     return [_balance(own, count, micro_batch_size) for own in _balance(rows, world_size, count * micro_batch_size)]
 
 
-def deal(rows: list[Row], micro_batch_size: int, count: int | None = None) -> Iterator[Batch]:
+def make_micro_batches(rows: list[Row], micro_batch_size: int, count: int | None = None) -> Iterator[Batch]:
     """This rank's micro-batches. Every rank gets the same `count`, with fillers where the rows run out."""
     count = count or math.ceil(len(rows) / (ranks.world_size() * micro_batch_size))
     weight = 1 / trained_tokens(rows)
     for members in _split(rows, ranks.world_size(), count, micro_batch_size)[ranks.rank()]:
-        yield Batch(members or [FILLER], weight if members else 0.0, ranks.device())
+        yield Batch(members or [DUMMY_ROW], weight if members else 0.0, ranks.device())
 
 
 @dataclass
-class Schedule:
+class BatchSampler:
     """The rows of step s depend only on the data, the seed and the global batch size. Steps count from 1."""
 
     data: Rows
@@ -89,9 +89,9 @@ class Schedule:
         return self.data.shuffled(self.seed, epoch, start, start + self.global_batch_size)
 
     def batches(self, step: int) -> list[Batch]:
-        return list(deal(self.rows(step), self.micro_batch_size, self.micro_batches))
+        return list(make_micro_batches(self.rows(step), self.micro_batch_size, self.micro_batches))
 
-    def fullest(self, world_size: int) -> int:
+    def max_tokens(self, world_size: int) -> int:
         """The tokens of the run's largest micro-batch. It reads every step's rows, so it is for short runs."""
         count = math.ceil(min(self.global_batch_size, len(self.data)) / (world_size * self.micro_batch_size))
         steps = (_split(self.rows(step + 1), world_size, count, self.micro_batch_size) for step in range(self.steps))

@@ -31,7 +31,7 @@ SCHEMA = pa.schema(
 )  # fmt: skip
 
 
-def _row(table: Any, index: int) -> Row:
+def _row(table: pa.Table | pa.RecordBatch, index: int) -> Row:
     ids, labels = (np.array(table[name][index].values) for name in ("input_ids", "labels"))
     return Row(ids, labels, table["origin"][index].as_py())
 
@@ -81,7 +81,7 @@ def reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-_loaded: dict[Path, Any] = {}
+_loaded: dict[Path, pa.Table] = {}
 
 
 class ParquetPartition:
@@ -94,10 +94,10 @@ class ParquetPartition:
     def __len__(self) -> int:
         return int(self.bounds[-1])
 
-    def decode(self, table: Any, index: int, number: int) -> Row:
+    def decode(self, table: pa.Table | pa.RecordBatch, index: int, number: int) -> Row:
         return _row(table, index)
 
-    def open(self) -> Any:
+    def open(self) -> pq.ParquetFile:
         return pq.ParquetFile(self.path, page_checksum_verification=True)
 
     def row(self, index: int) -> Row:
@@ -159,8 +159,8 @@ def open_cache(folder: Path) -> tuple[Rows, Tally]:
     return Rows(partitions), dataclasses.replace(tally, stop_tokens=set(manifest["stop_tokens"]))
 
 
-def _groups(rows: Iterable[Row], tokens: int) -> Iterator[Any]:
-    def as_batch(group: list[Row]) -> Any:
+def _groups(rows: Iterable[Row], tokens: int) -> Iterator[pa.RecordBatch]:
+    def as_batch(group: list[Row]) -> pa.RecordBatch:
         columns = [(row.input_ids, row.labels, row.origin, len(row), row.trained_tokens) for row in group]
         return pa.record_batch(list(map(list, zip(*columns, strict=True))), schema=SCHEMA)
 

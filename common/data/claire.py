@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerFast
 
 from common import ranks
-from common.checkpoint.hub import model_folder
 from common.console import warn
 from common.data.formats import decode, read_table
 from common.data.rows import Row, Rows
 from common.errors import BadRow, UserError
 from common.files import digest, file_digest, read_json
+from common.weights.hub import model_folder
 
 HEADER = struct.Struct("<7sQBQ")
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -142,7 +143,7 @@ def open_prepared(
     )
 
 
-def check_tokenizer(folder: Path, model: str, tokenizer: Any, vocab_size: int) -> None:
+def check_tokenizer(folder: Path, model: str, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> None:
     """Against the copies of the model's files that Lit-Claire leaves beside the data."""
 
     def stated(path: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerFast
 
 from common import ranks
 from common.console import say
@@ -82,7 +83,9 @@ def _in_language(names: list[str], language: str | None, place: str) -> list[str
     return [name for name in names if re.match("|".join(patterns.values()), name, re.IGNORECASE)]
 
 
-def _prepared(folder: Path, flags: Flags, tokenizer: Any, language: str | None, tally: Tally) -> list[Corpus]:
+def _prepared(
+    folder: Path, flags: Flags, tokenizer: PreTrainedTokenizerFast, language: str | None, tally: Tally
+) -> list[Corpus]:
     vocab_size = encoding_of(flags).vocab_size
     claire.check_tokenizer(folder, flags.model, tokenizer, vocab_size)
     splits: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
@@ -131,7 +134,12 @@ def _raw_splits(name: str, held_out: bool = False) -> dict[str, tuple[list[Sourc
 
 
 def _raw(
-    name: str, flags: Flags, tokenizer: Any, language: str | None, tally: Tally, held_out: bool = False
+    name: str,
+    flags: Flags,
+    tokenizer: PreTrainedTokenizerFast,
+    language: str | None,
+    tally: Tally,
+    held_out: bool = False,
 ) -> list[Corpus]:
     splits, corpora = _raw_splits(name, held_out), []
     for corpus in _in_language(list(splits), language, name):
@@ -173,7 +181,7 @@ def _given_weights(corpora: list[Corpus], weights: str | None, csv: Path | None)
 
 def prepare_corpora(
     flags: Flags,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerFast,
     language: str | None,
     weights: str | None,
     metadata_csv: str | None,

@@ -8,13 +8,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from common.console import Progress
 from common.data.formats import MAX_ROW_CHARACTERS, TOO_LARGE, Prose, Record
-from common.data.records import Chat, Layout, Message, Tokens, UnknownColumns, as_text
+from common.data.records import Layout, Tokens, UnknownColumns, as_text
 from common.data.rows import IGNORE, Row
 from common.data.tokenizer import adds_bos
 from common.errors import BadRow, UserError
+from common.files import hashed_fields
+from common.masking.chat import Chat, Message
 from common.masking.template import Template
 from common.masking.turns import Rendered, render_with_spans
 
@@ -49,6 +53,11 @@ class Encoding:
     skip_bad_rows: bool = False
     drop_long: bool = False
 
+    def hashed(self) -> dict[str, Any]:
+        """Returns the settings as they go into a cache's key."""
+        layout = hashed_fields(self.layout, "prompt_field response_field text_field split_text prompts_suffice")
+        return hashed_fields(self, "max_length vocab_size system_prompt skip_bad_rows drop_long") | {"layout": layout}
+
     def examples(self, records: Iterable[Record], tally: Tally) -> Iterator[tuple[Record, Chat | Tokens | str]]:
         understood = False
         for record in records:
@@ -73,7 +82,7 @@ class Encoding:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, encoding: Encoding) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, encoding: Encoding) -> None:
         self.tokenizer, self.encoding, self.tally = tokenizer, encoding, Tally()
         self.special_ids = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
         self.bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
@@ -135,7 +144,7 @@ class Encoder:
             return rendered
         return as_text(example, "the text")
 
-    def _label(self, record: Record, rendered: Rendered, tokens: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _label(self, record: Record, rendered: Rendered, tokens: tokenizers.Encoding) -> tuple[np.ndarray, np.ndarray]:
         for what, count in rendered.notes.items():
             self.tally.note(what, record.origin, count)
         ids = np.array(tokens.ids, dtype=np.int64)

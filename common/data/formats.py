@@ -1,6 +1,5 @@
 """One file -> its records. The content decides the format and the encoding; the suffix only breaks ties."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -15,6 +14,7 @@ from typing import IO, Any, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from charset_normalizer import from_bytes
 
 from common.console import warn
 from common.data.records import Layout, column_name
@@ -27,6 +27,7 @@ HEAD_CHARACTERS = 2**16
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels"
 DELIMITERS = ",;\t|"
+UNICODE = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32")
 
 
 @dataclass
@@ -75,25 +76,18 @@ def _open(path: Path) -> IO[bytes]:
 
 
 def decode(path: Path, file: IO[bytes]) -> IO[str]:
-    """Stray bytes survive as surrogates, so that the row that holds them can be named."""
+    """Opens the bytes as text. Stray bytes survive as surrogates, so that the row that holds them can be named."""
     head = file.read(2**20)
     file.seek(0)
-    encoding = "utf-8-sig"
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif head.count(0) > len(head) / 8:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    elif not head.isascii() and head.decode(errors="ignore").isascii():
-        # No valid UTF-8 sequence at all. Western text has few accents; other code pages are mostly high bytes.
-        if len(head.decode("ascii", errors="ignore")) < 0.8 * len(head):
-            raise UserError(
-                f"{path} is binary, or in an encoding that cannot be told from its bytes. Save it as UTF-8."
-            )
+    if len(head) == 2**20:  # never in the middle of a character
+        head = head[: head.rfind(b"\n") // 4 * 4] or head
+    # One stray byte must not turn all the accents of a UTF-8 file into pairs of Western letters.
+    western = ["cp1252"] if head.decode(errors="ignore").isascii() else []
+    match = from_bytes(head, threshold=1, cp_isolation=[*UNICODE, *western], preemptive_behaviour=False).best()
+    encoding = match.encoding if match else "utf_8"
+    if encoding == "cp1252":
         warn(f"{path} is not UTF-8; reading it as Windows-1252. Check its accents with --dry_run.")
-        encoding = "cp1252"
-    return io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    return io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf_8" else encoding, errors="surrogateescape")
 
 
 def _read_text(path: Path, file: IO[str], layout: Layout) -> Iterator[Record]:

@@ -2,9 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
+from transformers import PreTrainedTokenizerFast
 
 from common import ranks
 from common.console import Progress
@@ -22,13 +23,13 @@ def is_jllm_cache(folder: Path) -> bool:
 
 
 class JllmPartition(ParquetPartition):
-    def __init__(self, path: Path, tokenizer: Any, vocab_size: int) -> None:
+    def __init__(self, path: Path, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> None:
         super().__init__(path)
         self.eos, self.vocab_size = tokenizer.eos_token_id, vocab_size
         self.pads = {0, tokenizer.pad_token_id, tokenizer.eos_token_id}
         self.measured: tuple[np.ndarray, np.ndarray] | None = None
 
-    def decode(self, table: Any, index: int, number: int) -> Row:
+    def decode(self, table: pa.Table | pa.RecordBatch, index: int, number: int) -> Row:
         origin = f"{self.path}, row {number + 1}"
         ids = np.array(table["input_ids"][index].values)
         labels = np.array(table["labels"][index].values) if "labels" in table.column_names else ids
@@ -54,7 +55,7 @@ class JllmPartition(ParquetPartition):
         return self.measured
 
 
-def open_jllm_cache(folder: Path, tokenizer: Any, vocab_size: int) -> tuple[Rows, Tally, str]:
+def open_jllm_cache(folder: Path, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> tuple[Rows, Tally, str]:
     """The rows, what was left out, and a fingerprint. Rank 0 reads every partition once, so damage shows up front."""
     partitions = [JllmPartition(path, tokenizer, vocab_size) for path in sorted(folder.glob("*/*.parquet"))]
     _check_counts(folder, partitions)

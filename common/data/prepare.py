@@ -1,16 +1,16 @@
 """From the data flags to rows to train on and rows to hold out. Every recipe gets its data here."""
 
-import dataclasses
 import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerFast
+
 from common import ranks
-from common.checkpoint.hub import load_config
 from common.console import say
-from common.data.cache import FORMAT_VERSION, cached_rows, open_cache
+from common.data.cache import cached_rows, open_cache
 from common.data.encode import Encoder, Encoding, Tally
 from common.data.jllm import is_jllm_cache, open_jllm_cache
 from common.data.records import Layout
@@ -20,6 +20,9 @@ from common.data.tokenizer import tokenizer_fingerprint
 from common.errors import UserError
 from common.files import digest, read_json
 from common.flags import Flags
+from common.weights.hub import load_config
+
+KEY_VERSION = 1  # a run's identity holds its cache's key, so this stays when the cache's format changes
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Data:
     fingerprint: str
     sizes: Sizes
 
-    def fullest(self, rows: int, max_length: int) -> int:
+    def max_tokens(self, rows: int, max_length: int) -> int:
         """The most tokens that a micro-batch of this many rows can hold."""
         longest = sorted(self.sizes.lengths.items(), reverse=True)[:rows] or [(max_length, rows)]
         return sum([length for length, count in longest for _ in range(min(count, rows))][:rows])
@@ -43,10 +46,14 @@ def encoding_of(flags: Flags, drop_long: bool = False, prompts_suffice: bool = F
 
 
 def tokenise(
-    source: Source, flags: Flags, tokenizer: Any, encoding: Encoding, partition_tokens: int | None = None
+    source: Source,
+    flags: Flags,
+    tokenizer: PreTrainedTokenizerFast,
+    encoding: Encoding,
+    partition_tokens: int | None = None,
 ) -> tuple[Rows, Tally, str]:
     """The source's rows from the cache, what happened to them, and a fingerprint of all that shaped them."""
-    shape = FORMAT_VERSION, tokenizer_fingerprint(tokenizer), dataclasses.asdict(encoding), partition_tokens
+    shape = KEY_VERSION, tokenizer_fingerprint(tokenizer), encoding.hashed(), partition_tokens
     key = ranks.on_main(lambda: digest([shape, source.fingerprint()]))
     name = re.sub(r"[^\w-]+", "_", Path(source.name).name)[:40]
     folder = flags.cache / "tokens" / f"{name}-{key}"
@@ -56,7 +63,12 @@ def tokenise(
 
 
 def _open(
-    name: str, flags: Flags, tokenizer: Any, encoding: Encoding, partition_tokens: int | None, held_out: bool
+    name: str,
+    flags: Flags,
+    tokenizer: PreTrainedTokenizerFast,
+    encoding: Encoding,
+    partition_tokens: int | None,
+    held_out: bool,
 ) -> tuple[Rows, Tally, str]:
     path = Path(name).expanduser()
     if (path / "cache.json").is_file():
@@ -86,7 +98,9 @@ def report(name: str, rows: Rows, tally: Tally) -> None:
     say("\n".join([f"{name}: {len(rows):,} rows", *dropped, *lines(tally.notes, "")]))
 
 
-def prepare_data(flags: Flags, tokenizer: Any, drop_long: bool = False, partition_tokens: int | None = None) -> Data:
+def prepare_data(
+    flags: Flags, tokenizer: PreTrainedTokenizerFast, drop_long: bool = False, partition_tokens: int | None = None
+) -> Data:
     """With `partition_tokens` the cache is partitioned parquet, and only one partition is in memory at a time."""
     if tokenizer is None:  # a plan from config.json alone
         return Data(Rows([]), [], Tally(), "", Sizes())

@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerFast
 
 from common.console import say
 from common.data.rows import IGNORE, Row, Sizes
@@ -18,7 +18,7 @@ PREVIEW_ROWS = 1000
 SHOWN_CHARACTERS = 600
 
 
-def show_rows(rows: Iterable[Row], tokenizer: Any, count: int = 3) -> None:
+def show_rows(rows: Iterable[Row], tokenizer: PreTrainedTokenizerFast, count: int = 3) -> None:
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     opening, closing = ("\033[32m[[", "]]\033[0m") if colour else ("[[", "]]")
     say(f"Trained tokens are {opening}in double brackets{closing}.")

@@ -2,10 +2,11 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from common.errors import BadRow, UserError
+from common.masking.chat import Chat, Message
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PAIRS = (
@@ -24,22 +25,6 @@ FIELD_ADVICE = "Name the columns with --prompt_field and --response_field, or wi
 
 class UnknownColumns(BadRow):
     """In a file's first row this means a missing flag, which skipping rows would not cure."""
-
-
-@dataclass
-class Message:
-    role: str
-    content: str = ""
-    reasoning: str = ""
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # each with `name`, `arguments` and maybe `id`
-    extras: dict[str, str] = field(default_factory=dict)  # `name` and `tool_call_id`
-    trained: bool = True
-
-
-@dataclass
-class Chat:
-    messages: list[Message]
-    tools: list[Any] | None = None
 
 
 @dataclass

@@ -3,16 +3,15 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from common.checkpoint.hub import load_config, model_folder
 from common.console import say, warn
 from common.errors import UserError
 from common.files import digest, read_json
 from common.flags import Flags
 from common.masking.template import Template
+from common.weights.hub import load_config, model_folder
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
 
@@ -21,7 +20,7 @@ def has_tokenizer(model: str) -> bool:
     return any((model_folder(model) / name).exists() for name in TOKENIZER_FILES)
 
 
-def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> PreTrainedTokenizerFast:
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
     try:
@@ -39,7 +38,7 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     return tokenizer
 
 
-def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str = "plain") -> Any:
+def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str = "plain") -> PreTrainedTokenizerFast:
     """`prompt_format` is "chat", a built-in format, or None for the model's template and else `fallback`."""
     load_config(flags)  # a folder that is no model should say so first
     if flags.dry_run and not has_tokenizer(flags.model):
@@ -63,11 +62,11 @@ def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str
     return tokenizer
 
 
-def adds_bos(tokenizer: Any) -> bool:
+def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:
     return bool(tokenizer.encode("a")[:1] == [tokenizer.bos_token_id])
 
 
-def built_in_template(name: str, tokenizer: Any) -> str:
+def built_in_template(name: str, tokenizer: PreTrainedTokenizerFast) -> str:
     """Built-in formats are templates too, so one masking path serves all and `final/` carries the format."""
     bos = "{{ bos_token }}" if adds_bos(tokenizer) or (name == "plain" and tokenizer.bos_token) else ""
     if name == "chatml":
@@ -96,12 +95,12 @@ def _template(start: str, turns: dict[str, str], prompt: str) -> str:
     return f"{start}{{% for m in messages %}}{cases}{{% endfor %}}{ending}"
 
 
-def tokenizer_fingerprint(tokenizer: Any) -> str:
+def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerFast) -> str:
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     return digest([rules, tokenizer.special_tokens_map, tokenizer.chat_template])
 
 
-def stop_tokens(model: str, tokenizer: Any) -> list[int]:
+def stop_tokens(model: str, tokenizer: PreTrainedTokenizerFast) -> list[int]:
     """Where generation ends: at the tokenizer's EOS, those of the generation config, and the template's own."""
     path = model_folder(model) / "generation_config.json"
     stated = read_json(path).get("eos_token_id") if path.exists() else None

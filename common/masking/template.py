@@ -5,16 +5,17 @@ import os
 import re
 from typing import Any
 
+from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from common.data.records import Chat, Message
 from common.errors import BadRow, UserError
+from common.masking.chat import Chat, Message
 
 ASKED, ANSWERED, ASKED_AGAIN = "probequestion", "probeanswer", "probefollowup"
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self.tokenizer = tokenizer
         self.source: str = tokenizer.get_chat_template()
         self.tool_source: str = tokenizer.get_chat_template(tools=[])
@@ -67,6 +68,10 @@ class Template:
         except Exception as error:  # a template is a program and can raise anything
             raise BadRow(f"the chat template refuses it ({str(error)[:200]})") from None
         return str(rendered[0])
+
+    def prompt_ids(self, chat: Chat) -> list[int]:
+        """Returns the tokens after which the model writes its next answer."""
+        return self.tokenizer.encode(self.render(chat, prompt=True), add_special_tokens=False)
 
     def shared_length(self, first: str, second: str) -> int:
         """The length of the common prefix, never ending inside a marker."""

@@ -11,8 +11,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from common.data.records import Chat, Message
 from common.errors import BadRow
+from common.masking.chat import Chat, Message
 from common.masking.template import ASKED_AGAIN, Template
 
 # Templates look for these tags in a message, so the marks go inside them.

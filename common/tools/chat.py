@@ -9,17 +9,18 @@ import torch
 from transformers import GenerationConfig, TextStreamer
 
 from common import ranks
-from common.checkpoint.adapter import Adapter
-from common.checkpoint.load import empty_model, load_weights, set_precision
-from common.checkpoint.weights import Weights
-from common.data.records import Chat, Message
 from common.data.tokenizer import adds_bos, open_tokenizer
 from common.entry import clear_errors
 from common.errors import BadRow, UserError
+from common.export.adapter import Adapter
 from common.files import read_json
 from common.flags import Flags
+from common.masking.chat import Chat, Message
 from common.masking.template import Template
-from common.run_folder import finished_run
+from common.model.build import empty_model, set_precision
+from common.model.load import load_weights
+from common.run.folder import finished_run
+from common.weights.reader import Weights
 
 
 def load(flags: Flags, adapter_folder: Path | None = None) -> Any:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from common.entry import clear_errors
 from common.errors import UserError
-from common.metrics import plot_curves, read_metrics
-from common.run_folder import read_record
+from common.run.curves import plot_curves
+from common.run.folder import read_record
+from common.run.metrics import read_metrics
 
 
 def main() -> None:

@@ -7,15 +7,15 @@ import argparse
 import shutil
 from pathlib import Path
 
-from common.checkpoint.adapter import Adapter
-from common.checkpoint.export import write_model
-from common.checkpoint.hub import model_fingerprint
-from common.checkpoint.weights import Weights
 from common.entry import clear_errors
 from common.errors import UserError
+from common.export.adapter import Adapter
+from common.export.merged import write_model
 from common.files import publish, read_json, stage
 from common.flags import DTYPES, Flags
-from common.run_folder import finished_run
+from common.run.folder import finished_run
+from common.weights.hub import model_fingerprint
+from common.weights.reader import Weights
 
 
 def main() -> None:

@@ -80,8 +80,9 @@ def record_runs(release):
 
 
 def record_folders():
-    from common.parser import parse
     from common.run_folder import default_folder
+
+    from common.parser import parse
 
     folders = []
     for name in COMMANDS:

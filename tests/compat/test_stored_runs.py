@@ -36,7 +36,9 @@ def assert_ends_as_released(name, result, folder):
 def test_the_original_command_ends_the_run_as_the_release_did(name, recipes, tmp_path):
     unpack(tmp_path)
     before = sorted([*tmp_path.glob("runs/*"), *tmp_path.glob("cache/*/*")])
-    result = run(RECIPE_FOLDERS[recipes] / f"{name}.py", *RUNS[name]["flags"].split(), cwd=tmp_path)
+    result = run(
+        RECIPE_FOLDERS[recipes] / f"{name}.py", *RUNS[name]["flags"].split(), cwd=tmp_path, released=recipes == "copy"
+    )
     assert f"Going on from {RUNS[name]['folder']}/checkpoint-2" in result.output
     assert sorted([*tmp_path.glob("runs/*"), *tmp_path.glob("cache/*/*")]) == before
     assert_ends_as_released(name, result, tmp_path)
@@ -46,6 +48,15 @@ def test_the_original_command_ends_the_run_as_the_release_did(name, recipes, tmp
 def test_a_released_recipe_trains_from_nothing_as_it_did(name, tmp_path):
     unpack(tmp_path)
     (tmp_path / "runs").rename(tmp_path / "put aside")
-    result = run(RELEASED / "recipes" / f"{name}.py", *RUNS[name]["flags"].split(), cwd=tmp_path)
+    result = run(RELEASED / "recipes" / f"{name}.py", *RUNS[name]["flags"].split(), cwd=tmp_path, released=True)
     assert f"Starting in {RUNS[name]['folder']}" in result.output
     assert_ends_as_released(name, result, tmp_path)
+
+
+def test_in_a_released_copy_log_step_polls_signals(tmp_path):
+    unpack(tmp_path)
+    source = (RELEASED / "recipes" / "qlora_moe.py").read_text()
+    signalled = "__import__('signal').raise_signal(15); run.log_step("
+    (tmp_path / "qlora_moe.py").write_text(source.replace("run.log_step(", signalled))
+    result = run(tmp_path / "qlora_moe.py", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path, released=True)
+    assert "Stopped and saved after step 3" in result.output

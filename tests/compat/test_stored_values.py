@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from common.parser import parse
-from common.run_folder import default_folder
+from common.run.identity import default_folder
 from tests.compat.record import record_order
 from tests.compat.test_stored_runs import RECIPE_FOLDERS, RELEASED, RUNS
 
@@ -56,3 +56,7 @@ def test_public_names_take_the_same_arguments(path):
         assert [word.strip("*=") for word in released] == [own.name for own in today[: len(released)]], name
         required = {own.name for own in today if own.default is own.empty and "VAR" not in own.kind.name}
         assert required <= set(released), name
+
+
+def test_an_old_path_gives_todays_module():
+    assert importlib.import_module("common.checkpoint.quantized") is importlib.import_module("common.ops.quantized")

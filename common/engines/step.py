@@ -1,0 +1,39 @@
+"""What happens inside a DeepSpeed engine's step: the gradient norm, and steps that are skipped."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+
+
+def guard_optimizer_step(engine: "DeepSpeedEngine") -> Callable[[], float]:
+    """Gives the last step's norm before clipping. DeepSpeed updates the weights before anyone can ask, so this also
+    keeps a gradient that is not finite from reaching them. At stage 0 it keeps no norm, so there we clip."""
+    clip, latest = engine.gradient_clipping(), [0.0]
+    if not engine.zero_optimization():
+        engine._config.gradient_clipping = 0.0
+
+    def norm() -> float:
+        value = float(engine.optimizer._global_grad_norm) if engine.zero_optimization() else latest[0]
+        return math.nan if value < 0 else value  # ZeRO reports a norm that is not finite as -1
+
+    def before_update(optimizer: Any, *_: Any) -> None:
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if not engine.zero_optimization():
+            latest[0] = torch.nn.utils.clip_grad_norm_(weights, clip or math.inf).item()
+        for weight in () if math.isfinite(norm()) else weights:
+            weight.grad = None
+
+    (engine.optimizer.optimizer if engine.zero_optimization() else engine.optimizer).register_step_pre_hook(
+        before_update
+    )
+    return norm
+
+
+def step_was_skipped(engine: "DeepSpeedEngine") -> bool:
+    """By fp16's loss scaling. In any other dtype an overflow is an error."""
+    return bool(engine.fp16_enabled() and not engine.was_step_applied())

@@ -1,0 +1,69 @@
+"""transformers' Trainer with our checkpoints. Every override of its private methods is here."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Trainer
+from transformers.trainer_callback import ExportableState
+
+from common.checkpoint.state import TorchState
+from common.engines.step import guard_optimizer_step, step_was_skipped
+from common.engines.zero import engine_state
+from common.run.training import TrainingRun
+
+
+class CheckpointingTrainer(Trainer):
+    """Saves and restores through a run. Trainer's own checkpoints are pickles, bound to one engine and one number of
+    ranks."""
+
+    control: Any
+
+    def __init__(self, run: TrainingRun, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.run = run
+        self.grad_norm: torch.Tensor | float = math.nan  # of the last step, before clipping
+        self.engine_norm: Callable[[], float] | None = None
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """Whether fp16's loss scaling skipped the last step."""
+        if self.is_deepspeed_enabled:
+            return step_was_skipped(self.model_wrapped)
+        return self.accelerator.optimizer_step_was_skipped
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        self.grad_norm = self.engine_norm() if self.engine_norm else super()._get_grad_norm(model, grad_norm)
+        return self.grad_norm
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
+        if self.is_deepspeed_enabled:
+            engine = self.model_wrapped
+            self.engine_norm = guard_optimizer_step(engine)
+            self.run.restore(engine_state(self.model.lm, engine), engine.lr_scheduler or self.lr_scheduler)
+        else:
+            self.run.restore(
+                TorchState(self.model.lm, self.optimizer.optimizer, self.accelerator.scaler), self.lr_scheduler
+            )
+        return prepared
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if self.args.load_best_model_at_end:
+            self.run.notes["best_step"] = self.state.best_global_step
+        exportable = [callback for callback in self.callback_handler.callbacks if isinstance(callback, ExportableState)]
+        self.state.stateful_callbacks = {type(callback).__name__: callback.state() for callback in exportable}
+        self.run.ended_early = self.control.should_training_stop and not (
+            self.run.stopping or self.run.step == self.args.max_steps
+        )
+        self.run.save(self.run.step, {"trainer_state.json": json.dumps(dataclasses.asdict(self.state))})
+
+    def _load_from_checkpoint(self, *args: Any) -> None:
+        """Does nothing: `run.restore` has filled the weights."""
+
+    def _load_rng_state(self, *args: Any) -> None:
+        """Does nothing: `run.start_step` seeds each step."""

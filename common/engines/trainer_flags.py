@@ -1,0 +1,133 @@
+"""One TrainingArguments from three sources that may disagree: our flags, its own flags, and a DeepSpeed file."""
+
+import argparse
+import dataclasses
+import math
+import os
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from transformers import TrainingArguments
+
+from common import ranks
+from common.console import say
+from common.data.batches import BatchSampler
+from common.engines.ds_config import DeepSpeedSetup, fill_ds_config, override_flag
+from common.errors import UserError
+from common.flags import Flags
+from common.run.training import TrainingRun
+
+# These would change which rows make a step, the loss, or what a checkpoint holds.
+NOT_SUPPORTED = """auto_find_batch_size average_tokens_across_devices data_seed dataloader_drop_last
+    enable_jit_checkpoint fsdp ignore_data_skip label_smoothing_factor neftune_noise_alpha parallelism_config
+    push_to_hub save_on_each_node save_only_model train_sampling_strategy use_liger_kernel""".split()
+OUR_DEFAULTS = {
+    "optim": "adamw_torch", "logging_steps": 1, "disable_tqdm": True, "logging_nan_inf_filter": False,
+    "ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False, "load_best_model_at_end": False,
+    "restore_callback_states_from_checkpoint": True,
+}  # fmt: skip
+# TrainingArguments' names, and DeepSpeed's for the same.
+IN_DEEPSPEED = {
+    "adam_beta1": "beta1", "adam_beta2": "beta2", "adam_epsilon": "eps", "weight_decay": "weight_decay",
+    "max_grad_norm": "gradient_clipping", "warmup_steps": "warmup_num_steps",
+}  # fmt: skip
+
+
+def _default(name: str) -> Any:
+    return next(field.default for field in dataclasses.fields(TrainingArguments) if field.name == name)
+
+
+def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
+    """Refuses what cannot be honoured, settles the dtype, and returns the DeepSpeed file's content."""
+    given = flags.passed_on
+    for name in NOT_SUPPORTED:
+        if given.get(name, _default(name)) != _default(name):
+            raise UserError(f"--{name} is not supported: the recipe makes its own steps and checkpoints. Remove it.")
+    if given.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy") or given.get("save_strategy") == "best":
+        raise UserError("Schedules and saves cannot follow the held-out loss here. Use --load_best_model_at_end.")
+    if given.get("use_cpu") and ranks.on_gpu():
+        raise UserError("To train on the CPU, set DEVICE=cpu instead of --use_cpu.")
+    if given.pop("resume_from_checkpoint", None):
+        say("--resume_from_checkpoint is not used: a run goes on from the newest checkpoint in --output_dir.")
+
+    asked: set[Any] = {name for name in ("bf16", "fp16") if given.get(name)} | ({flags.dtype} - {"auto"})
+    if len(asked) > 1:
+        raise UserError(
+            f"The flags ask for both {' and '.join(sorted(asked))}. Keep one of --dtype, --bf16 and --fp16."
+        )
+    flags.dtype = asked.pop() if asked else "fp32" if given.get("bf16") is False else "auto"
+    if flags.compute_dtype == torch.float16 and not flags.plans_for_gpu:
+        raise UserError("Trainer has no fp16 loss scaling on the CPU. Use --dtype bf16 or fp32.")
+    if flags.compute_dtype == torch.float16 and "fused" in given.get("optim", ""):
+        raise UserError("A fused --optim hides the steps that fp16's loss scaling skips. Use --optim adamw_torch.")
+
+    setup = DeepSpeedSetup(flags, deepspeed)
+    ds_config = setup.config
+    if block := ds_config.get("scheduler"):
+        say(
+            f"The DeepSpeed file overrides --lr_scheduler_type with {block['type']}. Remove that block to use the flag."
+        )
+        override_flag(flags, "max_steps", block.get("params", {}).get("total_num_steps"))
+    if block := ds_config.get("optimizer"):
+        say(f"The DeepSpeed file overrides --optim with {block['type']}, which decays norms and biases too.")
+    return setup
+
+
+def _agree_with_deepspeed(
+    own: argparse.Namespace, flags: Flags, schedule: BatchSampler, ds_config: dict[str, Any], width: int
+) -> dict[str, Any]:
+    """Trainer refuses a file that differs from its arguments, so each takes over the other's values."""
+    optimizer, scheduler = (ds_config.get(block, {}).get("params", {}) for block in ("optimizer", "scheduler"))
+    stated = ds_config | optimizer | scheduler
+    if isinstance(stated.get("betas"), list):
+        stated["beta1"], stated["beta2"] = stated["betas"]
+    for name, key in IN_DEEPSPEED.items():
+        override_flag(own, name, stated.get(key))
+    own.warmup_steps = max(own.warmup_steps, int("scheduler" in ds_config))  # DeepSpeed's schedules refuse 0
+    values = {key: getattr(own, name) for name, key in IN_DEEPSPEED.items()}
+    values |= {"lr": flags.learning_rate, "betas": [own.adam_beta1, own.adam_beta2]}
+    filled = fill_ds_config(ds_config, schedule, flags.compute_dtype, width, values)
+    if "lr" in optimizer:
+        filled["optimizer"]["params"]["lr"] = flags.learning_rate  # files with a scheduler often say 0 here
+    if not ranks.on_gpu():  # there TrainingArguments allows bf16 only with use_cpu, which by itself turns DeepSpeed off
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        PartialState(backend="gloo")
+        own.accelerator_config = {"use_configured_state": True}
+    return filled
+
+
+def training_arguments(
+    run: TrainingRun, schedule: BatchSampler, ds_config: dict[str, Any] | None, width: int
+) -> TrainingArguments:
+    flags = run.config
+    own = argparse.Namespace(**{name: _default(name) for name in IN_DEEPSPEED} | OUR_DEFAULTS | flags.passed_on)
+    own.warmup_steps = math.ceil(own.warmup_steps * (schedule.steps if own.warmup_steps < 1 else 1))
+    if ds_config:
+        ds_config = _agree_with_deepspeed(own, flags, schedule, ds_config, width)
+    # The run decides when to save; Trainer's own strategies only have to agree with each other.
+    intervals = {"epoch": schedule.steps_per_epoch, "no": schedule.steps}
+    flags.save_steps = intervals.get(flags.passed_on.get("save_strategy", ""), flags.save_steps)
+    strategy = "no" if not run.evaluates else "steps" if flags.eval_steps else "epoch"
+    settings = vars(own) | {
+        "output_dir": str(run.folder),
+        "use_cpu": not ranks.on_gpu(),
+        "deepspeed": ds_config,
+        "bf16": flags.compute_dtype == torch.bfloat16,
+        "fp16": flags.compute_dtype == torch.float16,
+        "seed": flags.seed,
+        "learning_rate": flags.learning_rate,
+        "max_steps": schedule.steps,
+        "per_device_train_batch_size": schedule.micro_batch_size,
+        "gradient_accumulation_steps": schedule.micro_batches,
+        "eval_strategy": strategy,
+        "eval_steps": flags.eval_steps,
+        "eval_on_start": run.evaluation_due(0),
+        "save_strategy": strategy if own.load_best_model_at_end else "no",
+        "save_steps": flags.eval_steps or 1,
+        "report_to": ["tensorboard"] if "tensorboard" in flags.report_to else "none",
+    }
+    try:
+        return TrainingArguments(**settings)
+    except (ValueError, ImportError) as error:
+        raise UserError(f"TrainingArguments refuses these flags: {error}") from None

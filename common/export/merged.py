@@ -1,0 +1,114 @@
+"""`final/`: a peft adapter or a whole model. Both are written from a checkpoint's fp32 masters, by one rank."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+
+from common.checkpoint.resume import Checkpoint
+from common.console import Progress
+from common.export.adapter import merge_lora
+from common.files import write_json
+from common.flags import Flags
+from common.weights.reader import Weights
+
+SHARD_BYTES = 2**30
+# (name in memory, expert or None, base matrix) -> the matrix to write
+Update = Callable[[str, int | None, torch.Tensor], torch.Tensor]
+
+
+def save_model(folder: Path, checkpoint: Checkpoint, model: PreTrainedModel, flags: Flags, dtype: torch.dtype) -> None:
+    """The base model with the trained weights in place and any adapters merged into them."""
+    first_names = {id(weight): name for name, weight in model.named_parameters()}
+    saved_as = {name: first_names[id(weight)] for name, weight in model.named_parameters(remove_duplicate=False)}
+
+    def update(name: str, expert: int | None, base: torch.Tensor) -> torch.Tensor:
+        def read(key: str) -> torch.Tensor:
+            return checkpoint.read(key) if expert is None else checkpoint.read(key, rows=range(expert, expert + 1))[0]
+
+        path, _, leaf = name.rpartition(".")
+        module = model.get_submodule(path)
+        transposed = leaf == "weight" and getattr(module, "stored_transposed", False)
+        if saved_as.get(name) in checkpoint.fields:
+            base = read(saved_as[name]).T if transposed else read(saved_as[name])
+        prefix = f"{path}.lora_" if leaf == "weight" else f"{name}_lora_"
+        if f"{prefix}A" in checkpoint.fields:
+            base = merge_lora(base, read(f"{prefix}A"), read(f"{prefix}B"), module.lora.scale, transposed)
+        return base
+
+    write_model(folder, Weights(flags), update, dtype, untie=bool(model.get_output_embeddings().lora))
+
+
+def write_model(folder: Path, weights: Weights, update: Update, dtype: torch.dtype, untie: bool) -> None:
+    """Streams the base model through `update`, in its own layout on disk. What the model does not use, such as
+    DeepSeek's multi-token prediction layer, is copied through. `untie` gives the head a matrix of its own."""
+    model = weights.skeleton
+    config = copy.deepcopy(model.config)
+    config.dtype, config.architectures = dtype, [type(model).__name__]
+    tied = [
+        name
+        for name, weight in model.named_parameters(remove_duplicate=False)
+        if weight is model.get_output_embeddings().weight
+    ]
+    keep_fp32 = tuple(model._keep_in_fp32_modules_strict or ())
+
+    def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        keys = weights.keys + [name for name in tied if untie and not weights.has(name)]
+        with Progress("writing the model", len(keys), "tensors") as progress:
+            for key in keys:
+                if key in weights.pieces:
+                    name, expert, part = weights.pieces[key]
+                    base = weights.read(name, expert)
+                    if expert is None and base.dim() == 3 and "experts" in name:
+                        value = torch.stack(
+                            [update(name, index, matrix).to(dtype) for index, matrix in enumerate(base)]
+                        )
+                    else:
+                        parts = len(weights.sources[name, expert])
+                        value = update(name, expert, base)
+                        value = value.chunk(parts)[part] if parts > 1 else value
+                elif key in tied:
+                    value = update(key, None, weights.read(next(filter(weights.has, tied))))
+                else:
+                    value = weights.stored(key)
+                stays = not value.is_floating_point() or (value.dtype == torch.float32 and key.endswith(keep_fp32))
+                yield key, value.to(value.dtype if stays else dtype, copy=True).contiguous()
+                progress.advance()
+
+    if untie:
+        config.tie_word_embeddings = False
+    _write_shards(folder, tensors())
+    config.save_pretrained(folder)
+    for code in weights.folder.glob("*.py") if weights.flags.trust_remote_code else ():
+        (folder / code.name).write_bytes(code.read_bytes())
+
+
+def _write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    shards: list[list[str]] = []
+    pending: dict[str, torch.Tensor] = {}
+    total = size = 0
+
+    def flush() -> None:
+        save_file(pending, folder / f"{len(shards)}.shard", {"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for key, tensor in tensors:
+        if pending and size + tensor.nbytes > SHARD_BYTES:
+            flush()
+            size = 0
+        pending[key] = tensor
+        total, size = total + tensor.nbytes, size + tensor.nbytes
+    flush()
+    count = len(shards)
+    names = [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+    for index, name in enumerate(names if count > 1 else ["model.safetensors"]):
+        (folder / f"{index}.shard").rename(folder / name)
+    if count > 1:
+        weight_map = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
+        write_json(
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
+        )

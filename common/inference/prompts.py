@@ -1,0 +1,49 @@
+"""Reads the prompts of a data file, to be answered."""
+
+import numpy as np
+from transformers import PreTrainedTokenizerFast
+
+from common.console import say
+from common.data.encode import Tally
+from common.data.prepare import encoding_of
+from common.data.sources import find_source
+from common.errors import BadRow, UserError
+from common.flags import Flags
+from common.masking.chat import Chat
+from common.masking.template import Template
+
+
+def read_prompts(
+    name: str, flags: Flags, tokenizer: PreTrainedTokenizerFast, limit: int | None, held_out: bool = False
+) -> list[Chat]:
+    """The chats of a file, in which prompts alone are enough. At most `limit`, chosen by the seed."""
+    encoding, tally, template = encoding_of(flags, prompts_suffice=True), Tally(), Template(tokenizer)
+    chats = []
+    for record, example in encoding.examples(find_source(name, held_out).records(encoding.layout), tally):
+        try:
+            if not isinstance(example, Chat) or not any(message.role == "user" for message in example.messages):
+                raise BadRow("there is no prompt in it")
+            template.render(first_prompt(example), prompt=True)
+            chats.append(example)
+        except BadRow as error:
+            encoding.reject(record, error, tally)
+    if not chats:
+        raise UserError(f"{name} has no prompts. Check the file.")
+    for reason, count in tally.dropped.items():
+        say(f"{name}: dropped {count:,} x {reason} (first: {tally.examples[reason]})")
+    chosen = np.sort(np.random.default_rng(flags.seed).permutation(len(chats))[:limit])
+    return [chats[index] for index in chosen]
+
+
+def first_prompt(chat: Chat) -> Chat:
+    asked = next(index for index, message in enumerate(chat.messages) if message.role == "user")
+    return Chat(chat.messages[: asked + 1], chat.tools)
+
+
+def first_prompt_ids(flags: Flags, tokenizer: PreTrainedTokenizerFast) -> list[list[int]]:
+    """Returns the tokens of the first prompt of each chat in --data, at most --max_samples of them."""
+    chats, template = (
+        read_prompts(str(flags.data), flags, tokenizer, flags.max_samples, held_out=True),
+        Template(tokenizer),
+    )
+    return [template.prompt_ids(first_prompt(chat)) for chat in chats]

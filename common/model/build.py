@@ -1,0 +1,133 @@
+"""Builds transformers' model on the meta device, with our layers in it.
+
+model = empty_model(flags, quantization)
+add_lora(model, ...)                        # or choose what else trains
+set_precision(model, dtype)                 # enough for the plan of --dry_run
+load_weights(model, flags)                  # in load.py
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from common.console import say
+from common.errors import UserError
+from common.flags import Flags
+from common.model.experts import Experts, is_stock_experts, routers, unsupported_layout
+from common.model.head import Head
+from common.model.linear import Linear
+from common.ops.quantized import Codec, Quantization
+from common.weights.reader import stock_skeleton
+
+
+def empty_model(
+    flags: Flags, quantization: Quantization | None = None, expert_share: tuple[int, int] = (0, 1)
+) -> PreTrainedModel:
+    """transformers' model with our layers in it. Of the experts, it holds share i of n for `expert_share` (i, n)."""
+    model = stock_skeleton(flags)
+    _compute_buffers(model)
+    head = model.get_output_embeddings()
+    kept = tuple(f"{name}." for name in [*routers(model), *_read_by_kernels(model)])
+    for name, module in list(model.named_modules()):
+        if module is head:
+            model.set_submodule(name, Head(module, model.config.get_text_config()))
+        elif isinstance(module, nn.Linear) and not f"{name}.".startswith(kept):
+            if type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear":
+                model.set_submodule(name, Linear(module, quantization))
+        elif isinstance(module, Conv1D):
+            model.set_submodule(name, Linear(module, quantization))
+        elif is_stock_experts(name, module):
+            if not (problems := unsupported_layout(module)):
+                model.set_submodule(name, Experts(module, quantization, expert_share))
+            elif quantization:
+                raise UserError(
+                    f"The experts of {flags.model} ({type(module).__name__}: {', '.join(problems)}) cannot be "
+                    "quantised. Tune it unquantised, with coder_sft.py or zero_lora.py."
+                )
+    if quantization:
+        sizes = parameter_counts(model)
+        share = sum(sizes[name] for name, weight in model.named_parameters() if weight.dtype == torch.uint8)
+        say(f"{share / sum(sizes.values()):.1%} of the weights are quantised to {quantization.bits} bits.")
+    return model.train()
+
+
+def _read_by_kernels(model: PreTrainedModel) -> list[str]:
+    """Mamba's kernels take these layers' weights without calling the layers, so an adapter there would be skipped."""
+    mixers = {name: module for name, module in model.named_modules() if hasattr(module, "conv1d")}
+    leaves = ("x_proj", "dt_proj", "out_proj")
+    names = [f"{name}.{leaf}" for name, mixer in mixers.items() for leaf in leaves if hasattr(mixer, leaf)]
+    if names:
+        say(f"{len(names)} layers inside recurrent mixers, such as {names[0]}, cannot be adapted or quantised.")
+    return names
+
+
+def _compute_buffers(model: PreTrainedModel) -> None:
+    """Buffers that no file holds, such as RoPE's frequencies."""
+    stored = set(model.state_dict())
+    computed = [name for name, _ in model.named_buffers(remove_duplicate=False) if name not in stored]
+    for name in computed:
+        path, _, leaf = name.rpartition(".")
+        buffer = model.get_buffer(name)
+        blank = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
+        setattr(model.get_submodule(path), leaf, blank)
+    for module in model.modules():
+        module._is_hf_initialized = not any(not buffer.is_meta for buffer in module.buffers(recurse=False))
+    model.initialize_weights()
+    if unset := [name for name in computed if model.get_buffer(name).isnan().any()]:
+        raise UserError(f"The model's _init_weights does not compute {unset[0]}. Update its code for transformers 5.")
+
+
+def parameter_counts(model: nn.Module) -> dict[str, int]:
+    """The weights that each parameter stands for in the whole model, whether it is packed or split over ranks."""
+    counts = {}
+    for name, weight in model.named_parameters():
+        module, leaf = owner_of(model, name)
+        codec = codec_of(module, leaf)
+        count = (
+            math.prod(codec.shape) if codec else weight[0].numel() if isinstance(module, Experts) else weight.numel()
+        )
+        counts[name] = count * (module.num_experts if isinstance(module, Experts) else 1)
+    return counts
+
+
+def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
+    layers = model.config.get_text_config().num_hidden_layers
+    return next(module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == layers)
+
+
+def owner_of(model: nn.Module, name: str) -> tuple[Any, str]:
+    path, _, leaf = name.rpartition(".")
+    return model.get_submodule(path), leaf
+
+
+def codec_of(module: nn.Module, leaf: str) -> Codec | None:
+    if isinstance(module, Experts):
+        return module.codecs.get(leaf)
+    return module.codec if isinstance(module, Linear) and leaf == "weight" else None
+
+
+def set_precision(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Trained weights and frozen routers are fp32; all other frozen weights have the compute dtype."""
+    for router in routers(model).values():
+        if any(weight.requires_grad for weight in router.parameters()):
+            continue
+        # As buffers they are out of reach of the engines' casts, which would change the routing.
+        for module in router.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                delattr(module, name)
+                module.register_buffer(name, weight.data)
+        router.register_forward_pre_hook(lambda module, inputs: (inputs[0].float(), *inputs[1:]))
+    for weight in model.parameters():
+        if weight.is_floating_point() and not weight.requires_grad:
+            weight.data = weight.data.to(dtype)
+    quantized = any(weight.dtype == torch.uint8 for weight in model.parameters())
+    embedding = model.get_input_embeddings()
+    if quantized and (dtype, model.config.dtype) == (torch.float32, torch.bfloat16) and type(embedding) is nn.Embedding:
+        # Widening the two largest unquantised tensors would cost memory and add no information.
+        for matrix in (embedding.weight, model.get_output_embeddings().weight):
+            matrix.data = matrix.data.to(torch.float32 if matrix.requires_grad else torch.bfloat16)
+        embedding.register_forward_hook(lambda module, inputs, output: output.float())

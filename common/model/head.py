@@ -1,0 +1,34 @@
+"""The output layer and its cross-entropy in one, a chunk of tokens at a time: a batch's logits never exist."""
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from common.model.linear import Linear, in_compute_dtype
+from common.ops.cross_entropy import TokenLosses
+
+
+class Head(Linear):
+    def __init__(self, stock: nn.Linear, config: PreTrainedConfig) -> None:
+        super().__init__(stock)
+        self.logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self.softcap = getattr(config, "final_logit_softcapping", None)
+
+    def final_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        """What the model's own forward does after this layer, in place and in fp32."""
+        logits = logits.float()
+        if self.logit_scale != 1:
+            logits.mul_(self.logit_scale)
+        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+
+    def forward(self, x: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
+        """With `targets`, each token's loss; without, plain logits."""
+        if targets is None:
+            return super().forward(x)
+        x = in_compute_dtype(x)
+        factors = [x, self.weight]
+        if self.lora:
+            factors += [self.low_rank(x), self.lora_B]
+        if self.bias is not None:
+            factors += [x.new_ones(len(x), 1), self.bias[:, None]]
+        return TokenLosses.apply(self, targets, torch.is_grad_enabled(), *factors)

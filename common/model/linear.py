@@ -1,0 +1,99 @@
+"""The linear layer of every recipe: a float or quantised weight, and perhaps a LoRA adapter beside it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from common.ops.low_rank import LowRankUpdate
+from common.ops.quantized import Codec, Quantization
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+def in_compute_dtype(x: torch.Tensor) -> torch.Tensor:
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+def packed_parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), requires_grad=False)
+
+
+def is_partitioned(weight: torch.Tensor) -> bool:
+    """ZeRO-3 gathers such a weight for each use, and cannot free it while backward holds a view of it."""
+    return hasattr(weight, "ds_id")
+
+
+class _RereadingProduct(torch.autograd.Function):
+    """Reads the weight in forward and again in backward, so no dequantised or gathered copy outlives a product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, layer: "Linear") -> torch.Tensor:
+        ctx.layer = layer
+        if weight.requires_grad:
+            ctx.save_for_backward(x)
+        return x @ layer.matrix(x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+        grad_weight = grad.T @ ctx.saved_tensors[0] if ctx.needs_input_grad[1] else None
+        return grad @ ctx.layer.matrix(grad.dtype), grad_weight, None
+
+
+class Linear(nn.Module):
+    def __init__(self, stock: Any, quantization: Quantization | None = None) -> None:
+        super().__init__()
+        self.stored_transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D
+        weight = nn.Parameter(stock.weight.T.contiguous()) if self.stored_transposed else stock.weight
+        self.out_features, self.in_features = int(weight.shape[0]), int(weight.shape[1])
+        self.codec = Codec(quantization, (self.out_features, self.in_features)) if quantization else None
+        self.weight = packed_parameter(self.codec.size) if self.codec else weight
+        self.bias = stock.bias
+        self.lora: Lora | None = None
+
+    def add_lora(self, lora: Lora) -> None:
+        self.lora = lora
+        self.lora_A = nn.Parameter(torch.empty(lora.rank, self.in_features, device="meta"))
+        self.lora_B = nn.Parameter(torch.empty(self.out_features, lora.rank, device="meta"))
+
+    def matrix(self, dtype: torch.dtype) -> torch.Tensor:
+        return self.codec.unpack(self.weight[None], dtype)[0] if self.codec else self.weight.to(dtype)
+
+    def low_rank(self, x: torch.Tensor) -> torch.Tensor:
+        """The fp32 masters are cast down, which costs far less than casting every input up."""
+        assert self.lora
+        return F.linear(F.dropout(x, self.lora.dropout, self.training), self.lora_A.to(x.dtype)) * self.lora.scale
+
+    def _with_update(self, rows: torch.Tensor, lora: Lora) -> tuple[torch.Tensor, torch.Tensor]:
+        """The base product's input, and the adapter's output."""
+        dropped = F.dropout(rows, lora.dropout) if lora.dropout and self.training else rows
+        down, up = self.lora_A.to(rows.dtype), self.lora_B.to(rows.dtype).T.contiguous()
+        same, update = LowRankUpdate.apply(dropped, down, up, lora.scale)
+        return same if dropped is rows and rows.requires_grad else rows, update
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows = in_compute_dtype(x).reshape(-1, self.in_features)
+        # The adapter comes first: recomputation stops at the last saved tensor, which spares it the big product.
+        rows, update = self._with_update(rows, self.lora) if self.lora else (rows, None)
+        if self.codec or is_partitioned(self.weight):
+            y = _RereadingProduct.apply(rows, self.weight, self)
+            y = y if update is None else y.add_(update)
+        elif update is None:
+            y = F.linear(rows, self.matrix(rows.dtype))
+        else:
+            y = update.addmm_(rows, self.matrix(rows.dtype).T)
+        if self.bias is not None:
+            y = y + self.bias.to(y.dtype)
+        return y.view(*x.shape[:-1], self.out_features)

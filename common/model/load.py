@@ -1,0 +1,114 @@
+"""Builds a model without memory, and then fills it from disk one tensor at a time.
+
+model = empty_model(flags, quantization)    # on the meta device
+add_lora(model, ...)                        # or choose what else trains
+set_precision(model, dtype)                 # enough for the plan of --dry_run
+load_weights(model, flags)
+"""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel
+
+from common import ranks
+from common.console import Progress, gib, say
+from common.files import digest, hashed_fields, write_file
+from common.flags import Flags
+from common.model.build import codec_of, owner_of
+from common.model.experts import Experts
+from common.model.linear import Linear
+from common.model.lora import is_adapter, new_adapter_matrix
+from common.ops.quantized import Codec
+from common.weights.hub import model_fingerprint
+from common.weights.reader import Weights
+
+QUANTIZED_FORMAT_VERSION = 1
+
+
+def load_weights(
+    model: PreTrainedModel, flags: Flags, partition: Callable[[nn.Parameter], None] | None = None, together: bool = True
+) -> None:
+    """Fills an `empty_model`. Under ZeRO-3, `partition` takes each parameter as soon as it is whole.
+    All ranks call this `together`, and leave it together however long each takes."""
+    loader = _Loader(flags)
+    aliases = defaultdict(list)  # tied weights have several names
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        aliases[id(tensor)].append(name)
+    with Progress("loading", len(aliases), "tensors") as progress:
+        for names in aliases.values():
+            name = next((name for name in names if loader.weights.has(name)), names[0])
+            module, leaf = owner_of(model, name)
+            empty = getattr(module, leaf)
+            value = loader.tensor(name, module, leaf)
+            if isinstance(empty, DTensor):
+                value = distribute_tensor(value, empty.device_mesh, empty.placements, src_data_rank=None)
+            if isinstance(empty, nn.Parameter):
+                value = nn.Parameter(value, requires_grad=empty.requires_grad)
+                if partition:
+                    partition(value)
+            for alias in names:
+                setattr(*owner_of(model, alias), value)
+            progress.advance()
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        setattr(*owner_of(model, name), buffer.to(ranks.device()))
+    if unused := [key for key in loader.weights.keys if key not in loader.weights.pieces]:
+        say(f"{len(unused):,} tensors on disk are not part of the model and stay unread, such as {unused[0]}.")
+    if loader.cached or loader.packed:
+        say(f"Quantised {gib(loader.packed)} now, and read {gib(loader.cached)} from {loader.cache.parent}")
+    if together:
+        ranks.barrier()
+
+
+class _Loader:
+    def __init__(self, flags: Flags) -> None:
+        self.flags, self.weights = flags, Weights(flags)
+        self.cache = flags.cache / "quantized" / f"v{QUANTIZED_FORMAT_VERSION}-{model_fingerprint(flags.model)}"
+        self.cached = self.packed = 0
+
+    def tensor(self, name: str, module: nn.Module, leaf: str) -> torch.Tensor:
+        empty = getattr(module, leaf)
+        if not isinstance(module, Experts):
+            return self._matrix(name, None, empty.shape, empty.dtype, module, leaf)
+        stack = torch.empty(empty.shape, dtype=empty.dtype, device=ranks.device())
+        for slot, expert in zip(stack, module.owned, strict=True):
+            slot.copy_(self._matrix(name, expert, empty.shape[1:], empty.dtype, module, leaf))
+        return stack
+
+    def _matrix(
+        self, name: str, expert: int | None, shape: torch.Size, dtype: torch.dtype, module: nn.Module, leaf: str
+    ) -> torch.Tensor:
+        if is_adapter(name):
+            return new_adapter_matrix(name, expert, shape, self.flags.seed).to(ranks.device())
+        transposed = isinstance(module, Linear) and module.stored_transposed and leaf == "weight"
+        if codec := codec_of(module, leaf):
+            return self._quantized(name, expert, codec, transposed).to(ranks.device())
+        value = self.weights.read(name, expert)
+        if self.flags.compute_dtype == torch.float32 and dtype == torch.bfloat16 and value.dtype != dtype:
+            dtype = torch.float32  # the config said bf16, but the file holds more
+        return (value.T.contiguous() if transposed else value).to(ranks.device(), dtype)
+
+    def _quantized(self, name: str, expert: int | None, codec: Codec, transposed: bool) -> torch.Tensor:
+        # FP8 is rounded to the compute dtype first, which makes the model equal to its dequantised release.
+        rounding = self.flags.compute_dtype if self.weights.fp8_block else None
+        path = (
+            self.cache
+            / digest([hashed_fields(codec.quantization, "bits quant_type double_quant"), rounding])
+            / name
+            / f"{expert or 0}.bin"
+        )
+        stored = bytearray(path.read_bytes()) if path.exists() else bytearray()
+        if len(stored) == codec.size + 4 and zlib.crc32(memoryview(stored)[:-4]).to_bytes(4) == stored[-4:]:
+            self.cached += codec.size
+            return torch.frombuffer(stored, dtype=torch.uint8, count=codec.size).clone()
+        matrix = self.weights.read(name, expert).to(ranks.device(), rounding)
+        packed = codec.pack(matrix.T if transposed else matrix)
+        content = packed.cpu().numpy().tobytes()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, content + zlib.crc32(content).to_bytes(4), durable=False)  # the checksum guards it
+        self.packed += codec.size
+        return packed

@@ -1,0 +1,82 @@
+"""Cross-entropy from hidden states, a chunk of tokens at a time: a batch's logits never exist."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+
+CHUNK_LOGITS = {"cuda": 2**26, "cpu": 2**24}
+
+
+class LogitRule(Protocol):
+    """What a model does to its logits after the output layer."""
+
+    out_features: int
+    logit_scale: float
+    softcap: float | None
+
+    def final_logits(self, logits: torch.Tensor) -> torch.Tensor: ...
+
+
+def _chunks(head: LogitRule, targets: torch.Tensor, factors: Any, with_gradient: bool) -> Iterator[Any]:
+    """For logits = the sum of input @ matrix.T over the `factors`: (rows, losses, d losses / d logits, matrices)."""
+    inputs = factors[::2]
+    matrices = [matrix.to(inputs[0].dtype) for matrix in factors[1::2]]
+    size = max(1, CHUNK_LOGITS[targets.device.type] // head.out_features // 32) * 32
+    scratch = inputs[0].new_empty(min(size, len(targets)), head.out_features)
+    for start in range(0, len(targets), size):
+        rows = slice(start, start + size)
+        wanted = targets[rows, None]
+        logits = torch.mm(inputs[0][rows], matrices[0].T, out=scratch[: len(wanted)])
+        for x, matrix in zip(inputs[1:], matrices[1:], strict=True):
+            logits.addmm_(x[rows], matrix.T)
+        logits = head.final_logits(logits)
+        slope = 1 - (logits / head.softcap) ** 2 if head.softcap and with_gradient else None
+        torch.log_softmax(logits, -1, out=logits)
+        losses = -logits.gather(1, wanted)
+        if with_gradient:
+            logits.exp_().scatter_(1, wanted, torch.expm1(-losses))
+            logits = logits if slope is None else logits.mul_(slope)
+        yield rows, losses[:, 0], logits, matrices
+
+
+class TokenLosses(torch.autograd.Function):
+    """A frozen head gets its input's gradient in the same pass; a trained one computes its logits again in backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, head: LogitRule, targets: torch.Tensor, training: bool, *factors: torch.Tensor
+    ) -> torch.Tensor:
+        hidden = factors[0]
+        ctx.head, ctx.count = head, len(factors)
+        ctx.one_pass = training and not any(ctx.needs_input_grad[4:])
+        losses = torch.empty(len(targets), device=targets.device)
+        directions = torch.empty_like(hidden) if ctx.one_pass else hidden
+        for rows, chunk_losses, gradient, matrices in _chunks(head, targets, factors, ctx.one_pass):
+            losses[rows] = chunk_losses
+            if ctx.one_pass:
+                directions[rows] = gradient.to(hidden.dtype) @ matrices[0]
+        ctx.save_for_backward(*([directions] if ctx.one_pass else [targets, *factors]))
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        grad = grad[:, None] * ctx.head.logit_scale
+        if ctx.one_pass:
+            return None, None, None, ctx.saved_tensors[0] * grad, *[None] * (ctx.count - 1)
+        targets, *factors = ctx.saved_tensors
+        needed = ctx.needs_input_grad[3:]
+        grads: list[Any] = [
+            torch.zeros_like(factor, dtype=torch.float32) if need else None
+            for factor, need in zip(factors, needed, strict=True)
+        ]
+        for rows, _, gradient, matrices in _chunks(ctx.head, targets, factors, with_gradient=True):
+            gradient = gradient.mul_(grad[rows]).to(factors[0].dtype)
+            for index, matrix in zip(range(0, len(factors), 2), matrices, strict=True):
+                if needed[index]:
+                    grads[index][rows] = gradient @ matrix
+                if needed[index + 1] and gradient.dtype == torch.float32:
+                    grads[index + 1].addmm_(gradient.T, factors[index][rows])
+                elif needed[index + 1]:
+                    grads[index + 1] += gradient.T @ factors[index][rows]
+        return None, None, None, *grads

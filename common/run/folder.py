@@ -1,0 +1,160 @@
+"""The run folder: its name, its lock, and the record of settings that decides whether a run may go on."""
+
+import fcntl
+import importlib.metadata
+import math
+import shutil
+import sys
+import uuid
+from pathlib import Path
+from typing import IO, Any
+
+from common import ranks
+from common.checkpoint.resume import Checkpoint, checkpoint_folders, newest_whole
+from common.console import say, warn
+from common.data.batches import BatchSampler
+from common.data.prepare import Data
+from common.errors import UserError
+from common.files import check_format, digest, read_json, set_aside, write_file, write_json
+from common.flags import Flags
+from common.run.identity import command_line, default_folder, refuse_differences, settings_of
+from common.run.plan import planned_ranks
+
+FORMAT_VERSION = 1
+LIBRARIES = ("torch", "transformers", "accelerate", "bitsandbytes", "deepspeed", "lightning", "tokenizers")
+# What a run writes. A folder with one of these and no run.json belongs to another tool.
+OURS = "checkpoint-* final metrics.jsonl metrics.csv curves.png completed hparams.json lora_config.json".split()
+
+
+class RunFolder:
+    """Where this command's run lives, and the record that an earlier start left there. Making one writes nothing."""
+
+    def __init__(self, config: Flags, recipe: str, rows_per_rank: int) -> None:
+        self.config, self.recipe, self.rows_per_rank = config, Path(recipe), rows_per_rank
+        if config.output_dir:
+            self.path = Path(config.output_dir).expanduser()
+        else:
+            self.path = default_folder(config, self.recipe, None if config.global_batch_size else rows_per_rank)
+        self.record = read_record(self.path)
+        self._lock: IO[bytes] | None = None
+
+    def batch_sampler(self, data: Data, micro_batch_size: int) -> BatchSampler:
+        """Returns the run's steps. A stored run keeps its global batch on any number of ranks."""
+        config = self.config
+        size = config.global_batch_size or self.rows_per_rank * planned_ranks(config)
+        if self.record and not config.global_batch_size and not config.dry_run:
+            if size != (before := self.record["identity"]["global_batch_size"]):
+                say(f"Keeping this run's global batch of {before} rows; a new run would have {size}.")
+                size = before
+        if micro_batch_size > (rows := math.ceil(size / planned_ranks(config))):
+            if "micro_batch_size" in config.given:
+                say(f"A step has {rows} rows for each rank, which caps --micro_batch_size. See --global_batch_size.")
+            micro_batch_size = rows
+        return BatchSampler(data.train, config.seed, size, micro_batch_size, config.num_epochs, config.max_steps)
+
+    def claim(self, identity: dict[str, Any], steps: int, trained_on_chats: bool) -> tuple[bool, Path | None]:
+        """Locks the folder, checks that any run in it is this one, and writes the record. Call it on rank 0.
+        Returns whether the run is finished, and its newest whole checkpoint."""
+        path, completed = self.path, self.path / "completed"
+        self._lock = lock(path)
+        before = read_record(path)
+        # Until there is a checkpoint nothing can be lost, so a failed start may be repeated with other settings.
+        if before and (checkpoint_folders(path) or completed.exists()):
+            refuse_differences(path, before["identity"], identity, self.config)
+            warn_if_edited(path, self.recipe)
+            if steps < before["steps"]:
+                raise UserError(
+                    f"{path} holds a run of {before['steps']} steps, which cannot be shortened to {steps}. "
+                    "Use --stop_after_steps to stop it sooner."
+                )
+            if steps == before["steps"] and completed.exists() and (path / "final").exists():
+                return True, None
+        newest = newest_whole(path)
+        if completed.exists() and not newest:
+            raise UserError(f"{path} is finished and has no checkpoint to go on from. Choose another --output_dir.")
+        if before and newest and steps > before["steps"]:
+            if Checkpoint(newest).notes.get("ended_early"):
+                raise UserError(
+                    f"{path} ended early at {newest.name}, so a longer schedule would add no step. "
+                    "Start a new run in another --output_dir, with a later limit or from this one's result."
+                )
+            say(f"Extending the run from {before['steps']} to {steps} steps; the learning rate follows the new length.")
+        completed.unlink(missing_ok=True)
+        if before and steps > before["steps"] and (path / "final").exists():
+            say(f"The earlier result is now {set_aside(path / 'final', 'final-' + str(before['steps']))}")
+        facts = {"steps": steps, "identity": identity, "trained_on_chats": trained_on_chats}
+        self.record = write_record(path, self.config, self.recipe, before, facts)
+        return False, newest
+
+
+def lock(folder: Path) -> IO[bytes]:
+    """Held until the process ends, however it ends."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--output_dir {folder} is a file. Name a folder.")
+    if not (folder / "run.json").exists():
+        if foreign := [path.name for pattern in OURS for path in folder.glob(pattern)]:
+            raise UserError(f"{folder} is not a run folder, but holds {foreign[0]}. Choose another --output_dir.")
+    folder.mkdir(parents=True, exist_ok=True)
+    file = (folder / ".lock").open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"Another process is training in {folder}. Stop it, or choose another --output_dir.") from None
+    for partial in folder.glob(".partial-*"):
+        shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+    return file
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    if not (folder / "run.json").exists():
+        return None
+    record = read_json(folder / "run.json")
+    if not isinstance(record, dict) or "format_version" not in record:
+        raise UserError(f"{folder / 'run.json'} was not written by these recipes. Choose another --output_dir.")
+    check_format(record["format_version"], FORMAT_VERSION, folder / "run.json")
+    return record
+
+
+def warn_if_edited(folder: Path, recipe: Path) -> None:
+    copy = folder / "src" / recipe.name
+    if not copy.exists() or copy.read_bytes() != recipe.read_bytes():
+        warn(
+            f"{recipe.name} is not the recipe that this run began with, which is in {copy.parent}. "
+            "If the change affects training, give it another --output_dir."
+        )
+
+
+def write_record(
+    folder: Path, config: Flags, recipe: Path, before: dict[str, Any] | None, facts: dict[str, Any]
+) -> dict[str, Any]:
+    """Writes run.json and a copy of the recipe, and returns the record. `before` is that of an earlier start."""
+    record = {
+        "format_version": FORMAT_VERSION,
+        "id": before["id"] if before else uuid.uuid4().hex[:16],
+        "recipe": recipe.stem,
+        "command": command_line(),
+        "settings": settings_of(config),
+        "world_size": ranks.world_size(),
+        "versions": {"python": sys.version.split()[0]} | {name: importlib.metadata.version(name) for name in LIBRARIES},
+        **facts,
+    }
+    if before:  # `default_folder` finds the run by them
+        record["first_settings"] = before.get("first_settings") or before["settings"]
+    write_json(folder / "run.json", record)
+    copy, source = folder / "src" / recipe.name, recipe.read_bytes()
+    copy.parent.mkdir(exist_ok=True)
+    if copy.exists() and copy.read_bytes() != source:  # edited between two starts: keep both
+        copy = copy.with_stem(f"{copy.stem}-{digest(source)[:6]}")
+    write_file(copy, source)
+    return record
+
+
+def finished_run(name: str) -> tuple[Path, dict[str, Any]]:
+    """The folder and the record of a run that a tool was given, by its own path or that of its `final/`."""
+    folder = Path(name).expanduser()
+    folder = folder.parent if folder.name == "final" else folder
+    if not name or (record := read_record(folder)) is None:
+        raise UserError(f"'{name}' is not a run folder. Give RUN= a folder with run.json, such as one under runs/.")
+    if not (folder / "final").exists():
+        raise UserError(f"{folder} has no final/ yet. Finish the run first, with: {record['command']}")
+    return folder, record

@@ -1,0 +1,130 @@
+"""Which settings make a run: they name its default folder, and they must stay the same for it to go on.
+
+A flag that a later release or an edited recipe adds counts only where it differs from its default.
+"""
+
+import contextlib
+import dataclasses
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from common.errors import UserError
+from common.files import digest, read_json
+from common.flags import Flags, RunFlags
+
+# These change speed, memory or reporting, never the result.
+FREE = {field.name for field in dataclasses.fields(RunFlags)}
+FREE |= {"cache_dir", "micro_batch_size", "gradient_checkpointing", "trust_remote_code"}
+# These are compared by what they lead to: files by their content, the batch by its size, the length by its steps.
+RESOLVED = {"model", "data", "eval_data", "chat_template", "global_batch_size", "num_epochs", "max_steps", "dtype"}
+# The first release named a folder from these flags even at their defaults. Never add to them.
+FIRST_FLAGS = """model dtype data eval_data eval_fraction prompt_field response_field text_field split_text
+    chat_template system_prompt max_samples max_length skip_bad_rows global_batch_size learning_rate num_epochs
+    max_steps seed"""
+FIRST_RECIPE_FLAGS = (
+    """prompt_format lora_r lora_alpha lora_dropout lora_experts lora_targets router_aux_loss_coef weight_decay
+    grad_clip""",
+    "draft_vocab_size ttt_steps loss grad_clip regenerate regenerate_batch_size max_new_tokens measure",
+    """prompt_format use_lora trainable lora_rank lora_alpha lora_dropout modules_to_save bits quant_type double_quant
+    warmup_ratio""",
+    """lora_dim lora_alpha lora_dropout lora_module_name only_optimize_lora weight_decay grad_clip lr_scheduler_type
+    num_warmup_steps partition_tokens""",
+    """language weights warmup_steps weight_decay grad_clip use_lora lora_r lora_alpha lora_dropout lora_query lora_key
+    lora_value lora_projection lora_mlp lora_head enable_validation max_checkpoints early_stopping try_small""",
+)
+HIDDEN = "***"
+CREDENTIAL = re.compile(r"(^|_)(secret|password)$|(^|(^|_)(hub|hf|api|access|auth|wandb)_)(token|key)$")
+MAYBE_SECRET = re.compile(r"_(token|key)$")
+SWITCH = re.compile(r"true|false|yes|no|[tfyn01]", re.IGNORECASE)  # as of --lora_key, which is no secret
+
+
+def without_secrets(name: str, value: Any) -> Any:
+    """Returns a flag's value as it may be written down. A credential is hidden. A value that may be one, as of
+    --stop_token, leaves a digest, so that two of them still make two runs."""
+    name = name.lstrip("-").replace("-", "_")
+    if value and not SWITCH.fullmatch(str(value)):
+        if CREDENTIAL.search(name):
+            return HIDDEN
+        if MAYBE_SECRET.search(name):
+            return HIDDEN + digest(value)[:8]
+    if isinstance(value, str) and re.fullmatch(r"\w+://\S+", value):
+        return re.sub(r"(?<=://)[^/@]+@", f"{HIDDEN}@", value).split("?")[0]
+    return value
+
+
+def settings_of(config: Flags) -> dict[str, Any]:
+    """Returns every flag's value, without secrets."""
+    settings = dataclasses.asdict(config) | config.passed_on
+    return {name: without_secrets(name, value) for name, value in settings.items()}
+
+
+def command_line() -> str:
+    """Returns the command that started this process, without secrets."""
+    words = [word for word in sys.argv if not word.startswith("--local_rank")]
+    for index, word in enumerate(words):
+        name, equals, value = word.partition("=")
+        if word.startswith("--"):
+            words[index] = name + equals + without_secrets(name, value)
+        elif index:
+            words[index] = without_secrets(words[index - 1] if words[index - 1].startswith("--") else "", word)
+    return shlex.join(["python", *words])
+
+
+def training_settings(config: Flags) -> dict[str, Any]:
+    """Returns the settings that can change the result."""
+    return {name: value for name, value in settings_of(config).items() if name not in FREE | config.free_on_resume}
+
+
+def _unused(config: Flags) -> set[str]:
+    """Returns the flags that stand at their default."""
+    return {
+        field.name
+        for field in dataclasses.fields(config)
+        if getattr(config, field.name)
+        == (field.default_factory() if callable(field.default_factory) else field.default)
+    }
+
+
+def default_folder(config: Flags, recipe: Path, rows_per_rank: int | None) -> Path:
+    """Returns runs/RECIPE-MODEL-DATA-HASH: the folder of the run that this command began, or else a new one."""
+    parts = [recipe.stem, Path(config.model).name, Path(str(config.data)).name.split(".")[0]]
+    label = "-".join(re.sub(r"[^\w.-]+", "_", part)[:40] for part in parts)
+    settings = training_settings(config)
+    used = settings.keys() - _unused(config)
+
+    def named(values: dict[str, Any]) -> Path:
+        return Path("runs") / f"{label}-{digest([values, rows_per_rank])[:6]}"
+
+    own = next((names for names in map(str.split, FIRST_RECIPE_FLAGS) if settings.keys() >= set(names)), [])
+    folder = named({name: settings[name] for name in {*FIRST_FLAGS.split(), *own, *used} & settings.keys()})
+    # Under the first release, a copy's own flags were hashed at their defaults too, and a --stop_token as hidden.
+    for path in [] if (folder / "run.json").exists() else sorted(Path("runs").glob(f"{label}-*/run.json")):
+        with contextlib.suppress(UserError, KeyError):  # another run's damaged record is not this command's concern
+            record = read_json(path)
+            first = record.get("first_settings") or record["settings"]
+            values = {name: HIDDEN if first[name] == HIDDEN else settings[name] for name in settings if name in first}
+            if used <= first.keys() and named(values) == path.parent:
+                return path.parent
+    return folder
+
+
+def identity_of(config: Flags, resolved: dict[str, Any]) -> dict[str, Any]:
+    """Returns what must stay the same for a run to go on. In `resolved`, leave out what the run does not use."""
+    return {name: value for name, value in training_settings(config).items() if name not in RESOLVED} | resolved
+
+
+def refuse_differences(folder: Path, before: dict[str, Any], now: dict[str, Any], config: Flags) -> None:
+    """Stops with a list of the settings in which the identity `now` differs from that of the stored run."""
+    unused, lines = _unused(config), []
+    for name in before | now:
+        was, value = before.get(name), now.get(name)
+        hidden = HIDDEN in (was, value) and (was is None or value is None or str(value).startswith(HIDDEN))
+        if (name in before or name not in unused) and not hidden and digest(was) != digest(value):
+            lines.append(f"  {name}: was {was}, is now {value}\n")
+    if lines:
+        raise UserError(
+            f"{folder} holds a run with other settings:\n{''.join(lines)}Restore them, or choose another --output_dir."
+        )

@@ -1,0 +1,78 @@
+"""`metrics.jsonl`, its curves, and Weights & Biases."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from common import ranks
+from common.console import say
+from common.errors import UserError
+from common.files import sync, write_file
+
+METRICS = "metrics.jsonl"
+
+
+def read_metrics(run_folder: Path) -> list[dict[str, Any]]:
+    path = run_folder / METRICS
+    lines = path.read_text(errors="replace").split("\n")[:-1] if path.exists() else []  # a kill may cut the last line
+    return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
+
+
+class Metrics:
+    """Collects each step's values into one line, which rank 0 writes. A resumed run's lines past its checkpoint are
+    removed, since they are about to be made again."""
+
+    def __init__(self, run_folder: Path, resumed_step: int | None) -> None:
+        self.path = run_folder / METRICS
+        self.line: dict[str, Any] = {}  # of the current step
+        self.wandb: Any = None
+        if ranks.is_main():
+            kept = [] if resumed_step is None else [x for x in read_metrics(run_folder) if x["step"] <= resumed_step]
+            write_file(self.path, "".join(json.dumps(line) + "\n" for line in kept).encode())
+
+    def report_to_wandb(self, run_id: str, settings: dict[str, Any]) -> None:
+        import wandb
+
+        folder = self.path.parent
+        # W&B's own record of the command line would keep any secret in it.
+        options = wandb.Settings(quiet=True, console="off", x_disable_meta=True)
+        try:
+            self.wandb = wandb.init(id=run_id, name=folder.name, dir=folder, resume="allow", settings=options)
+        except wandb.Error as error:
+            raise UserError(f"W&B cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+        self.wandb.config.update(settings, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="step")  # W&B's own counter cannot go back to a checkpoint
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        """Adds values to the step's line, and prints any held-out loss among them."""
+        self.line |= {"step": step, **values}
+        if "eval/loss" in values:
+            parts = {key.removeprefix("eval/loss/"): x for key, x in values.items() if key.startswith("eval/loss/")}
+            by_corpus = "".join(f", {name} {loss:.4f}" for name, loss in parts.items())
+            say(f"step {step}: held-out loss {values['eval/loss']:.4f}{by_corpus}")
+
+    def write(self, line: dict[str, Any]) -> None:
+        """Appends a line to the file and sends it to W&B."""
+        if ranks.is_main():
+            with self.path.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        if self.wandb:
+            self.wandb.log(line)
+
+    def flush(self) -> None:
+        """Writes the current line and begins the next."""
+        if self.line:
+            self.write(self.line)
+        self.line = {}
+
+    def sync(self) -> None:
+        """Brings all lines to the disk, so that no checkpoint is ahead of them."""
+        self.flush()
+        if ranks.is_main():
+            sync(self.path)
+
+    def close(self) -> None:
+        """Writes the last line and ends the W&B run."""
+        self.flush()
+        if self.wandb:
+            self.wandb.finish()

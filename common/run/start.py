@@ -1,0 +1,98 @@
+"""Before training: reports the plan, does a dry run, or opens the run at its newest checkpoint."""
+
+from typing import Any
+
+from transformers import PreTrainedTokenizerFast
+
+from common import ranks
+from common.checkpoint.resume import Checkpoint
+from common.console import gib, say
+from common.data.batches import BatchSampler
+from common.data.prepare import Data
+from common.data.preview import show_lengths, show_rows, write_preview
+from common.files import write_json
+from common.flags import Flags
+from common.run.folder import RunFolder
+from common.run.identity import identity_of
+from common.run.plan import Plan
+from common.run.training import TrainingRun
+from common.weights.hub import model_fingerprint
+
+
+def start_run(
+    folder: RunFolder,
+    data: Data,
+    sampler: BatchSampler,
+    plan: Plan,
+    tokenizer: PreTrainedTokenizerFast,
+    identity: dict[str, Any] | None = None,
+) -> TrainingRun | None:
+    """Claims the folder and returns its run, or None if there is nothing to train. Call it on every rank.
+    `identity` adds to what must stay the same for the run to go on."""
+    config, facts = folder.config, _report(folder.config, data, sampler, plan)
+    if config.dry_run:
+        ranks.on_main(lambda: _dry_run(folder, data, plan, tokenizer, facts))
+        return None
+    resolved = {
+        "model (fingerprint)": ranks.on_main(lambda: model_fingerprint(config.model)),
+        "data, tokenizer and template (fingerprint)": data.fingerprint,
+        "global_batch_size": sampler.global_batch_size,
+        "dtype": str(config.compute_dtype),
+    }
+    identity = identity_of(config, resolved | (identity or {}))
+    finished, newest = ranks.on_main(lambda: folder.claim(identity, sampler.steps, bool(data.tally.stop_tokens)))
+    if finished:
+        say(
+            f"This run is finished; its result is in {folder.path / 'final'}. To train further, raise "
+            f"--num_epochs or --max_steps and give --output_dir {folder.path}."
+        )
+        return None
+    ranks.on_main(lambda: write_json(folder.path / "plan.json", facts))
+    ranks.require_shared(folder.path, "--output_dir")
+    plan.warn_if_short(folder.path, config.cache)
+    run = TrainingRun(folder, sampler, Checkpoint(newest) if newest else None, evaluates=bool(len(data.held_out)))
+    if config.stop_after_steps and config.stop_after_steps <= run.step < sampler.steps and not run.ended_early:
+        say(f"This run is at step {run.step} already. Remove or raise --stop_after_steps to go on.")
+        return None
+    say(f"Going on from {newest}" if newest else f"Starting in {folder.path}")
+    if "wandb" in config.report_to.split(","):
+        ranks.on_main(lambda: run.metrics.report_to_wandb(run.record["id"], run.record["settings"]))
+    return run
+
+
+def _report(config: Flags, data: Data, sampler: BatchSampler, plan: Plan) -> dict[str, Any]:
+    """Prints the run's size, and returns the content of plan.json."""
+    facts = {
+        "rows": len(data.train),
+        "held_out_rows": len(data.held_out),
+        "dropped": dict(data.tally.dropped),
+        "notes": dict(data.tally.notes),
+        "tokens": data.sizes.tokens,
+        "trained_tokens": data.sizes.trained_tokens,
+        "steps": sampler.steps if len(data.train) else 0,
+        "global_batch_size": sampler.global_batch_size,
+        "micro_batch_size": sampler.micro_batch_size,
+        **plan.as_json(),
+    }
+    say(
+        "{rows:,} rows to train on ({tokens:,} tokens, {trained_tokens:,} trained), {held_out_rows:,} held out: "
+        "{steps:,} steps of {global_batch_size} rows.\n"
+        "{trainable_parameters:,} trained parameters beside {parameters:,}; ".format(**facts)
+        + f"base weights of {gib(plan.base_weight_bytes)} on each rank; "
+        + f"{str(config.compute_dtype).removeprefix('torch.')} on {'cuda' if config.plans_for_gpu else 'cpu'}."
+    )
+    return facts
+
+
+def _dry_run(
+    folder: RunFolder, data: Data, plan: Plan, tokenizer: PreTrainedTokenizerFast, facts: dict[str, Any]
+) -> None:
+    if len(data.train):
+        show_rows(data.train, tokenizer)
+        show_lengths(data.sizes)
+    plan.show()
+    path = folder.path / "dry_run" if folder.record else folder.path  # a real run keeps its own plan
+    path.mkdir(parents=True, exist_ok=True)
+    write_json(path / "plan.json", facts)
+    write_preview(path / "preview.jsonl", data.train)
+    say(f"Wrote plan.json and preview.jsonl in {path}. Remove --dry_run to train.")

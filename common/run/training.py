@@ -1,0 +1,143 @@
+"""During training: which step a run is at, and when it evaluates, saves and stops. The loop is the recipe's."""
+
+import math
+import time
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+from transformers import set_seed
+
+from common import heap, ranks, stop
+from common.checkpoint.resume import Checkpoint, State, prune, save_checkpoint
+from common.console import Progress
+from common.data.batches import Batch, BatchSampler
+from common.errors import UserError
+from common.run.folder import RunFolder
+from common.run.metrics import Metrics
+
+SECONDS_BETWEEN_SAVES = 30 * 60
+MAX_SKIPPED_IN_A_ROW = 30
+
+
+class TrainingRun:
+    """A run that is open for training, as `start_run` returns it. Every rank has one, and all agree."""
+
+    def __init__(
+        self, folder: RunFolder, sampler: BatchSampler, checkpoint: Checkpoint | None, evaluates: bool
+    ) -> None:
+        self.config, self.folder, self.record = folder.config, folder.path, folder.record or {}
+        self.sampler, self.evaluates = sampler, evaluates
+        self.checkpoint = checkpoint  # the one that this start goes on from
+        self.step = checkpoint.step if checkpoint else 0
+        self.notes: dict[str, Any] = checkpoint.notes if checkpoint else {}  # a recipe's own state; it is saved too
+        self.ended_early: bool = self.notes.get("ended_early", False)  # a recipe sets it to make this step the last
+        self.stopping = False  # save now, and leave the run unfinished
+        self.state: State | None = None
+        self.metrics = Metrics(self.folder, self.step if checkpoint else None)
+        self.progress = Progress("training", sampler.steps, "steps", done=self.step)
+        self.print_every: int | None = None  # steps between progress lines in a log
+        self.step_seconds = self.seconds_since_save = 0.0  # by rank 0's clock
+        self._step_started: float | None = None
+        self._last_save = time.monotonic()
+
+    def restore(self, state: State, scheduler: LRScheduler | None = None) -> None:
+        """Names what checkpoints hold, and fills it from the newest one, if there is one. Call it on every rank,
+        before the first step. From then on, a signal asks for a save."""
+        self.state = state
+        if self.checkpoint:
+            state.restore(self.checkpoint)
+        if scheduler:  # replayed, not loaded, so that an extended run follows its new length
+            for _ in range(self.step - self.notes.get("skipped_steps", 0)):
+                scheduler.step()
+        stop.listen()
+        self.progress.started = self._last_save = time.monotonic()
+
+    def steps(self) -> Iterator[int]:
+        """Yields the numbers of the steps that are left, from 1. The loop must call `end_step` in each."""
+        while self.step < self.sampler.steps and not (self.stopping or self.ended_early):
+            self.start_step(self.step + 1)
+            yield self.step
+
+    def start_step(self, step: int) -> None:
+        """Starts the step's clock and seeds its dropout, so that a checkpoint needs no generator state."""
+        if self.state is None or self._step_started is not None:
+            missing = "run.restore before the first step" if self.state is None else "run.end_step in every step"
+            raise UserError(f"The recipe must call {missing}, or the run could not be saved and resumed.")
+        self.metrics.flush()
+        self.step, self._step_started = step, time.monotonic()
+        set_seed(zlib.crc32(f"{self.config.seed} {step} {ranks.rank()}".encode()))
+
+    def require_finite(self, step: int, **values: torch.Tensor | float) -> None:
+        """Stops the run if a value is not finite. Call it before the update, with values that all ranks share."""
+        for name, value in values.items():
+            if not math.isfinite(value):
+                rows = [row.origin for row in self.sampler.rows(step)]
+                listed = "\n  ".join(rows[:64]) + (f"\n  and {len(rows) - 64} more" if len(rows) > 64 else "")
+                raise UserError(
+                    f"The {name.replace('_', ' ')} of step {step} is {float(value)}, so the run stops; no checkpoint "
+                    f"holds that step. Lower --learning_rate, use --dtype bf16 or fp32, or check its rows:\n  {listed}"
+                )
+
+    def end_step(
+        self,
+        batches: list[Batch],
+        loss: torch.Tensor | float,
+        grad_norm: torch.Tensor | float,
+        learning_rate: float,
+        skipped: bool = False,
+    ) -> None:
+        """Ends the step: the ranks agree on the time and on whether to stop, and the step is logged. Call it on every
+        rank. `loss` is that of the whole step; `skipped` says that fp16's loss scaling skipped the update."""
+        step, notes, now = self.step, self.notes, time.monotonic()
+        self.require_finite(step, loss=loss)
+        notes["skipped_in_a_row"] = notes.get("skipped_in_a_row", 0) + 1 if skipped else 0
+        if not skipped or notes["skipped_in_a_row"] > MAX_SKIPPED_IN_A_ROW:
+            self.require_finite(step, gradient_norm=math.inf if skipped else grad_norm)
+        own_tokens = sum(len(batch.input_ids) for batch in batches if batch.loss_weight)
+        clocks, self._step_started = (now - (self._step_started or self._last_save), now - self._last_save), None
+        counts, requests, all_clocks = zip(*ranks.all_gather((own_tokens, stop.requested(), clocks)), strict=True)
+        tokens, (self.step_seconds, self.seconds_since_save) = sum(counts), all_clocks[0]
+        self.stopping = (any(requests) or step == self.config.stop_after_steps) and step < self.sampler.steps
+
+        line = {"loss": float(loss), "grad_norm": None if skipped else float(grad_norm), "lr": learning_rate}
+        line |= {"tokens": tokens, "seconds": self.step_seconds}
+        if self.config.compute_dtype == torch.float16:
+            line["skipped_steps"] = notes["skipped_steps"] = notes.get("skipped_steps", 0) + skipped
+        self.metrics.log(step, {f"train/{name}": value for name, value in line.items()})
+        note = f"loss {float(loss):.4f}, {tokens / self.step_seconds:,.0f} tokens/s"
+        self.progress.advance(note=note, always=step == 1 or bool(self.print_every and step % self.print_every == 0))
+
+    def is_last(self, step: int) -> bool:
+        """Whether the run ends with this step."""
+        return step == self.sampler.steps or self.ended_early
+
+    def every(self, step: int, interval: float) -> bool:
+        """Whether this step ends an interval of that many steps. An interval below 1 is a share of the run."""
+        return step % math.ceil(interval * self.sampler.steps if interval < 1 else interval) == 0
+
+    def evaluation_due(self, step: int) -> bool:
+        """Whether to evaluate now: before training (step 0), at --eval_steps or each epoch, and at the end."""
+        if step == 0:
+            return self.evaluates and self.checkpoint is None
+        interval = self.config.eval_steps or self.sampler.steps_per_epoch
+        return self.evaluates and (self.is_last(step) or self.every(step, interval))
+
+    def save_due(self, step: int) -> bool:
+        """Whether to save now: at --save_steps or every 30 minutes, on a stop request, and at the end."""
+        interval = self.config.save_steps
+        on_time = self.every(step, interval) if interval else self.seconds_since_save >= SECONDS_BETWEEN_SAVES
+        return on_time or self.stopping or self.is_last(step)
+
+    def save(self, step: int, attachments: dict[str, str] | None = None) -> None:
+        """Writes checkpoint-N, with any text files in `attachments`. Call it on every rank. Old checkpoints are
+        pruned, except that of `notes["best_step"]`."""
+        assert self.state, "run.restore names what is saved"
+        self.metrics.sync()
+        self.notes["ended_early"] = self.ended_early
+        heap.trim()  # else the copies that saving makes come on top of the step's holes
+        save_checkpoint(self.folder / f"checkpoint-{step}", step, self.state, self.notes, attachments or {})
+        ranks.on_main(lambda: prune(self.folder, self.config.keep_checkpoints, self.notes.get("best_step")))
+        self._last_save = time.monotonic()

@@ -1,0 +1,92 @@
+"""Where a model's files are, and its config. A folder is used as it is, with no network."""
+
+import functools
+import os
+from pathlib import Path
+
+import xxhash
+from huggingface_hub import snapshot_download
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+from common.errors import UserError
+from common.files import read_json
+from common.flags import ModelFlags
+from common.weights import litgpt
+
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken")
+
+
+@functools.cache
+def _fetch(model: str, patterns: tuple[str, ...]) -> Path:
+    try:
+        return Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=["*/*.safetensors"]))
+    except Exception as error:  # the hub client has no common base for network, access and name errors
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise UserError(
+            f"No model at {model}: it is not a folder, and the hub says: {str(error).splitlines()[0][:200]}. "
+            "Give --model a folder or a hub id; for a gated model, run `hf auth login` first."
+        ) from None
+
+
+def model_folder(model: str) -> Path:
+    """Holds the config and the tokenizer; the weights may not be downloaded yet."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or model.startswith((".", "/", "~")):
+        raise UserError(f"No model folder at {model}. Give --model the folder with config.json, or a hub id.")
+    return _fetch(model, SMALL_FILES)
+
+
+def weight_files(model: str) -> list[Path]:
+    folder = model_folder(model)
+    if litgpt.is_litgpt(folder):
+        return [folder / litgpt.WEIGHTS]
+    for name, pattern in (("model.safetensors", "model*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin")):
+        if not Path(model).expanduser().is_dir():
+            folder = _fetch(model, (*SMALL_FILES, pattern))
+        index = folder / f"{name}.index.json"
+        if (folder / name).exists():
+            return [folder / name]
+        if index.exists():
+            files = [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+            if missing := [path for path in files if not path.exists()]:
+                raise UserError(f"{missing[0]} is listed in {index.name} but is missing. Download it again.")
+            return files
+    raise UserError(
+        f"{model} has no model.safetensors or pytorch_model.bin. Give --model a full model, or use --dry_run."
+    )
+
+
+def load_config(flags: ModelFlags) -> PreTrainedConfig:
+    folder = model_folder(flags.model)
+    if litgpt.is_litgpt(folder):
+        return litgpt.load_config(folder)
+    if not (folder / "config.json").exists():
+        hint = "It holds an adapter: `make merge` turns that into a model." if any(folder.glob("adapter_*")) else ""
+        raise UserError(f"{flags.model} has no config.json. {hint or 'Give --model the folder that holds it.'}")
+    model_type = read_json(folder / "config.json").get("model_type")
+    if model_type not in CONFIG_MAPPING and not flags.trust_remote_code:
+        raise UserError(
+            f"transformers does not know the model type {model_type!r}. If you trust the code that comes with "
+            f"{flags.model}, add --trust_remote_code."
+        )
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=flags.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot use {folder / 'config.json'}: {error}") from None
+
+
+def model_fingerprint(model: str) -> str:
+    """Of the config and of samples from each weight file: cheap at any size, and the same after a move."""
+    folder = model_folder(model)
+    hasher = xxhash.xxh3_64()
+    configs = [folder / name for name in ("config.json", *litgpt.CONFIGS) if (folder / name).exists()]
+    for path in configs + weight_files(model):
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as file:
+            stride, length = (2**20, 2**20) if size < 2**26 else (size // 256, 4096)
+            for offset in range(0, size, stride):
+                hasher.update(os.pread(file.fileno(), length, offset))
+    return hasher.hexdigest()

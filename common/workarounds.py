@@ -1,0 +1,68 @@
+"""Workarounds for faults in libraries. Each names the version that needs it: try without it when that pin moves."""
+
+import contextlib
+import logging
+import os
+import time
+import warnings
+from pathlib import Path
+
+import psutil
+
+# Warnings that the pinned libraries give in ordinary runs, and about which a user can do nothing.
+NOISY_WARNINGS = (r"`torch\.jit\.\w+` is deprecated",)
+NOISY_LOGGERS = (
+    "accelerate bitsandbytes datasets DeepSpeed huggingface_hub lightning lightning.fabric torch transformers"
+)
+
+
+def silence_known_noise() -> None:
+    """Hides the libraries' routine messages. Other warnings, a recipe's own among them, still show."""
+    for message in NOISY_WARNINGS:
+        warnings.filterwarnings("ignore", message)
+    os.environ.setdefault("DS_LOG_LEVEL", "error")
+    for name in NOISY_LOGGERS.split():
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def wait_for_gloo_threads() -> None:
+    """They outlive their group, and take the GIL to free a finished collective's tensors. One that is still waiting
+    for it when Python shuts down aborts the process. Asleep while the GIL is free, a thread has nothing left to do."""
+
+    def is_busy(thread_id: int) -> bool:
+        with contextlib.suppress(psutil.Error):  # it has ended, or this is not Linux
+            thread = psutil.Process(thread_id)
+            return thread.name() == "pt_gloo_runloop" and thread.status() != psutil.STATUS_SLEEPING
+        return False
+
+    for _ in range(200):
+        time.sleep(0.05)
+        if not any(is_busy(thread.id) for thread in psutil.Process().threads()):
+            return
+
+
+def let_other_nodes_leave_first() -> None:
+    """Node 0's torchrun hosts the exit barrier, and can close it on a later node, which then prints a traceback."""
+    if os.environ.get("GROUP_RANK") == "0" and os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
+        time.sleep(3)
+
+
+def clear_stale_build_locks() -> None:
+    """DeepSpeed compiles its ops on first use, under a lock file. A kill leaves that file, and the next start would
+    wait for it forever. A live build keeps it open."""
+    from torch.utils.cpp_extension import get_default_build_root
+
+    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())
+    for lock in [*root.glob("*/lock"), *root.glob("*/*/lock")]:
+        with contextlib.suppress(FileNotFoundError):
+            made = lock.stat().st_mtime_ns
+            if _is_open(lock):
+                continue
+            time.sleep(2)  # its owner may be just releasing it, and another process may then make a new one
+            if not _is_open(lock) and lock.stat().st_mtime_ns == made:
+                lock.unlink()
+
+
+def _is_open(path: Path) -> bool:
+    files = (file for process in psutil.process_iter(["open_files"]) for file in process.info["open_files"] or [])
+    return str(path.resolve()) in (file.path for file in files)
