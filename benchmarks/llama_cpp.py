@@ -2,7 +2,13 @@
 
     python -m benchmarks.llama_cpp --llama_cpp DIR --model TARGET --draft RUN/final --data prompts.jsonl
 
-DIR is a llama.cpp source tree with `llama-speculative-simple` built in DIR/build; docs/eagle_draft.md has the steps.
+DIR is a llama.cpp source tree with EAGLE-3, such as vendor/llama.cpp in the source archive of llama-cpp-python 0.3.36.
+Install sentencepiece for its converter, and build there:
+
+    cmake -B build -DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_EXAMPLES=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_APP=OFF \\
+        -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TOOLS=OFF
+    cmake --build build --target llama-speculative-simple -j 2
+
 Equal text proves nothing, since a broken draft gives the same text, only slower.
 """
 

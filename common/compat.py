@@ -192,7 +192,7 @@ def _run_class() -> type:
             self.evaluates = bool(len(data.held_out))
             if started := run.start_run(self._folder, data, self.sampler, plan, tokenizer, identity):
                 kept = {"print_every": self.print_every} | ({} if started.checkpoint else {"notes": self.notes})
-                vars(self).update(vars(started) | kept)
+                self.__dict__.update(vars(started) | kept)
             return started is not None
 
         def attach(self, state: Any, scheduler: Any = None) -> None:

@@ -10,10 +10,12 @@ SECONDS_BETWEEN_LINES = 10
 
 
 def speaks() -> bool:
+    """Whether this process is the one that prints."""
     return int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))) <= 0
 
 
 def say(message: str) -> None:
+    """Prints a line from rank 0, above any progress bar."""
     if speaks():
         tqdm.write(message, file=sys.stdout)
         sys.stdout.flush()
@@ -28,7 +30,7 @@ def gib(size: float) -> str:
 
 
 class Progress:
-    """Work done so far, with the time left when the total is known. Short jobs stay silent."""
+    """Shows the work done so far, with the time left when the total is known. Short jobs stay silent."""
 
     def __init__(self, title: str, total: int | None, unit: str, done: int = 0) -> None:
         self.title, self.total, self.unit = title, total, unit
@@ -36,9 +38,16 @@ class Progress:
         self.started = self.last_line = time.monotonic()
         self.on_terminal = sys.stdout.isatty()
         self.bar = tqdm(
-            desc=title, total=total, initial=done, unit=f" {unit}", file=sys.stdout, dynamic_ncols=True,
-            delay=1, leave=False, disable=not (self.on_terminal and speaks()),
-        )  # fmt: skip
+            desc=title,
+            total=total,
+            initial=done,
+            unit=f" {unit}",
+            file=sys.stdout,
+            dynamic_ncols=True,
+            delay=1,
+            leave=False,
+            disable=not (self.on_terminal and speaks()),
+        )
 
     def advance(self, amount: int = 1, note: str = "", always: bool = False) -> None:
         self.done += amount

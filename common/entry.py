@@ -28,6 +28,7 @@ DISK_FULL = (
 
 
 def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_flags: type | None = None) -> None:
+    """Parses the command line into a `config_type` and runs `main` with it. See `parse` for `engine_flags`."""
     with clear_errors():
         stop.follow_launcher()
         main(parse(config_type, sys.argv[1:], engine_flags))
@@ -38,6 +39,7 @@ def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_fl
 
 @contextmanager
 def clear_errors() -> Iterator[None]:
+    """Prepares the process, and turns a user's mistake, a full disk or a lack of memory into one message."""
     try:
         _prepare_process()
         yield

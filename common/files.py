@@ -14,6 +14,7 @@ from common.errors import UserError
 
 
 def digest(value: Any) -> str:
+    """Returns a short hash of anything that JSON can hold."""
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
 
 
@@ -34,6 +35,7 @@ def file_digest(path: Path) -> str:
 
 
 def sync(path: Path) -> None:
+    """Waits until a file or a folder's listing is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -42,6 +44,7 @@ def sync(path: Path) -> None:
 
 
 def write_file(path: Path, content: bytes, durable: bool = True) -> None:
+    """Replaces a file in one step. A `durable` one also survives a power failure."""
     partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         partial.write_bytes(content)
@@ -76,7 +79,7 @@ def staging_path(folder: Path) -> Path:
 
 
 def stage(folder: Path) -> Path:
-    """An empty hidden folder to fill and then `publish` as `folder`."""
+    """Returns an empty hidden folder, to fill and then `publish` as `folder`."""
     staging = staging_path(folder)
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
@@ -84,6 +87,7 @@ def stage(folder: Path) -> Path:
 
 
 def publish(folder: Path) -> None:
+    """Gives the staged folder its real name, once all its files are on the disk."""
     staging = staging_path(folder)
     for path in [*staging.rglob("*"), staging]:
         sync(path)
@@ -92,7 +96,7 @@ def publish(folder: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Renames first, so that a kill never leaves half a folder under the real name."""
+    """Deletes a folder. It is renamed first, so that a kill never leaves half of it under the real name."""
     staging = staging_path(folder)
     shutil.rmtree(staging, ignore_errors=True)
     folder.rename(staging)

@@ -20,6 +20,7 @@ NOT_NEGATIVE = """learning_rate seed eval_fraction weight_decay grad_clip lora_d
 
 
 def flag(default: Any, help: str = "", aliases: str = "") -> Any:
+    """Declares a flag as a field of a config. Without `help`, a redeclared flag keeps its text."""
     return field(default=default, metadata={"help": help, "aliases": aliases.split()})
 
 
@@ -82,6 +83,8 @@ class RunFlags:
 
 @dataclass
 class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
+    """All common flags, and the class settings with which a recipe describes itself."""
+
     sample: ClassVar[str] = "chat.jsonl"  # under common/data/samples; used without --data
     sample_settings: ClassVar[dict[str, Any]] = {}  # defaults that suit only that sample
     free_on_resume: ClassVar[set[str]] = set()  # the recipe's own flags that cannot change the result
@@ -126,6 +129,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
 
     @property
     def compute_dtype(self) -> torch.dtype:
+        """The dtype of the matrix products, with `auto` settled for this hardware."""
         if self.dtype != "auto":
             return DTYPES[self.dtype]
         if ranks.on_gpu():
@@ -137,6 +141,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
 
     @property
     def cache(self) -> Path:
+        """The folder of the token and weight caches."""
         if self.cache_dir:
             return Path(self.cache_dir).expanduser()
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-recipes"

@@ -23,19 +23,21 @@ def _resident_bytes() -> int:
 
 
 def reuse_freed_tensors() -> None:
+    """Has glibc keep freed tensors of under 32 MiB in its heap."""
     if libc := _glibc():
         libc.mallopt(M_MMAP_THRESHOLD, 2**25)  # the most that it allows
         libc.mallopt(M_TRIM_THRESHOLD, 2**27)
 
 
 def trim() -> None:
+    """Gives the heap's free pages back to the system."""
     if libc := _glibc():
         libc.malloc_trim(0)
 
 
 def release_holes(state: torch.Tensor) -> None:
-    """An aligned tensor does not fit the hole that one of its own size left, so forward leaves gigabytes of them.
-    They go back only when they begin to raise the peak."""
+    """Trims the heap if its holes have begun to raise the peak. An aligned tensor does not fit the hole that one of its
+    own size left, so forward leaves gigabytes of them."""
     global _most_in_use
     if state.is_cpu and state.numel() >= LARGE_STATE_ELEMENTS and _resident_bytes() > _most_in_use + ALLOWED_HOLE_BYTES:
         trim()

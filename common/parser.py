@@ -34,7 +34,8 @@ class _Parser(HfArgumentParser):
 
 
 def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type | None = None) -> ConfigT:
-    """Flags that `config_type` lacks go to the dataclass `engine_flags`, and end up in `config.passed_on`."""
+    """Returns a checked config. Flags that `config_type` lacks go to the dataclass `engine_flags`, and end up in
+    `config.passed_on`."""
     if {"-h", "--help"} & set(arguments):
         say(help_text(config_type))
         sys.exit(0)
@@ -81,6 +82,7 @@ def _with_yaml_defaults(arguments: list[str]) -> list[str]:
 
 
 def help_text(config_type: type[Flags]) -> str:
+    """Returns --help: the recipe's docstring, and its flags by group."""
     fields = {field.name: field for field in dataclasses.fields(config_type)}
     shared = {field.name: field for field in dataclasses.fields(Flags)}
     groups = {"this recipe": [name for name in fields if name not in shared]}

@@ -35,12 +35,14 @@ def on_gpu() -> bool:
 
 
 def device() -> torch.device:
+    """Returns this rank's device."""
     if on_gpu():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     return torch.device("cpu")
 
 
 def require_gpus(wanted: int) -> None:
+    """Stops unless this machine has that many GPUs."""
     present = torch.cuda.device_count()
     if wanted > present:
         raise UserError(
@@ -73,13 +75,13 @@ def connect(even_alone: bool = False) -> None:
 
 
 @functools.cache
-def _patient_group() -> Any:
+def _patient_group() -> dist.ProcessGroup:
     # Waiting on this group outlasts any tokenising or merging; a dead peer still fails it at once.
     return dist.new_group(backend="gloo", timeout=timedelta(days=30))
 
 
 def all_gather(value: T) -> list[T]:
-    """Every rank's value, on every rank. Also a barrier that does not time out."""
+    """Returns every rank's value on every rank. It waits without a time limit."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -107,7 +109,7 @@ def on_main(work: Callable[[], T]) -> T:
 
 
 def all_reduce_sum(value: torch.Tensor) -> torch.Tensor:
-    """The sum over all ranks."""
+    """Returns the sum over all ranks, on every rank."""
     value = value.detach().clone()
     if world_size() > 1:
         dist.all_reduce(value)
@@ -115,6 +117,7 @@ def all_reduce_sum(value: torch.Tensor) -> torch.Tensor:
 
 
 def require_shared(folder: Path, flag: str) -> None:
+    """Stops unless every rank sees the same `folder`, which the flag `flag` names."""
     if world_size() == 1:
         return
     probe = folder / all_gather(f".partial-probe-{uuid.uuid4().hex}")[0]

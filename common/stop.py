@@ -22,7 +22,7 @@ _received: list[int] = []
 
 
 def _mailbox() -> Path | None:
-    """None without a launcher, and on the nodes that DeepSpeed reaches over ssh."""
+    """Returns the launcher's folder; None without a launcher, and on the nodes that DeepSpeed reaches over ssh."""
     folder = os.environ.get("RECIPES_SIGNALS")
     return Path(folder) if folder and os.path.isdir(folder) else None
 
@@ -35,6 +35,8 @@ def follow_launcher() -> None:
 
 
 def follow(pid: int) -> None:
+    """Ends this process as soon as the process `pid` ends."""
+
     def watch() -> None:
         try:
             while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
@@ -46,7 +48,7 @@ def follow(pid: int) -> None:
 
 
 def listen() -> None:
-    """From now on a signal asks for a save at the end of the step; a second Ctrl-C ends the run at once."""
+    """Makes a signal ask for a save at the end of the step. A second Ctrl-C ends the run at once."""
 
     def note(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in _received:
@@ -60,11 +62,13 @@ def listen() -> None:
 
 
 def requested() -> bool:
+    """Whether a signal or the launcher has asked this rank to stop."""
     mailbox = _mailbox()
     return bool(_received) or (mailbox is not None and (mailbox / "stop").exists())
 
 
 def fail(message: str) -> NoReturn:
+    """Ends the run with status 2 and this message."""
     sys.stdout.flush()
     if mailbox := _mailbox():
         try:

@@ -10,7 +10,12 @@ from pathlib import Path
 import psutil
 
 # Warnings that the pinned libraries give in ordinary runs, and about which a user can do nothing.
-NOISY_WARNINGS = (r"`torch\.jit\.\w+` is deprecated",)
+NOISY_WARNINGS = (
+    r"`torch\.(jit|distributed)\.\w+` is deprecated",  # torch 2.13, of DeepSpeed 0.20.3's calls
+    r"`broadcast_buffers` is deprecated",  # torch 2.13, of accelerate 1.16.0's call
+    r"FSDP2-wrapped module \(FSDPPackedLM\) returned a view",  # torch 2.13; nothing writes to the token losses
+    r"Detected call of `lr_scheduler\.step\(\)` before",  # a resumed run replays its schedule
+)
 NOISY_LOGGERS = (
     "accelerate bitsandbytes datasets DeepSpeed huggingface_hub lightning lightning.fabric torch transformers"
 )
@@ -20,14 +25,15 @@ def silence_known_noise() -> None:
     """Hides the libraries' routine messages. Other warnings, a recipe's own among them, still show."""
     for message in NOISY_WARNINGS:
         warnings.filterwarnings("ignore", message)
-    os.environ.setdefault("DS_LOG_LEVEL", "error")
     for name in NOISY_LOGGERS.split():
-        logging.getLogger(name).setLevel(logging.ERROR)
+        logger = logging.getLogger(name)
+        logger.setLevel(logging.ERROR)
+        logger.addFilter(lambda record: record.levelno >= logging.ERROR)  # DeepSpeed resets its level when imported
 
 
 def wait_for_gloo_threads() -> None:
-    """They outlive their group, and take the GIL to free a finished collective's tensors. One that is still waiting
-    for it when Python shuts down aborts the process. Asleep while the GIL is free, a thread has nothing left to do."""
+    """Waits at exit until gloo's threads are asleep (torch 2.13). They outlive their group, and take the GIL to free a
+    finished collective's tensors. One that still waits for it when Python shuts down aborts the process."""
 
     def is_busy(thread_id: int) -> bool:
         with contextlib.suppress(psutil.Error):  # it has ended, or this is not Linux
@@ -42,14 +48,15 @@ def wait_for_gloo_threads() -> None:
 
 
 def let_other_nodes_leave_first() -> None:
-    """Node 0's torchrun hosts the exit barrier, and can close it on a later node, which then prints a traceback."""
+    """Delays node 0's exit (torch 2.13). Its torchrun hosts the exit barrier, and can close it on a later node, which
+    then prints a traceback."""
     if os.environ.get("GROUP_RANK") == "0" and os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
         time.sleep(3)
 
 
 def clear_stale_build_locks() -> None:
-    """DeepSpeed compiles its ops on first use, under a lock file. A kill leaves that file, and the next start would
-    wait for it forever. A live build keeps it open."""
+    """Deletes build locks that no process holds open (DeepSpeed 0.20.3). It compiles its ops on first use under such a
+    file; a kill leaves the file, and the next start would wait for it forever."""
     from torch.utils.cpp_extension import get_default_build_root
 
     root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or get_default_build_root())

@@ -95,7 +95,7 @@ class Config(Flags):
 
 
 def derive_draft_config(config: Config, target: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
-    """The exported config.json. The draft is built from this very dict, so training and serving cannot differ."""
+    """Returns the config.json to export. The draft is built from this dict, so training and serving cannot differ."""
     if config.model_type and not target.model_type.startswith(config.model_type):
         raise UserError(f"--model_type is {config.model_type}, but the target is {target.model_type}. Remove the flag.")
     layers, rope = target.num_hidden_layers, dict(getattr(target, "rope_parameters", None) or {})
@@ -160,7 +160,7 @@ def derive_draft_config(config: Config, target: PreTrainedConfig, tokenizer: Pre
 
 
 def choose_vocabulary(data: Data, size: int, target_size: int, eos: int) -> list[int]:
-    """The most frequent trained tokens and EOS, in ascending order. Ties and unseen tokens go by id."""
+    """Returns the most frequent trained tokens and EOS, in ascending order. Ties and unseen tokens go by id."""
     counts = np.zeros(target_size, dtype=np.int64)
     for row in data.train:
         np.add.at(counts, row.labels[row.labels != IGNORE], 1)
@@ -293,6 +293,7 @@ class UnrollAttention:
         self.own: list[tuple[Tensor, Tensor]] = []
 
     def __call__(self, query: Tensor) -> Tensor:
+        """Returns the attention of one unroll step's queries."""
         scale = self.size**-0.5
         grouped = query.unflatten(1, (self.key.shape[1], -1))
         if self.own:
@@ -440,7 +441,7 @@ class HeadLoss(torch.autograd.Function):
 
 
 def compute_loss(config: Config, engine: nn.Module, target: Target, batch: Batch) -> tuple[Tensor, Tensor]:
-    """This micro-batch's part of the step's loss, and [4, steps] sums: loss, hits, chances, unbroken runs of hits."""
+    """Returns this micro-batch's part of the step's loss, and [4, steps] sums: loss, hits, chances, runs of hits."""
     loss, sums, hits, exists = engine(batch, target, config.ttt_steps, config.loss)
     # A draft that starts at one trained token meets its step k at the token k places on.
     unbroken, runs = torch.ones_like(hits[0]), []
@@ -454,6 +455,7 @@ def compute_loss(config: Config, engine: nn.Module, target: Target, batch: Batch
 
 
 def summarise(tally: Tensor, prefix: str) -> tuple[float, dict[str, float]]:
+    """Returns a tally's weighted loss, and each unroll step's loss and accuracy as metrics."""
     sums, hits, chances, _ = tally.tolist()
     losses = [value / chances[0] for value in sums]  # every trained token has a step 0
     metrics = {f"{prefix}ploss_{step}": value for step, value in enumerate(losses)}
@@ -524,7 +526,7 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, data: 
 
 
 def export(folder: Path, checkpoint: Checkpoint, settings: dict[str, Any], dtype: torch.dtype) -> None:
-    """Without the embedding: every engine borrows the target's."""
+    """Writes the draft as engines load it: without the embedding, since they borrow the target's."""
     vocabulary = torch.tensor(checkpoint.notes["vocabulary"])
     tensors = {name: checkpoint.read(name).to(dtype) for name in checkpoint.fields}
     tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))  # offsets, not ids
@@ -568,7 +570,7 @@ def load_draft(folder: Path, target_config: PreTrainedConfig, tokenizer: PreTrai
 def decode(
     target: Target, draft: Draft, prompt: list[int], chain: int, stops: list[int], limit: int
 ) -> tuple[list[int], int]:
-    """Greedy tokens, and the target's passes after the prompt's. A `chain` of 0 is plain decoding."""
+    """Returns greedy tokens, and the target's passes after the prompt's. A `chain` of 0 is plain decoding."""
     target_cache, draft_cache, passes = DynamicCache(), [], 0  # type: ignore[var-annotated]
 
     def ask_target(ids: Tensor, keep: int) -> tuple[Tensor, Tensor]:
@@ -602,6 +604,7 @@ def decode(
 
 
 def measure(config: Config, target: Target, tokenizer: PreTrainedTokenizerFast) -> None:
+    """Decodes the prompts with and without the draft, and reports acceptance length and speed-up."""
     draft = load_draft(Path(str(config.measure)), target.model.config.get_text_config(), tokenizer).to(ranks.device())
     for weight in draft.parameters():  # not `draft.to`, which would round RoPE's frequencies too
         weight.data = weight.data.to(config.compute_dtype)

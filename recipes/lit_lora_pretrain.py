@@ -55,17 +55,9 @@ from common.run import (
 
 # ---- config
 
-PRECISIONS = {
-    "32": "fp32",
-    "32-true": "fp32",
-    "bf16": "bf16",
-    "bf16-true": "bf16",
-    "bf16-mixed": "bf16",
-    "16": "fp16",
-    "16-true": "fp16",
-    "16-mixed": "fp16",
-}
 MAX_HELD_OUT = 4000  # rows in an evaluation, over all corpora
+PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16": "bf16", "bf16-true": "bf16", "bf16-mixed": "bf16"}
+PRECISIONS |= {"16": "fp16", "16-true": "fp16", "16-mixed": "fp16"}
 SWITCHES = ("query", "key", "value", "projection", "mlp", "head")
 # What an attention module computes, by its name. Any other is the output projection.
 ATTENTION_ROLES = {
@@ -248,7 +240,7 @@ def launch_fabric(config: Config) -> Fabric:
 
 
 def note_evaluation(config: Config, run: TrainingRun, step: int) -> bool:
-    """Early stopping. True if this step is the best so far, and so has to be kept."""
+    """Counts an evaluation towards early stopping. Returns whether this step is the best so far, and has to be kept."""
     if not config.early_stopping:
         return False
     best = run.metrics.line["eval/loss"] < run.notes.get("best_loss", math.inf)

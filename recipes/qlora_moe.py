@@ -89,6 +89,7 @@ class Config(Flags):
 
 
 def choose_ep_size(config: Config) -> int:
+    """Returns the number of ranks that share the experts: --ep_size, or the largest that is possible."""
     stacks = [module for name, module in stock_skeleton(config).named_modules() if is_stock_experts(name, module)]
     experts = len(next(stacks[0].parameters())) if stacks else 1
     largest = 1 if config.deepspeed else math.gcd(planned_ranks(config), experts)
@@ -148,7 +149,7 @@ def exchange_tokens(
 
 
 def connect_experts(model: PackedLM, ep_size: int) -> dist.ProcessGroup | None:
-    """Neighbouring ranks share the experts. Returns the group of the ranks that hold the same experts as this one."""
+    """Has neighbouring ranks share the experts. Returns the group of ranks that hold the same experts as this one."""
     if ep_size == 1:
         return None
     mesh = init_device_mesh(ranks.device().type, (ranks.world_size() // ep_size, ep_size), mesh_dim_names=("dp", "ep"))
@@ -178,8 +179,8 @@ def reduce_gradients(model: PackedLM, ep_size: int, dp_group: dist.ProcessGroup 
 
 
 def balance_loss(model: PackedLM, batch: Batch, routed: list[tuple[Any, Any]]) -> torch.Tensor:
-    """Experts x sum over experts of (share of the slots x mean probability): 1 when the load is even. It is computed
-    for each row and weighted by the row's trained tokens, so it does not depend on how a step is split."""
+    """Returns the load-balancing loss, which is 1 at an even load: experts x the sum of (share of the slots x mean
+    probability). It is computed for each row and weighted by its trained tokens, so no split of a step changes it."""
     lengths = batch.bounds.cu_seqlens.diff()
     row_of_token = torch.arange(len(lengths), device=lengths.device).repeat_interleave(
         lengths, output_size=len(batch.input_ids)

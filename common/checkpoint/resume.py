@@ -26,6 +26,8 @@ FILE_BYTES = 2**29
 
 
 class Checkpoint:
+    """Reads one checkpoint folder, a tensor at a time."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_json(folder / MANIFEST)
@@ -37,6 +39,7 @@ class Checkpoint:
             self.fields.setdefault(name, []).append(field)
 
     def read(self, name: str, field: str = "weight", rows: range | None = None) -> torch.Tensor:
+        """Returns a parameter's fp32 master or another field of it. `rows` selects along its first dimension."""
         parts = []
         for first, count, file_name in sorted(self.manifest["tensors"][f"{name}/{field}"]):
             if rows is None or (rows.start < first + count and first < rows.stop):
@@ -52,7 +55,7 @@ class State(Protocol):
     """An engine's trained weights and optimiser, as tensors that do not depend on how they are split."""
 
     def own_tensors(self) -> Iterator[tuple[str, int, torch.Tensor]]:
-        """(key, first row, tensor) for what this rank writes. All ranks iterate together."""
+        """Yields (key, first row, tensor) for what this rank writes. All ranks iterate together."""
 
     def scalars(self) -> dict[str, Any]: ...
 
@@ -60,6 +63,7 @@ class State(Protocol):
 
 
 def save_checkpoint(folder: Path, step: int, state: State, notes: dict[str, Any], attachments: dict[str, str]) -> None:
+    """Writes a checkpoint, which gets its name only when it is whole. Call it on every rank."""
     staging = ranks.on_main(lambda: stage(folder))
     places: list[tuple[str, list[Any]]] = []
     files: dict[str, str] = {}
@@ -109,13 +113,13 @@ def save_checkpoint(folder: Path, step: int, state: State, notes: dict[str, Any]
 
 
 def checkpoint_folders(run_folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Returns a run's checkpoints by step, oldest first."""
     named = {re.fullmatch(r"checkpoint-(\d+)", path.name): path for path in run_folder.glob("checkpoint-*")}
     return dict(sorted((int(match[1]), path) for match, path in named.items() if match and path.is_dir()))
 
 
 def newest_whole(run_folder: Path) -> Path | None:
-    """Sets damaged checkpoints aside, under another name, until it finds a whole one."""
+    """Returns the newest checkpoint whose checksums hold. Damaged newer ones are renamed and reported."""
     for folder in reversed(checkpoint_folders(run_folder).values()):
         try:
             checkpoint = Checkpoint(folder)

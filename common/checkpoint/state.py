@@ -16,6 +16,7 @@ from common.model.experts import expert_ranges
 
 
 def trained_parameters(model: nn.Module) -> dict[str, Any]:
+    """Returns the parameters that take gradients, by name."""
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
@@ -41,7 +42,11 @@ class LossScale:
 
 
 class TorchState:
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: Any = None) -> None:
+    """Saves and restores a model's trained weights with a torch optimiser and any loss scaler."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: LossScale | torch.GradScaler | None = None
+    ) -> None:
         self.parameters, self.optimizer, self.scaler = trained_parameters(model), optimizer, scaler
         self.split = {name: entry for name, entry in expert_ranges(model).items() if len(entry[0]) < entry[1]}
 

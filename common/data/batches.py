@@ -17,7 +17,8 @@ DUMMY_ROW = Row.of(np.zeros(2), np.zeros(2), "dummy")
 
 
 class Batch:
-    """`weight` is what one trained token counts for: 1 / the trained tokens of the whole step, or 0 in a filler."""
+    """One micro-batch: rows end to end, on the device. `loss_weight` is what one trained token counts for, which is 1 /
+    the trained tokens of the whole step, or 0 in a dummy batch."""
 
     def __init__(self, rows: list[Row], weight: float, device: torch.device) -> None:
         def tensor(array: np.ndarray) -> torch.Tensor:
@@ -35,7 +36,7 @@ class Batch:
 
 
 def _balance(rows: list[Row], bins: int, capacity: int) -> list[list[Row]]:
-    """Longest row first, each into the emptiest bin that still has room."""
+    """Spreads rows over bins of `capacity` rows: longest first, each into the emptiest bin with room."""
     contents: list[list[Row]] = [[] for _ in range(bins)]
     with_room = [(0, index) for index in range(bins)]
     for row in sorted(rows, key=len, reverse=True):
@@ -47,12 +48,12 @@ def _balance(rows: list[Row], bins: int, capacity: int) -> list[list[Row]]:
 
 
 def _split(rows: list[Row], world_size: int, count: int, micro_batch_size: int) -> list[list[list[Row]]]:
-    """For each rank, `count` micro-batches."""
+    """Returns `count` micro-batches for each rank."""
     return [_balance(own, count, micro_batch_size) for own in _balance(rows, world_size, count * micro_batch_size)]
 
 
 def make_micro_batches(rows: list[Row], micro_batch_size: int, count: int | None = None) -> Iterator[Batch]:
-    """This rank's micro-batches. Every rank gets the same `count`, with fillers where the rows run out."""
+    """Yields this rank's micro-batches. Every rank gets the same `count`, with dummy batches where the rows run out."""
     count = count or math.ceil(len(rows) / (ranks.world_size() * micro_batch_size))
     weight = 1 / trained_tokens(rows)
     for members in _split(rows, ranks.world_size(), count, micro_batch_size)[ranks.rank()]:
@@ -61,7 +62,7 @@ def make_micro_batches(rows: list[Row], micro_batch_size: int, count: int | None
 
 @dataclass
 class BatchSampler:
-    """The rows of step s depend only on the data, the seed and the global batch size. Steps count from 1."""
+    """Chooses each step's rows, from nothing but the data, the seed and the global batch size. Steps count from 1."""
 
     data: Rows
     seed: int
@@ -80,15 +81,17 @@ class BatchSampler:
 
     @property
     def micro_batches(self) -> int:
-        """On each rank, in each step."""
+        """The number of micro-batches that each rank runs in a step."""
         return math.ceil(min(self.global_batch_size, len(self.data)) / (ranks.world_size() * self.micro_batch_size))
 
     def rows(self, step: int) -> list[Row]:
+        """Returns the step's rows, over all ranks."""
         epoch, place = divmod(step - 1, self.steps_per_epoch)
         start = place * self.global_batch_size
         return self.data.shuffled(self.seed, epoch, start, start + self.global_batch_size)
 
     def batches(self, step: int) -> list[Batch]:
+        """Returns this rank's micro-batches of the step."""
         return list(make_micro_batches(self.rows(step), self.micro_batch_size, self.micro_batches))
 
     def max_tokens(self, world_size: int) -> int:

@@ -25,10 +25,13 @@ FORMAT_VERSION = 1
 GROUP_TOKENS = 2**17
 SCHEMA = pa.schema(
     {
-        "input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32()), "origin": pa.string(),
-        "tokens": pa.int32(), "trained_tokens": pa.int32(),
+        "input_ids": pa.list_(pa.int32()),
+        "labels": pa.list_(pa.int32()),
+        "origin": pa.string(),
+        "tokens": pa.int32(),
+        "trained_tokens": pa.int32(),
     }
-)  # fmt: skip
+)
 
 
 def _row(table: pa.Table | pa.RecordBatch, index: int) -> Row:
@@ -37,6 +40,8 @@ def _row(table: pa.Table | pa.RecordBatch, index: int) -> Row:
 
 
 class ArrowPartition:
+    """Reads rows from one memory-mapped Arrow file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.reader = pa.ipc.open_file(pa.memory_map(str(path)))
@@ -72,6 +77,7 @@ def _from_groups(
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turns a failure to read the partition at `path` into an error that names it."""
     try:
         yield
     except (OSError, KeyError, pa.ArrowException) as error:
@@ -85,6 +91,8 @@ _loaded: dict[Path, pa.Table] = {}
 
 
 class ParquetPartition:
+    """Reads rows from one parquet file, which stays in memory until another is read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path):
@@ -145,6 +153,7 @@ def cached_rows(
 
 
 def open_cache(folder: Path) -> tuple[Rows, Tally]:
+    """Returns a cache's rows, and the tally of what happened when it was built."""
     manifest = read_json(folder / "cache.json")
     check_format(manifest.get("format_version"), FORMAT_VERSION, folder)
     for name, size in manifest["bytes"].items():

@@ -28,10 +28,12 @@ DISCOUNTS = {"AssembleeNationale": 4, "MediaSum": 16, "Europarl": 2}
 
 
 def is_prepared(folder: Path) -> bool:
+    """Whether Lit-Claire prepared this folder."""
     return folder.is_dir() and (any(folder.glob("*_[0-9]*.bin")) or (folder / "lit_config.json").exists())
 
 
 def prefixes(folder: Path) -> list[str]:
+    """Returns the names that the folder's sets of files begin with."""
     found = sorted(path.name.removesuffix(METADATA) for path in folder.glob(f"*{METADATA}"))
     for path in folder.glob("*.bin"):
         if path.name.rpartition("_")[0] not in found:
@@ -40,7 +42,7 @@ def prefixes(folder: Path) -> list[str]:
 
 
 def corpus_name(prefix: str) -> tuple[str, bool]:
-    """`FR--Meetings--TEST` is the held-out part of `FR/Meetings`."""
+    """Returns a prefix's corpus, and whether it is held out: `FR--Meetings--TEST` is that part of `FR/Meetings`."""
     held_out = "--TEST" in prefix or "--DEV" in prefix
     return re.sub(r"--(TRAIN|TEST|DEV)$", "", prefix).replace("--", "/"), held_out
 
@@ -102,7 +104,7 @@ class PackedFiles:
         return self.lengths, np.maximum(self.lengths - 1, 0)
 
     def scan(self, vocab_size: int, eos: int) -> tuple[np.ndarray, str]:
-        """Each row's length without its padding, and a fingerprint."""
+        """Checks the files, and returns each row's length without its padding, and a fingerprint."""
         lengths, endings = [], set()
         for path, dtype in zip(self.paths, self.dtypes, strict=True):
             rows = np.fromfile(path, dtype, offset=HEADER.size).astype(np.int64).reshape(-1, self.width)
@@ -128,7 +130,7 @@ class PackedFiles:
 def open_prepared(
     folder: Path, own_prefixes: list[str], vocab_size: int, eos: int
 ) -> tuple[Rows, int, str, float | None]:
-    """The rows, the count of those that are only padding, a fingerprint, and the stored weight."""
+    """Returns a corpus's rows, the count of those that are only padding, a fingerprint, and its stored weight."""
     parts, fingerprints = [PackedFiles(folder, prefix) for prefix in own_prefixes], []
     for part in parts:
         part.lengths, fingerprint = ranks.on_main(functools.partial(part.scan, vocab_size, eos))
@@ -144,7 +146,7 @@ def open_prepared(
 
 
 def check_tokenizer(folder: Path, model: str, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> None:
-    """Against the copies of the model's files that Lit-Claire leaves beside the data."""
+    """Refuses data that was prepared with another tokenizer, judging by the files that Lit-Claire leaves beside it."""
 
     def stated(path: Path) -> dict[str, Any]:
         return read_json(path) if path.exists() else {}
@@ -175,7 +177,7 @@ def check_tokenizer(folder: Path, model: str, tokenizer: PreTrainedTokenizerFast
 
 
 def weights_from_csv(path: Path) -> dict[str, float]:
-    """By corpus: a `weight` column as it is, or Lit-Claire's sampling rates, in percent."""
+    """Returns each corpus's weight: a `weight` column as it is, or Lit-Claire's sampling rates, in percent."""
     try:
         with path.open("rb") as file:
             text = decode(path, file).read()

@@ -38,8 +38,8 @@ class Corpus:
 
 
 class Mixture:
-    """Each place of a run draws a corpus by weight, and takes the next row of that corpus's own shuffled passes.
-    An epoch has as many places as the corpora have rows."""
+    """Draws rows from several corpora by weight. Each corpus is read in its own shuffled passes, and an epoch has as
+    many rows as the corpora have together."""
 
     def __init__(self, corpora: list[Rows], weights: list[float]) -> None:
         self.corpora, self.shares = corpora, np.array(weights) / sum(weights)
@@ -56,6 +56,7 @@ class Mixture:
         return np.random.default_rng([seed, block, 5]).choice(len(self.corpora), DRAWS_IN_BLOCK, p=self.shares)
 
     def shuffled(self, seed: int, epoch: int, start: int, stop: int) -> list[Row]:
+        """Returns the rows at places start..stop of an epoch."""
         rows, before = [], self._drawn_before[seed]
         for place in range(epoch * len(self) + start, epoch * len(self) + min(stop, len(self))):
             block, offset = divmod(place, DRAWS_IN_BLOCK)
@@ -111,7 +112,8 @@ def _is_metadata(path: Path) -> bool:
 
 
 def _raw_splits(name: str, held_out: bool = False) -> dict[str, tuple[list[Source], list[Source]]]:
-    """A folder is a corpus, and so is each loose file at the top, unless it is named as a split."""
+    """Returns each corpus's training and held-out sources. A folder is a corpus, and so is each loose file at the top,
+    unless it is named as a split."""
     source, root = find_source(name, held_out), Path(name).expanduser()
     if (root / "cache.json").is_file():
         raise UserError(f"{root} is a token cache, which holds no corpora to weight. Give the raw data instead.")
@@ -187,7 +189,7 @@ def prepare_corpora(
     metadata_csv: str | None,
     held_out_rows: int = MAX_HELD_OUT,
 ) -> tuple[Data, dict[str, list[Row]]]:
-    """The mixture, and each corpus's held-out rows: `held_out_rows` at most, shared equally between them."""
+    """Returns the mixture, and each corpus's held-out rows: `held_out_rows` at most, shared equally between them."""
     if tokenizer is None:
         return prepare_data(flags, None), {}
     ranks.require_shared(flags.cache, "--cache_dir")

@@ -28,6 +28,8 @@ MAX_MESSAGES = 2000
 
 @dataclass
 class Tally:
+    """Counts the rows that were dropped or changed, and keeps the first place of each kind."""
+
     dropped: Counter[str] = field(default_factory=Counter)  # reason -> rows
     notes: Counter[str] = field(default_factory=Counter)  # what happened to rows that were kept -> times
     examples: dict[str, str] = field(default_factory=dict)  # reason or note -> where it first happened
@@ -59,6 +61,7 @@ class Encoding:
         return hashed_fields(self, "max_length vocab_size system_prompt skip_bad_rows drop_long") | {"layout": layout}
 
     def examples(self, records: Iterable[Record], tally: Tally) -> Iterator[tuple[Record, Chat | Tokens | str]]:
+        """Yields each usable record with the chat, tokens or text in it."""
         understood = False
         for record in records:
             try:
@@ -75,6 +78,7 @@ class Encoding:
             yield record, example
 
     def reject(self, record: Record, error: BadRow, tally: Tally) -> None:
+        """Stops at a bad row, or counts it under --skip_bad_rows."""
         if not self.skip_bad_rows:
             cause = str(error).rstrip(".")
             raise UserError(f"{record.origin}: {cause}. Fix the row, or skip such rows with --skip_bad_rows.") from None
@@ -82,6 +86,8 @@ class Encoding:
 
 
 class Encoder:
+    """Turns records into rows of tokens and labels, and keeps their tally."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast, encoding: Encoding) -> None:
         self.tokenizer, self.encoding, self.tally = tokenizer, encoding, Tally()
         self.special_ids = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
@@ -182,7 +188,7 @@ class Encoder:
             yield self._row(record, ids[:limit], labels[:limit])
 
     def _windows(self, record: Record, ids: list[int]) -> Iterator[Row]:
-        """Windows overlap by one token, so every token but the very first is predicted exactly once."""
+        """Cuts a text into rows. They overlap by one token, so every token but the very first is predicted once."""
         if self.unfinished is not None:
             ids = self.unfinished + ids
         elif not ids:

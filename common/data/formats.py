@@ -32,6 +32,8 @@ UNICODE = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32")
 
 @dataclass
 class Record:
+    """One entry of a file, before its columns are understood."""
+
     origin: str  # file and line, for messages
     value: Any  # a BadRow where the file is broken
     continues: bool = False  # a piece of a long text that goes on in the next record
@@ -53,6 +55,7 @@ class Decimal(float):
 
 
 def read_file(path: Path, layout: Layout) -> Iterator[Record]:
+    """Yields the records of one file in any format that we read."""
     try:
         with _open(path) as file:
             magic = file.read(8)
@@ -124,7 +127,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=Decimal,
 
 
 def _checked(value: Any) -> Any:
-    """The value, or the BadRow that says what is wrong with it."""
+    """Returns the value, or the BadRow that says what is wrong with it."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         level = [item for item in level if isinstance(item, dict | list)]
@@ -214,7 +217,7 @@ def _read_json_values(path: Path, file: IO[str], in_array: bool) -> Iterator[Rec
 
 
 def find_header(head: str, layout: Layout, named_as_table: bool) -> tuple[int, str] | None:
-    """The count of lines above the header, and the delimiter."""
+    """Returns the count of lines above a table's header and its delimiter, or None if the text is no table."""
     lines = [line[:4096] for line in head.split("\n")[:30]]
     candidates = [
         (above, delimiter, [cell for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()])
@@ -234,6 +237,7 @@ def find_header(head: str, layout: Layout, named_as_table: bool) -> tuple[int, s
 
 
 def read_table(path: Path, file: IO[str], lines_above: int, delimiter: str) -> Iterator[Record]:
+    """Yields the records of a CSV or TSV file. Every cell is text."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = itertools.islice(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), lines_above, None)
     header_line = next(lines, "")
@@ -265,7 +269,7 @@ def read_table(path: Path, file: IO[str], lines_above: int, delimiter: str) -> I
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives every row every key of the column; the ones that the row never had come back as nulls."""
+    """Removes null entries: Arrow gives every row every key of its column, also those that it never had."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -287,7 +291,7 @@ def _read_columns(path: Path, file: IO[bytes], magic: bytes) -> Iterator[Record]
 
 
 def _read_prose(path: Path, file: IO[str], split_text: bool) -> Iterator[Record]:
-    """One document, or one for each paragraph, in pieces of bounded size that are cut before a line break."""
+    """Yields one document, or one for each paragraph, in pieces of bounded size that end before a line break."""
     piece: list[str] = []
     size, first_line, number, after_blank = 0, 1, 1, False
     for line in iter(lambda: file.readline(TEXT_PIECE_CHARACTERS), ""):

@@ -23,6 +23,8 @@ def is_jllm_cache(folder: Path) -> bool:
 
 
 class JllmPartition(ParquetPartition):
+    """Reads one of jllm's parquet files, and removes each row's padding."""
+
     def __init__(self, path: Path, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> None:
         super().__init__(path)
         self.eos, self.vocab_size = tokenizer.eos_token_id, vocab_size
@@ -56,7 +58,7 @@ class JllmPartition(ParquetPartition):
 
 
 def open_jllm_cache(folder: Path, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> tuple[Rows, Tally, str]:
-    """The rows, what was left out, and a fingerprint. Rank 0 reads every partition once, so damage shows up front."""
+    """Returns the rows, what was left out, and a fingerprint. Rank 0 reads every partition, so damage shows early."""
     partitions = [JllmPartition(path, tokenizer, vocab_size) for path in sorted(folder.glob("*/*.parquet"))]
     _check_counts(folder, partitions)
 
@@ -96,7 +98,7 @@ def _check_counts(folder: Path, partitions: list[JllmPartition]) -> None:
 
 
 def _first_missing(folder: Path, name: str, own: list[JllmPartition], fields: list[str]) -> Path:
-    """The best guess at what is gone, from the gaps in the numbering."""
+    """Returns the best guess at the file that is gone, from the gaps in the numbering."""
     if len(fields) == 2:
         folders = sorted({part.path.parent for part in own})
         expected = [folder / f"{name}-part-{number:05d}" for number in range(len(folders))]

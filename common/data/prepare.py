@@ -27,6 +27,8 @@ KEY_VERSION = 1  # a run's identity holds its cache's key, so this stays when th
 
 @dataclass
 class Data:
+    """A run's rows to train on and to hold out, with what is known about them."""
+
     train: Any  # Rows, or a Mixture of them
     held_out: Rows | list[Row]
     tally: Tally
@@ -40,6 +42,7 @@ class Data:
 
 
 def encoding_of(flags: Flags, drop_long: bool = False, prompts_suffice: bool = False) -> Encoding:
+    """Collects the flags that shape rows."""
     layout = Layout(flags.prompt_field, flags.response_field, flags.text_field, flags.split_text, prompts_suffice)
     vocab_size = load_config(flags).get_text_config().vocab_size
     return Encoding(layout, flags.max_length, vocab_size, flags.system_prompt, flags.skip_bad_rows, drop_long)
@@ -52,7 +55,7 @@ def tokenise(
     encoding: Encoding,
     partition_tokens: int | None = None,
 ) -> tuple[Rows, Tally, str]:
-    """The source's rows from the cache, what happened to them, and a fingerprint of all that shaped them."""
+    """Returns a source's rows, what happened to them, and their cache's key. Builds the cache if there is none."""
     shape = KEY_VERSION, tokenizer_fingerprint(tokenizer), encoding.hashed(), partition_tokens
     key = ranks.on_main(lambda: digest([shape, source.fingerprint()]))
     name = re.sub(r"[^\w-]+", "_", Path(source.name).name)[:40]
@@ -87,6 +90,8 @@ def _open(
 
 
 def report(name: str, rows: Rows, tally: Tally) -> None:
+    """Prints how many rows a source gave, and what was dropped or changed. No rows at all is an error."""
+
     def lines(counts: Counter[str], verb: str) -> list[str]:
         first = {what: f" (first: {origin})" for what, origin in tally.examples.items()}
         return [f"  {verb}{count:,} x {what}{first.get(what, '')}" for what, count in counts.most_common()]
@@ -101,7 +106,8 @@ def report(name: str, rows: Rows, tally: Tally) -> None:
 def prepare_data(
     flags: Flags, tokenizer: PreTrainedTokenizerFast, drop_long: bool = False, partition_tokens: int | None = None
 ) -> Data:
-    """With `partition_tokens` the cache is partitioned parquet, and only one partition is in memory at a time."""
+    """Reads --data and --eval_data through the token cache. Call it on every rank. With `partition_tokens` the cache is
+    partitioned parquet, and only one partition is in memory at a time."""
     if tokenizer is None:  # a plan from config.json alone
         return Data(Rows([]), [], Tally(), "", Sizes())
     ranks.require_shared(flags.cache, "--cache_dir")

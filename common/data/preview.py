@@ -19,6 +19,7 @@ SHOWN_CHARACTERS = 600
 
 
 def show_rows(rows: Iterable[Row], tokenizer: PreTrainedTokenizerFast, count: int = 3) -> None:
+    """Prints the first rows, with their trained tokens marked."""
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     opening, closing = ("\033[32m[[", "]]\033[0m") if colour else ("[[", "]]")
     say(f"Trained tokens are {opening}in double brackets{closing}.")
@@ -36,6 +37,7 @@ def show_rows(rows: Iterable[Row], tokenizer: PreTrainedTokenizerFast, count: in
 
 
 def show_lengths(sizes: Sizes) -> None:
+    """Prints a histogram of the rows' lengths."""
     lengths = np.array(list(sizes.lengths))
     width = (lengths.max() - lengths.min()) // 8 + 1
     counts = np.bincount((lengths - lengths.min()) // width, weights=list(sizes.lengths.values()))
@@ -46,6 +48,7 @@ def show_lengths(sizes: Sizes) -> None:
 
 
 def write_preview(path: Path, rows: Iterable[Row]) -> None:
+    """Writes the first rows' `input_ids` and `labels` as JSON Lines."""
     first = itertools.islice(rows, PREVIEW_ROWS)
     lines = [json.dumps({"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}) + "\n" for row in first]
     write_file(path, "".join(lines).encode())

@@ -10,9 +10,13 @@ from common.masking.chat import Chat, Message
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PAIRS = (
-    ("prompt", "response"), ("prompt", "completion"), ("instruction", "output"), ("instruction", "response"),
-    ("question", "answer"), ("input", "output"),
-)  # fmt: skip
+    ("prompt", "response"),
+    ("prompt", "completion"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("question", "answer"),
+    ("input", "output"),
+)
 PROMPT_COLUMNS = ("prompt", "question", "instruction", "turns")
 ANSWER_COLUMNS = ("code", "response", "completion", "output", "answer", "solution", "summary", "target")
 ROLES = {
@@ -24,22 +28,25 @@ FIELD_ADVICE = "Name the columns with --prompt_field and --response_field, or wi
 
 
 class UnknownColumns(BadRow):
-    """In a file's first row this means a missing flag, which skipping rows would not cure."""
+    """The row's columns are not understood. In a file's first row that means a missing flag, not a row to skip."""
 
 
 @dataclass
 class Tokens:
+    """A row that is tokenised already."""
+
     input_ids: list[int]
     labels: list[int]
 
 
 def column_name(name: str) -> str:
+    """Returns a column's name without differences in case, spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What the user said about the columns."""
+    """Which columns to train on: those that the user named, or else the usual ones."""
 
     prompt_field: str | None = None
     response_field: str | None = None
@@ -52,6 +59,7 @@ class Layout:
             raise UserError("Give --text_field, or --prompt_field with --response_field, but not both.")
 
     def knows(self, columns: list[str]) -> bool:
+        """Whether a record with these columns can be trained on."""
         try:
             self._choose({column_name(column) for column in columns})
         except UnknownColumns:
@@ -89,6 +97,7 @@ class Layout:
         return found[0]
 
     def recognise(self, value: Any) -> Chat | Tokens | str:
+        """Returns the chat, the ready tokens or the text in one record."""
         if isinstance(value, BadRow):
             raise value
         if isinstance(value, list):
@@ -115,6 +124,7 @@ class Layout:
 
 
 def as_text(value: Any, name: str) -> str:
+    """Returns a cell as text; a number keeps its spelling. `name` is for the error."""
     if isinstance(value, bool | int | float):
         return getattr(value, "spelling", None) or json.dumps(value)
     if not isinstance(value, str):
@@ -125,7 +135,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def _decoded(value: Any, name: str) -> Any:
-    """CSV cells and OpenAI's arguments hold their JSON as a string."""
+    """Parses JSON that is held in a string, as in CSV cells and OpenAI's arguments."""
     if not isinstance(value, str):
         return value
     try:

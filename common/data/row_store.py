@@ -16,10 +16,13 @@ from common.files import write_file
 
 
 class RowStore:
+    """A folder of tensors, with one file for each row."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def require_space(self, size: int, fix: str) -> None:
+        """Stops unless the disk has room for `size` bytes in all."""
         self.folder.mkdir(parents=True, exist_ok=True)
         stored = sum(path.stat().st_size for path in self.folder.glob("*/*.safetensors"))
         if size - stored > (free := shutil.disk_usage(self.folder).free):

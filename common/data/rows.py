@@ -14,6 +14,8 @@ MAX_HELD_OUT = 1000
 
 @dataclass(frozen=True)
 class Row:
+    """One training sequence: its tokens, their labels, and the place in the user's file that it came from."""
+
     input_ids: np.ndarray
     labels: np.ndarray  # unshifted; IGNORE where a token is not trained
     origin: str
@@ -87,7 +89,8 @@ class Rows:
         return np.random.default_rng([seed, epoch, 1, part]).permutation(self._members(part))
 
     def shuffled(self, seed: int, epoch: int, start: int, stop: int) -> list[Row]:
-        """Places start..stop of an epoch's order: the partitions are shuffled, and the rows within each."""
+        """Returns the rows at places start..stop of an epoch, in which the partitions are shuffled, and the rows in
+        each."""
         order = np.random.default_rng([seed, epoch, 2]).permutation(len(self.partitions))
         ends = np.cumsum(self.counts[order])
         rows = []
@@ -105,19 +108,23 @@ class Rows:
         return places + (self.without - np.arange(len(self.without))).searchsorted(places, side="right")
 
     def sample(self, count: int | None, seed: int) -> "Rows":
+        """Returns `count` rows chosen by the seed, or all if there are no more."""
         return self if count is None or count >= len(self) else Rows(self.partitions, self._pick(count, seed, 3))
 
     def hold_out(self, fraction: float, seed: int) -> tuple["Rows", list[Row]]:
+        """Splits off a share of the rows for evaluation, and returns the rest and those."""
         count = min(max(round(fraction * len(self)), 1), MAX_HELD_OUT, len(self) - 1) if fraction else 0
         held = self._pick(count, seed, 4)
         rest = Rows(self.partitions, self.only, np.union1d(self.without, held))
         return rest, Rows(self.partitions, held).copies()
 
     def copies(self) -> list[Row]:
+        """Returns all the rows as a list in memory."""
         wanted = [part for part, count in enumerate(self.counts) if count]
         return [row for part in wanted for row in self.partitions[part].few_rows(self._members(part))]
 
     def sizes(self) -> Sizes:
+        """Counts the rows' lengths and trained tokens without reading their tokens."""
         sizes = Sizes()
         for part in np.flatnonzero(self.counts).tolist():
             lengths, trained = (column[self._members(part)] for column in self.partitions[part].sizes())

@@ -19,12 +19,14 @@ HELD_OUT_SPLITS = ("validation", "test")
 
 @dataclass
 class Source:
+    """The files or the data set that one --data or --eval_data names."""
+
     name: str
     files: list[Path]
     dataset: Any = None  # a `datasets.Dataset`
 
     def fingerprint(self) -> list[str]:
-        """Follows the content, so data can be moved but not edited unnoticed."""
+        """Returns digests of the content, so data can be moved but not edited unnoticed."""
         files = self.files or [Path(entry["filename"]) for entry in self.dataset.cache_files]
         return [file_digest(path) for path in files]
 
@@ -36,6 +38,7 @@ class Source:
 
 
 def find_source(name: str, held_out: bool = False) -> Source:
+    """Resolves a file, folder, glob or hub id. `held_out` chooses among a data set's splits."""
     path = Path(name).expanduser()
     if path.is_file():
         return Source(name, [path])
@@ -62,6 +65,7 @@ def find_source(name: str, held_out: bool = False) -> Source:
 
 
 def data_files(folder: Path) -> list[Path]:
+    """Returns the files under a folder that may hold data."""
     visible = [
         path
         for path in sorted(folder.rglob("*"))

@@ -21,6 +21,7 @@ def has_tokenizer(model: str) -> bool:
 
 
 def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> PreTrainedTokenizerFast:
+    """Loads the tokenizer in a folder, and checks that training can use it."""
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
     try:
@@ -39,7 +40,8 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> PreTrainedT
 
 
 def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str = "plain") -> PreTrainedTokenizerFast:
-    """`prompt_format` is "chat", a built-in format, or None for the model's template and else `fallback`."""
+    """Loads the model's tokenizer with the template to train in. `prompt_format` is "chat", a built-in format, or None
+    for the model's template and else `fallback`. A dry run on a folder without a tokenizer gets None."""
     load_config(flags)  # a folder that is no model should say so first
     if flags.dry_run and not has_tokenizer(flags.model):
         say(f"{flags.model} has no tokenizer, so the data is not checked and the plan assumes rows of --max_length.")
@@ -63,11 +65,12 @@ def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str
 
 
 def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:
+    """Whether the tokenizer begins a text with BOS."""
     return bool(tokenizer.encode("a")[:1] == [tokenizer.bos_token_id])
 
 
 def built_in_template(name: str, tokenizer: PreTrainedTokenizerFast) -> str:
-    """Built-in formats are templates too, so one masking path serves all and `final/` carries the format."""
+    """Returns a built-in format as a chat template, so that one masking path serves all and `final/` carries it."""
     bos = "{{ bos_token }}" if adds_bos(tokenizer) or (name == "plain" and tokenizer.bos_token) else ""
     if name == "chatml":
         turn = r"'<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n'"
@@ -96,12 +99,13 @@ def _template(start: str, turns: dict[str, str], prompt: str) -> str:
 
 
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerFast) -> str:
+    """Returns a digest of the tokenizer's rules, special tokens and template."""
     rules = json.loads(tokenizer.backend_tokenizer.to_str())
     return digest([rules, tokenizer.special_tokens_map, tokenizer.chat_template])
 
 
 def stop_tokens(model: str, tokenizer: PreTrainedTokenizerFast) -> list[int]:
-    """Where generation ends: at the tokenizer's EOS, those of the generation config, and the template's own."""
+    """Returns the tokens that end generation: the tokenizer's EOS, the generation config's, and the template's."""
     path = model_folder(model) / "generation_config.json"
     stated = read_json(path).get("eos_token_id") if path.exists() else None
     stops = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]

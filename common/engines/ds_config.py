@@ -73,7 +73,7 @@ class DeepSpeedSetup:
 
 
 def read_ds_file(name: str, dtype: torch.dtype) -> dict[str, Any]:
-    """A path, or `ds_configs/NAME.json` for a bundled file wherever the recipe runs."""
+    """Reads a DeepSpeed file. `ds_configs/NAME.json` finds a bundled one wherever the recipe runs."""
     path = Path(name)
     if not path.exists() and path.parent.name in ("", "ds_configs"):
         path = BUNDLED / path.name
@@ -90,6 +90,7 @@ def read_ds_file(name: str, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def stated_dtype(config: dict[str, Any]) -> torch.dtype | None:
+    """Returns the dtype that the file fixes, if it does."""
     enabled = {name: config.get(name, {}).get("enabled") for name in ("bf16", "fp16")}
     if enabled["bf16"] is True or enabled["fp16"] is True:
         return torch.bfloat16 if enabled["bf16"] is True else torch.float16
@@ -97,7 +98,7 @@ def stated_dtype(config: dict[str, Any]) -> torch.dtype | None:
 
 
 def override_flag(flags: Flags | argparse.Namespace, name: str, stated: Any) -> None:
-    """A value that the DeepSpeed file states wins over the flag `name`."""
+    """Sets the flag `name` to a value that the DeepSpeed file states, and says so."""
     if stated not in (None, "auto") and stated != getattr(flags, name):
         say(
             f'The DeepSpeed file overrides --{name}: {stated}, not {getattr(flags, name)}. Write "auto" there '
@@ -107,7 +108,7 @@ def override_flag(flags: Flags | argparse.Namespace, name: str, stated: Any) -> 
 
 
 def override_flags(flags: Flags, config: dict[str, Any]) -> None:
-    """The dtype, learning rate and batch sizes that the file states."""
+    """Sets the dtype, learning rate and batch sizes to those that the file states."""
     if (dtype := stated_dtype(config)) and dtype != flags.compute_dtype:
         override_flag(flags, "dtype", {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[dtype])
     peak = config.get("scheduler", {}).get("params", {}).get("warmup_max_lr")
@@ -122,7 +123,7 @@ def override_flags(flags: Flags, config: dict[str, Any]) -> None:
 def fill_ds_config(
     config: dict[str, Any], schedule: BatchSampler, dtype: torch.dtype, width: int, values: dict[str, Any]
 ) -> dict[str, Any]:
-    """`values` are for the remaining "auto" entries, by their last name: `lr`, `gradient_clipping` and so on."""
+    """Returns a copy of the config with no "auto" left. `values` go by an entry's last name, such as `lr`."""
     config = copy.deepcopy(config)
     values = {
         "reduce_bucket_size": width * width, "stage3_prefetch_bucket_size": int(0.9 * width * width),
@@ -153,4 +154,5 @@ def fill_ds_config(
 
 
 def offloads(config: dict[str, Any], what: str) -> bool:
+    """Whether the config keeps "optimizer" or "param" in host memory."""
     return bool((config["zero_optimization"].get(f"offload_{what}") or {}).get("device", "none") != "none")

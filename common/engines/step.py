@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 
 
 def guard_optimizer_step(engine: "DeepSpeedEngine") -> Callable[[], float]:
-    """Gives the last step's norm before clipping. DeepSpeed updates the weights before anyone can ask, so this also
-    keeps a gradient that is not finite from reaching them. At stage 0 it keeps no norm, so there we clip."""
+    """Hooks the engine's update, and returns a function that gives the last step's gradient norm before clipping. The
+    hook drops gradients that are not finite before they reach the weights. At stage 0 it also clips, since DeepSpeed
+    keeps no norm there."""
     clip, latest = engine.gradient_clipping(), [0.0]
     if not engine.zero_optimization():
         engine._config.gradient_clipping = 0.0
@@ -35,5 +36,5 @@ def guard_optimizer_step(engine: "DeepSpeedEngine") -> Callable[[], float]:
 
 
 def step_was_skipped(engine: "DeepSpeedEngine") -> bool:
-    """By fp16's loss scaling. In any other dtype an overflow is an error."""
+    """Whether fp16's loss scaling skipped the last step. In any other dtype an overflow is an error."""
     return bool(engine.fp16_enabled() and not engine.was_step_applied())

@@ -39,7 +39,7 @@ def _default(name: str) -> Any:
 
 
 def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
-    """Refuses what cannot be honoured, settles the dtype, and returns the DeepSpeed file's content."""
+    """Refuses the Trainer flags that cannot be honoured, settles the dtype, and reads any DeepSpeed file."""
     given = flags.passed_on
     for name in NOT_SUPPORTED:
         if given.get(name, _default(name)) != _default(name):
@@ -77,7 +77,7 @@ def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
 def _agree_with_deepspeed(
     own: argparse.Namespace, flags: Flags, schedule: BatchSampler, ds_config: dict[str, Any], width: int
 ) -> dict[str, Any]:
-    """Trainer refuses a file that differs from its arguments, so each takes over the other's values."""
+    """Returns the filled config, and sets `own` to what it states: Trainer refuses a file that differs from it."""
     optimizer, scheduler = (ds_config.get(block, {}).get("params", {}) for block in ("optimizer", "scheduler"))
     stated = ds_config | optimizer | scheduler
     if isinstance(stated.get("betas"), list):
@@ -100,6 +100,7 @@ def _agree_with_deepspeed(
 def training_arguments(
     run: TrainingRun, schedule: BatchSampler, ds_config: dict[str, Any] | None, width: int
 ) -> TrainingArguments:
+    """Returns the TrainingArguments for this run's steps, dtype and engine."""
     flags = run.config
     own = argparse.Namespace(**{name: _default(name) for name in IN_DEEPSPEED} | OUR_DEFAULTS | flags.passed_on)
     own.warmup_steps = math.ceil(own.warmup_steps * (schedule.steps if own.warmup_steps < 1 else 1))

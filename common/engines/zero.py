@@ -20,7 +20,7 @@ SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis"
 
 
 def partitioner(ds_config: dict[str, Any] | None, dtype: torch.dtype) -> Callable[[nn.Parameter], None] | None:
-    """For `load_weights`: under ZeRO-3 each parameter is split at once, so no rank ever holds the model."""
+    """Returns a function that splits a parameter over the ranks as it loads, or None below ZeRO-3."""
     if not ds_config or ds_config["zero_optimization"]["stage"] < 3:
         return None
     import deepspeed
@@ -44,10 +44,13 @@ def partitioner(ds_config: dict[str, Any] | None, dtype: torch.dtype) -> Callabl
 
 
 def engine_state(model: nn.Module, engine: "DeepSpeedEngine") -> State:
+    """Returns what a checkpoint saves of a DeepSpeed engine."""
     return ZeroState(model, engine) if engine.zero_optimization() else TorchState(model, engine.optimizer)
 
 
 class ZeroState:
+    """Saves and restores ZeRO's partitioned masters and Adam moments as whole tensors."""
+
     def __init__(self, model: nn.Module, engine: "DeepSpeedEngine") -> None:
         self.parameters, self.zero, self.stage = (
             trained_parameters(model),
@@ -109,7 +112,7 @@ class ZeroState:
         return F.pad(whole.flatten(), (0, size * ranks.world_size() - whole.numel())).split(size)[ranks.rank()]
 
     def _allocate_moments(self, steps: int) -> None:
-        """Adam makes its state in its first step, but DeepSpeed's setters need it to exist."""
+        """Makes Adam's state before its first step, since DeepSpeed's setters need it to exist."""
         masters = (
             self.zero.fp32_partitioned_groups_flat if self.stage == 3 else self.zero.single_partition_of_fp32_groups
         )
@@ -120,7 +123,7 @@ class ZeroState:
         self._link_moments()
 
     def _link_moments(self) -> None:
-        """Stages 1 and 2 link parameters to their moments once, and may do so before every group has any."""
+        """Links parameters to their moments again: stages 1 and 2 do so once, perhaps before every group has any."""
         if self.stage < 3:
             self.zero._hp_optimizer_states_linked = False
             self.zero._lazy_init_hp_params_optimizer_state()

@@ -93,13 +93,14 @@ class Adapter:
             )
 
     def factors(self, name: str) -> list[str]:
+        """Returns the keys of the A and B that adapt this base tensor, or nothing."""
         path, _, leaf = name.rpartition(".")
         nesting = "" if leaf == "weight" else PEFT_EXPERT_PATHS.get(leaf)
         keys = [f"{path}.{nesting}lora_{letter}.weight" for letter in "AB"]
         return keys if self.keys.issuperset(keys) else []
 
     def update(self, name: str, expert: int | None, base: Tensor, as_stored: bool = True) -> Tensor:
-        """`base` with the adapter merged in. GPT-2's matrices are transposed `as_stored`, but not in our layers."""
+        """Returns `base` with the adapter merged in. GPT-2's matrices are transposed `as_stored`, but not in ours."""
         if name in self.keys:
             base = self.file.get_tensor(PEFT_PREFIX + name)
         if not (factors := self.factors(name)):

@@ -1,4 +1,4 @@
-"""`final/`: a peft adapter or a whole model. Both are written from a checkpoint's fp32 masters, by one rank."""
+"""Whole models: the base with trained weights in place and adapters merged in, written a tensor at a time."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +21,7 @@ Update = Callable[[str, int | None, torch.Tensor], torch.Tensor]
 
 
 def save_model(folder: Path, checkpoint: Checkpoint, model: PreTrainedModel, flags: Flags, dtype: torch.dtype) -> None:
-    """The base model with the trained weights in place and any adapters merged into them."""
+    """Writes the base model with the checkpoint's weights in place and any adapters merged into them."""
     first_names = {id(weight): name for name, weight in model.named_parameters()}
     saved_as = {name: first_names[id(weight)] for name, weight in model.named_parameters(remove_duplicate=False)}
 

@@ -14,7 +14,7 @@ from common.weights.hub import model_folder
 
 
 def save_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerFast, flags: Flags) -> None:
-    """With a generation config that stops at the token which ends an answer in its template."""
+    """Writes the tokenizer, and a generation config that stops at the token which ends an answer in its template."""
     tokenizer.save_pretrained(folder)
     source = model_folder(flags.model)
     generation = (
@@ -27,7 +27,7 @@ def save_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerFast, flags: Flag
 def result_writer(
     model: PreTrainedModel, flags: Flags, tokenizer: PreTrainedTokenizerFast, as_adapter: bool
 ) -> Callable[[Path, Checkpoint], None]:
-    """What `finish_run` calls to write a language model's `final/`."""
+    """Returns the function that `finish_run` calls to write a language model's `final/`."""
 
     def write(folder: Path, checkpoint: Checkpoint) -> None:
         if as_adapter:

@@ -13,7 +13,7 @@ from common.data.rows import Row, Rows, trained_tokens
 
 
 def evaluation_batches(rows: Rows | list[Row], micro_batch_size: int) -> Iterator[Batch]:
-    """Every row exactly once over all ranks. A batch's weight is 1 / the trained tokens of all the rows."""
+    """Yields each row once over all ranks. A batch's `loss_weight` is 1 / the trained tokens of all the rows."""
     weight, remaining = 1 / trained_tokens(rows), iter(rows)
     with Progress("evaluating", len(rows), "rows") as progress:
         while chunk := list(itertools.islice(remaining, 4 * micro_batch_size * ranks.world_size())):
@@ -25,6 +25,7 @@ def evaluation_batches(rows: Rows | list[Row], micro_batch_size: int) -> Iterato
 
 @torch.no_grad()
 def held_out_loss(model: nn.Module, rows: Rows | list[Row], micro_batch_size: int) -> float:
+    """Returns the mean loss of the rows' trained tokens. Call it on every rank."""
     model.eval()
     loss = torch.zeros((), dtype=torch.float64, device=ranks.device())
     for batch in evaluation_batches(rows, micro_batch_size):

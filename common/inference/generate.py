@@ -24,7 +24,7 @@ DECODING = "grouped_sdpa"
 def _grouped_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any
 ) -> Any:
-    """With a mask, the stock function copies the whole cache for each query head on every token."""
+    """Attends for one new token without the stock function's copy of the whole cache for each query head."""
     if query.shape[2] > 1:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     grouped = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
@@ -35,14 +35,18 @@ def _grouped_attention(
 def model_answerer(
     load_model: Callable[[], PackedLM], flags: Flags, tokenizer: PreTrainedTokenizerFast, max_new_tokens: int
 ) -> Answerer:
-    """`load_model` gives a PackedLM, and is not called when all is cached."""
+    """Returns a function that answers chats greedily. `load_model` is called only when an answer is needed."""
     template, stops = Template(tokenizer), stop_tokens(flags.model, tokenizer)
     AttentionInterface.register(DECODING, _grouped_attention)
     AttentionMaskInterface.register(DECODING, sdpa_mask)
     greedy = GenerationConfig(
-        do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=stops, pad_token_id=stops[0],
-        cache_implementation="static", disable_compile=True,
-    )  # fmt: skip
+        do_sample=False,
+        max_new_tokens=max_new_tokens,
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        cache_implementation="static",
+        disable_compile=True,
+    )
 
     @torch.no_grad()
     def answer(chats: list[Chat]) -> list[tuple[str, bool]]:

@@ -16,7 +16,7 @@ from common.masking.template import Template
 def read_prompts(
     name: str, flags: Flags, tokenizer: PreTrainedTokenizerFast, limit: int | None, held_out: bool = False
 ) -> list[Chat]:
-    """The chats of a file, in which prompts alone are enough. At most `limit`, chosen by the seed."""
+    """Returns at most `limit` chats of a file, chosen by the seed. Prompts alone are enough."""
     encoding, tally, template = encoding_of(flags, prompts_suffice=True), Tally(), Template(tokenizer)
     chats = []
     for record, example in encoding.examples(find_source(name, held_out).records(encoding.layout), tally):
@@ -36,6 +36,7 @@ def read_prompts(
 
 
 def first_prompt(chat: Chat) -> Chat:
+    """Returns the chat up to its first user message."""
     asked = next(index for index, message in enumerate(chat.messages) if message.role == "user")
     return Chat(chat.messages[: asked + 1], chat.tools)
 

@@ -46,7 +46,8 @@ def _rewrite(chats: list[Chat], answer: Answerer) -> dict[str, Any]:
 def regenerate(
     flags: Flags, tokenizer: PreTrainedTokenizerFast, answer: Answerer, batch_size: int, settings: Any
 ) -> Flags:
-    """The flags with which `prepare_data` reads the rewritten data. `settings` are all that shapes `answer`."""
+    """Rewrites the answers of --data and --eval_data, and returns the flags with which `prepare_data` reads them.
+    `settings` are all that shapes `answer`."""
     ranks.require_shared(flags.cache, "--cache_dir")
     shape = [settings, batch_size, tokenizer_fingerprint(tokenizer), encoding_of(flags).hashed()]
     if flags.dry_run:  # no weights: the masks and the plan are those of a stand-in answer

@@ -22,6 +22,7 @@ class Chat:
 
 
 def as_openai_row(chat: Chat) -> dict[str, Any]:
+    """Returns the chat as the `messages` and `tools` of OpenAI's API."""
     messages = []
     for message in chat.messages:
         item: dict[str, Any] = {"role": message.role, "content": message.content, **message.extras}

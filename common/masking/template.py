@@ -15,6 +15,8 @@ ASKED, ANSWERED, ASKED_AGAIN = "probequestion", "probeanswer", "probefollowup"
 
 
 class Template:
+    """A tokenizer's chat template, with its generation prompt, its stop tokens and the form of input that it wants."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
         self.tokenizer = tokenizer
         self.source: str = tokenizer.get_chat_template()
@@ -47,6 +49,7 @@ class Template:
         self.stops = self._find_stops(final.partition(ANSWERED)[2], continued.partition(ANSWERED)[2])
 
     def render(self, chat: Chat, prompt: bool = False) -> str:
+        """Returns the chat as text; with `prompt`, followed by the header of the next answer."""
         messages, unanswered, count = [], [], 0
         for message in chat.messages:
             item: dict[str, Any] = {"role": message.role, "content": message.content, **message.extras}
@@ -74,7 +77,7 @@ class Template:
         return self.tokenizer.encode(self.render(chat, prompt=True), add_special_tokens=False)
 
     def shared_length(self, first: str, second: str) -> int:
-        """The length of the common prefix, never ending inside a marker."""
+        """Returns the length of the common prefix, which never ends inside a marker."""
         length = len(os.path.commonprefix([first, second]))
         for text in (first, second):
             for match in self.marker.finditer(text, max(0, length - 64), length + 64):
@@ -96,7 +99,7 @@ class Template:
             return ""
 
     def _find_stops(self, after_last: str, after_earlier: str) -> list[str]:
-        """What ends an answer. Empty when only the next speaker's header does."""
+        """Returns the markers that end an answer; none when only the next speaker's header does."""
         own = after_last[: self.shared_length(after_last, after_earlier)].strip()
         if self.tokenizer.eos_token and self.tokenizer.eos_token in own:
             return [self.tokenizer.eos_token]

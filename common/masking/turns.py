@@ -22,6 +22,8 @@ Span = tuple[int, int]
 
 @dataclass
 class Rendered:
+    """A chat as text, with the spans of characters to train."""
+
     text: str
     trained: list[Span]
     quoted: list[Span]  # the user's own text
@@ -36,7 +38,7 @@ class _Piece:
 
 
 class _Marks:
-    """Mark 2n opens piece n, and mark 2n + 1 closes it."""
+    """A copy of a chat with marks around its pieces of text. Mark 2n opens piece n, and mark 2n + 1 closes it."""
 
     def __init__(self, chat: Chat, text: str) -> None:
         self.salt = "zq"
@@ -78,6 +80,7 @@ class _Marks:
 
 
 def render_with_spans(template: Template, chat: Chat) -> Rendered:
+    """Renders the chat, and finds the assistant's turns in the text."""
     try:
         return _Turns(template, chat).rendered()
     except BadRow:  # some templates print the date, which may have changed between the two renderings
@@ -169,7 +172,7 @@ class _Turns:
         return anchor + own
 
     def _header_token(self, text: str) -> re.Match[str] | None:
-        """Some models stop by writing the next speaker's header, which is then one token."""
+        """Matches the next speaker's header if it is one token. Some models stop by writing it."""
         match = self.template.marker.match(text, len(text) - len(text.lstrip()))
         return match if match and match[0] in self.template.added_tokens else None
 

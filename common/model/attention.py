@@ -12,10 +12,19 @@ from common.ops.prefixes import SharedPrefixes
 
 
 def packed_attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, *,
-    row_bounds: RowBounds, shared_prefixes: SharedPrefixes | None = None, scaling: float | None = None,
-    dropout: float = 0.0, softcap: float | None = None, **kwargs: Any,
-) -> tuple[torch.Tensor, None]:  # fmt: skip
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    *,
+    row_bounds: RowBounds,
+    shared_prefixes: SharedPrefixes | None = None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
     """`attend` in the form that transformers' AttentionInterface calls."""
     window = kwargs.get("sliding_window")
     if "sliding_window" not in kwargs:  # some families put their window only in the mask

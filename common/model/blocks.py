@@ -1,4 +1,4 @@
-"""Leaner stand-ins for two parts of a Llama-style block. A module is replaced only if its code is Llama's own."""
+"""Leaner stand-ins for two parts of a Llama-style block. A module is replaced only if a probe shows it equal."""
 
 import copy
 import inspect
@@ -16,7 +16,7 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class RMSNorm(nn.Module):
-    """One fused kernel on CUDA, which keeps no fp32 copy of its input."""
+    """RMSNorm as one fused kernel on CUDA, which keeps no fp32 copy of its input."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class RMSNorm(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    """Keeps two of its four wide tensors for backward. The others are recomputed, which needs no large product."""
+    """A gated MLP that keeps two of its four wide tensors for backward, and recomputes the cheap other two."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()

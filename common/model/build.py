@@ -27,7 +27,8 @@ from common.weights.reader import stock_skeleton
 def empty_model(
     flags: Flags, quantization: Quantization | None = None, expert_share: tuple[int, int] = (0, 1)
 ) -> PreTrainedModel:
-    """transformers' model with our layers in it. Of the experts, it holds share i of n for `expert_share` (i, n)."""
+    """Builds the model on the meta device; `load_weights` fills it. With `expert_share` (i, n), it holds share i of n
+    of the experts."""
     model = stock_skeleton(flags)
     _compute_buffers(model)
     head = model.get_output_embeddings()
@@ -56,7 +57,7 @@ def empty_model(
 
 
 def _read_by_kernels(model: PreTrainedModel) -> list[str]:
-    """Mamba's kernels take these layers' weights without calling the layers, so an adapter there would be skipped."""
+    """Returns the layers whose weights Mamba's kernels take without calling them, which would skip an adapter."""
     mixers = {name: module for name, module in model.named_modules() if hasattr(module, "conv1d")}
     leaves = ("x_proj", "dt_proj", "out_proj")
     names = [f"{name}.{leaf}" for name, mixer in mixers.items() for leaf in leaves if hasattr(mixer, leaf)]
@@ -66,7 +67,7 @@ def _read_by_kernels(model: PreTrainedModel) -> list[str]:
 
 
 def _compute_buffers(model: PreTrainedModel) -> None:
-    """Buffers that no file holds, such as RoPE's frequencies."""
+    """Computes the buffers that no file holds, such as RoPE's frequencies."""
     stored = set(model.state_dict())
     computed = [name for name, _ in model.named_buffers(remove_duplicate=False) if name not in stored]
     for name in computed:
@@ -82,7 +83,7 @@ def _compute_buffers(model: PreTrainedModel) -> None:
 
 
 def parameter_counts(model: nn.Module) -> dict[str, int]:
-    """The weights that each parameter stands for in the whole model, whether it is packed or split over ranks."""
+    """Returns how many weights each parameter stands for in the whole model, though packed or split over ranks."""
     counts = {}
     for name, weight in model.named_parameters():
         module, leaf = owner_of(model, name)
@@ -95,23 +96,26 @@ def parameter_counts(model: nn.Module) -> dict[str, int]:
 
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
+    """Returns the list of the model's decoder layers."""
     layers = model.config.get_text_config().num_hidden_layers
     return next(module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == layers)
 
 
 def owner_of(model: nn.Module, name: str) -> tuple[Any, str]:
+    """Returns the module that holds the tensor `name`, and its name there."""
     path, _, leaf = name.rpartition(".")
     return model.get_submodule(path), leaf
 
 
 def codec_of(module: nn.Module, leaf: str) -> Codec | None:
+    """Returns the codec of a module's tensor, if that is quantised."""
     if isinstance(module, Experts):
         return module.codecs.get(leaf)
     return module.codec if isinstance(module, Linear) and leaf == "weight" else None
 
 
 def set_precision(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Trained weights and frozen routers are fp32; all other frozen weights have the compute dtype."""
+    """Sets each weight's dtype: fp32 for trained weights and frozen routers, `dtype` for the other frozen ones."""
     for router in routers(model).values():
         if any(weight.requires_grad for weight in router.parameters()):
             continue

@@ -1,4 +1,4 @@
-"""The output layer and its cross-entropy in one, a chunk of tokens at a time: a batch's logits never exist."""
+"""The output layer, which can give each token's loss without holding a batch's logits."""
 
 import torch
 from torch import nn
@@ -15,14 +15,14 @@ class Head(Linear):
         self.softcap = getattr(config, "final_logit_softcapping", None)
 
     def final_logits(self, logits: torch.Tensor) -> torch.Tensor:
-        """What the model's own forward does after this layer, in place and in fp32."""
+        """Applies the model's logit scale and soft cap, in place and in fp32."""
         logits = logits.float()
         if self.logit_scale != 1:
             logits.mul_(self.logit_scale)
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
     def forward(self, x: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
-        """With `targets`, each token's loss; without, plain logits."""
+        """Returns each token's loss if `targets` are given, and else plain logits."""
         if targets is None:
             return super().forward(x)
         x = in_compute_dtype(x)

@@ -13,6 +13,8 @@ from common.ops.quantized import Codec, Quantization
 
 @dataclass(frozen=True)
 class Lora:
+    """The settings of a LoRA adapter."""
+
     rank: int
     alpha: float
     dropout: float = 0.0
@@ -23,16 +25,18 @@ class Lora:
 
 
 def in_compute_dtype(x: torch.Tensor) -> torch.Tensor:
+    """Casts `x` as autocast would, if it is on."""
     kind = x.device.type
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
 def packed_parameter(*shape: int) -> nn.Parameter:
+    """Returns a frozen parameter of bytes on the meta device, for quantised weights."""
     return nn.Parameter(torch.empty(shape, dtype=torch.uint8, device="meta"), requires_grad=False)
 
 
 def is_partitioned(weight: torch.Tensor) -> bool:
-    """ZeRO-3 gathers such a weight for each use, and cannot free it while backward holds a view of it."""
+    """Whether ZeRO-3 holds this weight. It is gathered for each use, and not freed while backward has a view of it."""
     return hasattr(weight, "ds_id")
 
 
@@ -53,6 +57,8 @@ class _RereadingProduct(torch.autograd.Function):
 
 
 class Linear(nn.Module):
+    """Takes the place of nn.Linear. Its weight may be quantised, and it may have an adapter."""
+
     def __init__(self, stock: Any, quantization: Quantization | None = None) -> None:
         super().__init__()
         self.stored_transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D
@@ -69,15 +75,16 @@ class Linear(nn.Module):
         self.lora_B = nn.Parameter(torch.empty(self.out_features, lora.rank, device="meta"))
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
+        """Returns the base weight as an [out, in] matrix of floats."""
         return self.codec.unpack(self.weight[None], dtype)[0] if self.codec else self.weight.to(dtype)
 
     def low_rank(self, x: torch.Tensor) -> torch.Tensor:
-        """The fp32 masters are cast down, which costs far less than casting every input up."""
+        """Returns scale * x @ A.T. The fp32 masters are cast down, which costs far less than casting `x` up."""
         assert self.lora
         return F.linear(F.dropout(x, self.lora.dropout, self.training), self.lora_A.to(x.dtype)) * self.lora.scale
 
     def _with_update(self, rows: torch.Tensor, lora: Lora) -> tuple[torch.Tensor, torch.Tensor]:
-        """The base product's input, and the adapter's output."""
+        """Returns the base product's input, and the adapter's output."""
         dropped = F.dropout(rows, lora.dropout) if lora.dropout and self.training else rows
         down, up = self.lora_A.to(rows.dtype), self.lora_B.to(rows.dtype).T.contiguous()
         same, update = LowRankUpdate.apply(dropped, down, up, lora.scale)

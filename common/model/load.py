@@ -1,10 +1,4 @@
-"""Builds a model without memory, and then fills it from disk one tensor at a time.
-
-model = empty_model(flags, quantization)    # on the meta device
-add_lora(model, ...)                        # or choose what else trains
-set_precision(model, dtype)                 # enough for the plan of --dry_run
-load_weights(model, flags)
-"""
+"""Fills a model from disk one tensor at a time, and keeps quantised matrices in a cache."""
 
 import zlib
 from collections import defaultdict

@@ -15,17 +15,18 @@ from common.model.linear import Linear, Lora
 
 
 def adaptable(model: PreTrainedModel) -> dict[str, Linear | Experts]:
-    """Every linear layer and every set of routed experts; never a router."""
+    """Returns what LoRA can adapt: every linear layer and every set of routed experts, but never a router."""
     return {name: module for name, module in model.named_modules() if isinstance(module, Linear | Experts)}
 
 
 def block_linears(model: PreTrainedModel) -> list[str]:
-    """Attention, dense MLPs and shared experts, whatever the family calls them."""
+    """Names the linear layers of attention, dense MLPs and shared experts, whatever the family calls them."""
     head = model.get_output_embeddings()
     return [name for name, module in adaptable(model).items() if isinstance(module, Linear) and module is not head]
 
 
 def routed_experts(model: PreTrainedModel) -> list[str]:
+    """Names the sets of routed experts."""
     for name, module in model.named_modules():
         if is_stock_experts(name, module):
             raise UserError(
@@ -42,7 +43,7 @@ def ends_with(name: str, suffix: str) -> bool:
 def match_modules(
     model: PreTrainedModel, wanted: str, flag: str, matches: Callable[[str, str], bool] = ends_with
 ) -> list[str]:
-    """The modules that a comma-separated list names. An entry that matches nothing is an error."""
+    """Names the modules that match a comma-separated list. An entry that matches nothing is an error."""
     names, found = list(adaptable(model)), []
     for entry in (entry.strip() for entry in wanted.split(",")):
         hits = [name for name in names if entry and matches(name, entry)]
@@ -73,7 +74,8 @@ def is_adapter(name: str) -> bool:
 
 
 def new_adapter_matrix(name: str, expert: int | None, shape: torch.Size, seed: int) -> torch.Tensor:
-    """peft's distribution, drawn from the name and the expert, so that it is the same however the model is split."""
+    """Draws a new A or B as peft does. It is seeded from the name and the expert, so no split of the model changes
+    it."""
     if name.endswith("lora_B"):
         return torch.zeros(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name} {expert}".encode()))

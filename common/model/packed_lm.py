@@ -66,11 +66,11 @@ class PackedLM(nn.Module):
             return losses[: len(hidden)]
 
     def _padding(self, count: int, device: torch.device) -> int:
-        """In half precision a CPU builds and keeps a kernel for every new shape, so shapes are rounded up."""
+        """Returns the tokens to add: in half precision a CPU builds and keeps a kernel for every new shape."""
         return -count % 64 if device.type == "cpu" and self.dtype != torch.float32 else 0
 
     def hidden_states(self, batch: Batch) -> torch.Tensor:
-        """[tokens, width], after the last norm."""
+        """Returns every token's state after the last norm, as [tokens, width]."""
         ids, positions, bounds = batch.input_ids, batch.position_ids, batch.bounds
         if not self.packed:
             padded = pad_sequence(list(ids.split(bounds.lengths)), batch_first=True)
@@ -83,13 +83,16 @@ class PackedLM(nn.Module):
                 ids, positions = F.pad(ids, (0, padding)), F.pad(positions, (0, padding))
                 bounds = bounds if shared else RowBounds([*bounds.lengths, padding], ids.device)
             output = self.lm.base_model(
-                input_ids=ids[None], position_ids=positions[None], use_cache=False, row_bounds=bounds,
+                input_ids=ids[None],
+                position_ids=positions[None],
+                use_cache=False,
+                row_bounds=bounds,
                 shared_prefixes=shared,
-            )  # fmt: skip
+            )
         return self.real_tokens(output[0], batch)
 
     def real_tokens(self, states: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """[tokens, ...] from any per-token tensor inside the model: whole rows end to end, without padding."""
+        """Turns any per-token tensor from inside the model into whole rows end to end, without padding."""
         lengths = batch.bounds.lengths
         if self.packed:
             states = states.flatten(0, 1) if states.dim() == 3 else states
@@ -98,8 +101,8 @@ class PackedLM(nn.Module):
         return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
 
     @contextmanager
-    def stock(self, attention: str | None = None) -> Iterator[Any]:
-        """The transformers model with its own attention and in eval mode, as generation needs it."""
+    def stock(self, attention: str | None = None) -> Iterator[PreTrainedModel]:
+        """Lends the transformers model with its own attention and in eval mode, as generation needs it."""
         ours, training = self.config._attn_implementation, self.lm.training
         self.config._attn_implementation = attention or self.stock_attention
         try:
@@ -114,7 +117,7 @@ class PackedLM(nn.Module):
 
     @torch.no_grad()
     def check_head(self) -> None:
-        """The loss goes around the model's own forward, so prove once that this leaves nothing out."""
+        """Checks that our head gives the model's own logits, since the loss goes around the model's forward."""
         head, states = self.lm.get_output_embeddings(), []
         ids = torch.tensor([[1, 2]], device=ranks.device())
         hook = self.lm.base_model.register_forward_hook(lambda module, inputs, output: states.append(output[0]))

@@ -15,6 +15,7 @@ LOOK_ALIKE = 0.999  # a cosine: <|im_end|> has 0.9999 to its neighbours in SmolL
 def warn_of_untrained_stop(
     model: PreTrainedModel, flags: Flags, tokenizer: PreTrainedTokenizerFast, stop_tokens: set[int], fix: str
 ) -> None:
+    """Warns if a stop token's row in a frozen head is zero, or like several other rows."""
     head = model.get_output_embeddings()
     if head.weight.requires_grad or not stop_tokens or not ranks.is_main():
         return

@@ -23,10 +23,16 @@ def _has_varlen_kernel(query: torch.Tensor) -> bool:
 
 
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bounds: RowBounds, scale: float | None = None,
-    window: int | None = None, softcap: float | None = None, dropout: float = 0.0,
-) -> torch.Tensor:  # fmt: skip
-    """All tensors are [tokens, heads, head size]."""
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bounds: RowBounds,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+) -> torch.Tensor:
+    """Returns causal attention within each row. All tensors are [tokens, heads, head size]."""
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     value_size = value.shape[-1]
     if value_size < query.shape[-1]:  # DeepSeek's MLA; the fused kernels need one head size
@@ -49,9 +55,14 @@ def attend(
 
 
 def _attend_row(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int | None,
-    softcap: float | None, dropout: float,
-) -> torch.Tensor:  # fmt: skip
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    dropout: float,
+) -> torch.Tensor:
     length = len(query)
     # [key heads, queries that share one, tokens, head size], all views. CUDA's memory-efficient kernel has no grouped
     # queries, and with them a CPU's backward keeps only one thread busy for each key head.

@@ -19,7 +19,8 @@ class LogitRule(Protocol):
 
 
 def _chunks(head: LogitRule, targets: torch.Tensor, factors: Any, with_gradient: bool) -> Iterator[Any]:
-    """For logits = the sum of input @ matrix.T over the `factors`: (rows, losses, d losses / d logits, matrices)."""
+    """Yields (rows, losses, d losses / d logits, matrices). The logits are the sum of input @ matrix.T over
+    `factors`."""
     inputs = factors[::2]
     matrices = [matrix.to(inputs[0].dtype) for matrix in factors[1::2]]
     size = max(1, CHUNK_LOGITS[targets.device.type] // head.out_features // 32) * 32
@@ -41,7 +42,8 @@ def _chunks(head: LogitRule, targets: torch.Tensor, factors: Any, with_gradient:
 
 
 class TokenLosses(torch.autograd.Function):
-    """A frozen head gets its input's gradient in the same pass; a trained one computes its logits again in backward."""
+    """Gives each token's loss. A frozen head gets its input's gradient in the same pass; a trained one computes its
+    logits again in backward."""
 
     @staticmethod
     def forward(

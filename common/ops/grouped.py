@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 
 def grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Rows sorted by expert, times their expert's [out, in] matrix. The kernel needs all aligned to 16 bytes."""
+    """Multiplies rows, sorted by expert, by their expert's [out, in] matrix. `ends` has each expert's last row + 1."""
     out_features, in_features = matrices.shape[1:]
     if in_features % 8 or out_features % 8:
         matrices = F.pad(matrices, (0, -in_features % 8, 0, -out_features % 8))

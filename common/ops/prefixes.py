@@ -12,6 +12,8 @@ LEAST_SAVING = 1 / 16  # of the tokens; less would not pay for the copies around
 
 @dataclass
 class SharedPrefixes:
+    """Which tokens of a micro-batch are computed, and which take their state from those."""
+
     distinct: torch.Tensor  # the tokens that are computed, as places in the rows laid end to end
     sources: torch.Tensor  # for every token, which of those has its state
 
@@ -21,6 +23,7 @@ class SharedPrefixes:
 
 
 def find_shared_prefixes(rows: list[np.ndarray], device: torch.device) -> SharedPrefixes | None:
+    """Finds the tokens that repeat another row's beginning. Returns None if they are too few to pay."""
     edges = np.cumsum([0, *map(len, rows)])
     first_alike = np.arange(edges[-1])
     # In sorted order, no earlier row shares more with a row than the one just before it.

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def plot_curves(runs: dict[str, list[dict[str, Any]]], path: Path) -> None:
+    """Draws the training and held-out losses of the named runs into a PNG file."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 

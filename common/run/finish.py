@@ -46,6 +46,7 @@ def _write_final(run: TrainingRun, write_result: Callable[[Path, Checkpoint], No
 
 
 def write_model_card(folder: Path, record: dict[str, Any], result: str) -> None:
+    """Writes the README.md of a result: what it was trained from, and the command."""
     settings = record["settings"]
     header = "" if Path(settings["model"]).exists() else f"---\nbase_model: {settings['model']}\n---\n\n"
     (folder / "README.md").write_text(

@@ -1,4 +1,4 @@
-"""The run folder: its name, its lock, and the record of settings that decides whether a run may go on."""
+"""The run folder: its lock, and the record that decides whether a run may go on in it."""
 
 import fcntl
 import importlib.metadata
@@ -88,7 +88,7 @@ class RunFolder:
 
 
 def lock(folder: Path) -> IO[bytes]:
-    """Held until the process ends, however it ends."""
+    """Locks the folder until the process ends, however it ends, and clears what a killed start left half written."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--output_dir {folder} is a file. Name a folder.")
     if not (folder / "run.json").exists():
@@ -106,6 +106,7 @@ def lock(folder: Path) -> IO[bytes]:
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
+    """Returns the content of the folder's run.json, if it has one."""
     if not (folder / "run.json").exists():
         return None
     record = read_json(folder / "run.json")
@@ -116,6 +117,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
 
 
 def warn_if_edited(folder: Path, recipe: Path) -> None:
+    """Warns if the recipe's source differs from the copy that the run began with."""
     copy = folder / "src" / recipe.name
     if not copy.exists() or copy.read_bytes() != recipe.read_bytes():
         warn(
@@ -150,7 +152,7 @@ def write_record(
 
 
 def finished_run(name: str) -> tuple[Path, dict[str, Any]]:
-    """The folder and the record of a run that a tool was given, by its own path or that of its `final/`."""
+    """Returns the folder and the record of a run that a tool was given, by its own path or that of its `final/`."""
     folder = Path(name).expanduser()
     folder = folder.parent if folder.name == "final" else folder
     if not name or (record := read_record(folder)) is None:

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, its curves, and Weights & Biases."""
+"""Each step's line in `metrics.jsonl`, and in Weights & Biases."""
 
 import json
 from pathlib import Path
@@ -13,6 +13,7 @@ METRICS = "metrics.jsonl"
 
 
 def read_metrics(run_folder: Path) -> list[dict[str, Any]]:
+    """Returns the whole lines of a run's metrics.jsonl."""
     path = run_folder / METRICS
     lines = path.read_text(errors="replace").split("\n")[:-1] if path.exists() else []  # a kill may cut the last line
     return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
@@ -31,6 +32,7 @@ class Metrics:
             write_file(self.path, "".join(json.dumps(line) + "\n" for line in kept).encode())
 
     def report_to_wandb(self, run_id: str, settings: dict[str, Any]) -> None:
+        """Sends every later line to the W&B run of this id too."""
         import wandb
 
         folder = self.path.parent

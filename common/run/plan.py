@@ -31,7 +31,7 @@ UNEVEN_ROUTING = 2  # the busiest expert rank's rows, against the mean
 
 @dataclass(frozen=True)
 class Sharding:
-    """In ZeRO's terms: stage 1 splits the optimiser over the ranks, 2 the gradients too, 3 the weights too."""
+    """What an engine splits over the ranks. ZeRO's stage 1 is the optimiser, 2 adds the gradients, 3 the weights."""
 
     stage: int = 0
     offload_optimizer: bool = False
@@ -40,6 +40,8 @@ class Sharding:
 
 @dataclass
 class Plan:
+    """The bytes that a run is expected to need, and those that it has."""
+
     micro_batch_size: int
     ranks: int
     parameters: int
@@ -96,11 +98,12 @@ class Plan:
 
 
 def planned_ranks(flags: Flags) -> int:
+    """Returns the ranks to plan for: --plan_gpus, or else this run's."""
     return flags.plan_gpus or ranks.world_size()
 
 
 def layer_activations(lm: PreTrainedModel, dtype: torch.dtype) -> tuple[int, int]:
-    """Bytes a token that backward needs from an average block, and those that only live while a block runs."""
+    """Returns the bytes a token that backward needs from an average block, and those that only live while it runs."""
     head, layers = lm.get_output_embeddings(), lm.config.get_text_config().num_hidden_layers
     kept = passing = 0
     for module in lm.modules():
@@ -120,10 +123,15 @@ def layer_activations(lm: PreTrainedModel, dtype: torch.dtype) -> tuple[int, int
 
 
 def make_plan(
-    flags: Flags, lm: PreTrainedModel, data: Data, schedule: BatchSampler, sharding: Sharding | None = None,
-    draft: torch.nn.Module | None = None, draft_bytes_a_token: int = 0,
-) -> Plan:  # fmt: skip
-    """A `draft` is a model that trains beside a frozen `lm`, and keeps that many bytes of activations."""
+    flags: Flags,
+    lm: PreTrainedModel,
+    data: Data,
+    schedule: BatchSampler,
+    sharding: Sharding | None = None,
+    draft: torch.nn.Module | None = None,
+    draft_bytes_a_token: int = 0,
+) -> Plan:
+    """Estimates the run's memory and disk. A `draft` is any model that trains beside a frozen `lm`."""
     micro_batch_size = schedule.micro_batch_size
     is_short = len(data.train) and schedule.steps * schedule.global_batch_size <= SHORT_RUN_ROWS
     tokens = (

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, TextStreamer
+from transformers import GenerationConfig, PreTrainedModel, TextStreamer
 
 from common import ranks
 from common.data.tokenizer import adds_bos, open_tokenizer
@@ -23,8 +23,8 @@ from common.run.folder import finished_run
 from common.weights.reader import Weights
 
 
-def load(flags: Flags, adapter_folder: Path | None = None) -> Any:
-    """Unquantised, with any adapter merged in."""
+def load(flags: Flags, adapter_folder: Path | None = None) -> PreTrainedModel:
+    """Loads a model unquantised, with any adapter merged in."""
     model = empty_model(flags).requires_grad_(False).eval()
     set_precision(model, flags.compute_dtype)
     load_weights(model, flags)
@@ -38,6 +38,7 @@ def load(flags: Flags, adapter_folder: Path | None = None) -> Any:
 
 
 def load_models(final: Path, settings: dict[str, Any], with_base: bool) -> dict[str, Any]:
+    """Loads the run's result, and perhaps its base, under the names that their answers get."""
     base = Flags(model=settings["model"], trust_remote_code=settings["trust_remote_code"])
     if (final / "adapter_config.json").exists():
         base.model = read_json(final / "adapter_config.json")["base_model_name_or_path"]

@@ -12,7 +12,7 @@ REQUIREMENTS = Path(__file__).parents[2] / "requirements.txt"
 
 
 def checks() -> Iterator[tuple[str, str | None]]:
-    """What was found, and the fix if it is wrong."""
+    """Yields each finding, with its fix if it is wrong."""
     recent = tuple(sys.version_info) >= (3, 11)
     yield f"Python {sys.version.split()[0]} ({sys.executable})", None if recent else "install Python 3.11 or later"
     compiler = shutil.which("c++")

@@ -8,7 +8,7 @@ RECIPES = Path(__file__).parents[2] / "recipes"
 
 
 def main(source: str, name: str) -> str | None:
-    """Returns what is wrong, if anything."""
+    """Copies the recipe `source` to NAME.py. Returns what is wrong, if anything."""
     recipes = {path.stem: path for path in sorted(RECIPES.glob("*.py"))}
     recipe = recipes.get(Path(source).stem.replace("-", "_"))
     if recipe is None:

@@ -30,7 +30,7 @@ def _fetch(model: str, patterns: tuple[str, ...]) -> Path:
 
 
 def model_folder(model: str) -> Path:
-    """Holds the config and the tokenizer; the weights may not be downloaded yet."""
+    """Returns the folder with a model's config and tokenizer. Its weights may not be downloaded yet."""
     path = Path(model).expanduser()
     if path.is_dir():
         return path
@@ -40,6 +40,7 @@ def model_folder(model: str) -> Path:
 
 
 def weight_files(model: str) -> list[Path]:
+    """Returns a model's weight files, and downloads them if need be."""
     folder = model_folder(model)
     if litgpt.is_litgpt(folder):
         return [folder / litgpt.WEIGHTS]
@@ -60,6 +61,7 @@ def weight_files(model: str) -> list[Path]:
 
 
 def load_config(flags: ModelFlags) -> PreTrainedConfig:
+    """Returns a model's config, from transformers' file or lit-gpt's."""
     folder = model_folder(flags.model)
     if litgpt.is_litgpt(folder):
         return litgpt.load_config(folder)
@@ -79,7 +81,8 @@ def load_config(flags: ModelFlags) -> PreTrainedConfig:
 
 
 def model_fingerprint(model: str) -> str:
-    """Of the config and of samples from each weight file: cheap at any size, and the same after a move."""
+    """Returns a digest of the config and of samples from each weight file: cheap at any size, and the same after a
+    move."""
     folder = model_folder(model)
     hasher = xxhash.xxh3_64()
     configs = [folder / name for name in ("config.json", *litgpt.CONFIGS) if (folder / name).exists()]

@@ -32,6 +32,7 @@ def is_litgpt(folder: Path) -> bool:
 
 
 def load_config(folder: Path) -> PreTrainedConfig:
+    """Returns transformers' config for a lit-gpt folder."""
     path = next((folder / name for name in CONFIGS if (folder / name).exists()), None)
     if path is None:
         raise UserError(f"{folder} has {WEIGHTS}, but none of {CONFIGS}. Copy the model's config there.")
@@ -70,16 +71,28 @@ def _convert_config(lit: dict[str, Any], path: Path) -> PreTrainedConfig:
     if kind == ("RMSNorm", "LLaMAMLP", False) and not extras:
         window = {"sliding_window": lit["sliding_window_size"]} if lit.get("sliding_window_size") else {}
         return AutoConfig.for_model(
-            "mistral" if window else "llama", num_key_value_heads=groups, rms_norm_eps=epsilon, **window, **shared,
-            intermediate_size=lit["intermediate_size"], head_dim=lit.get("head_size") or width // heads,
-        )  # fmt: skip
+            "mistral" if window else "llama",
+            num_key_value_heads=groups,
+            rms_norm_eps=epsilon,
+            **window,
+            **shared,
+            intermediate_size=lit["intermediate_size"],
+            head_dim=lit.get("head_size") or width // heads,
+        )
     if kind == ("LayerNorm", "GptNeoxMLP", True) and not extras and lit.get("gelu_approximate", "none") == "none":
         one_norm = bool(lit.get("shared_attention_norm"))
         return AutoConfig.for_model(
-            "falcon", num_kv_heads=groups, layer_norm_epsilon=epsilon, parallel_attn=True, bias=False, **shared,
-            new_decoder_architecture=not (one_norm and groups == 1), multi_query=groups == 1,
-            num_ln_in_parallel_attn=1 if one_norm else 2, ffn_hidden_size=lit.get("intermediate_size") or 4 * width,
-        )  # fmt: skip
+            "falcon",
+            num_kv_heads=groups,
+            layer_norm_epsilon=epsilon,
+            parallel_attn=True,
+            bias=False,
+            **shared,
+            new_decoder_architecture=not (one_norm and groups == 1),
+            multi_query=groups == 1,
+            num_ln_in_parallel_attn=1 if one_norm else 2,
+            ffn_hidden_size=lit.get("intermediate_size") or 4 * width,
+        )
     raise UserError(
         f"{path} describes a model ({kind[0]}, {kind[1]}, {extras}) that is not Llama, Mistral or Falcon. "
         "Convert it with `litgpt convert_from_litgpt`, or give its hub id."
@@ -87,7 +100,7 @@ def _convert_config(lit: dict[str, Any], path: Path) -> PreTrainedConfig:
 
 
 def load_tensors(folder: Path, config: PreTrainedConfig, cache: Path) -> dict[str, torch.Tensor]:
-    """Views into the file. Query, key and value are grouped as [groups, heads in the group, head size, width]."""
+    """Returns views into the file. Query, key and value are grouped as [groups, heads in a group, head size, width]."""
     state = load_pickled(folder / WEIGHTS, cache)
     state = state.get("model", state)
     if any("lora_" in key for key in state):
@@ -121,5 +134,5 @@ def load_tensors(folder: Path, config: PreTrainedConfig, cache: Path) -> dict[st
 
 
 def join(tensor: Any) -> torch.Tensor:
-    """A copy of one entry of `load_tensors`."""
+    """Returns a copy of one entry of `load_tensors`, as one tensor."""
     return torch.cat(tensor, dim=1).flatten(0, 2) if isinstance(tensor, tuple) else tensor.clone()

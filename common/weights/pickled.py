@@ -16,6 +16,7 @@ from common.files import digest
 
 
 def load_pickled(path: Path, cache: Path) -> dict[str, Any]:
+    """Returns the tensors of a torch.save file, and refuses one that holds anything else."""
     try:
         return dict(torch.load(_in_protocol_2(path, cache), map_location="cpu", mmap=True, weights_only=True))
     except (pickle.UnpicklingError, zipfile.BadZipFile, RuntimeError, ValueError, EOFError, StopIteration):
@@ -26,7 +27,7 @@ def load_pickled(path: Path, cache: Path) -> dict[str, Any]:
 
 
 def _in_protocol_2(path: Path, cache: Path) -> Path:
-    """`weights_only` reads no later pickle protocol. Such a file is copied into the cache with its index respelled."""
+    """Returns the file, or a cached copy with its index in protocol 2: `weights_only` reads no later one."""
     with zipfile.ZipFile(path) as archive:
         index = archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
         if index[1] < 4:
@@ -48,7 +49,8 @@ def _in_protocol_2(path: Path, cache: Path) -> Path:
 
 
 def _respell(index: bytes) -> bytes:
-    """Opcode by opcode; nothing is unpickled. Strings stay apart until the end, as a global takes two for its name."""
+    """Rewrites a pickle in protocol 2, opcode by opcode; nothing is unpickled. Strings stay apart until the end, as a
+    global takes two for its name."""
     operations = list(pickletools.genops(index))
     ends = [start for _, _, start in operations[1:]] + [len(index)]
     parts: list[bytes | str] = []
