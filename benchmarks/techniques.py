@@ -17,11 +17,12 @@ from common.data.batches import Batch
 from common.data.rows import IGNORE
 from common.flags import Flags
 from common.model.blocks import make_blocks_lean
-from common.model.build import empty_model, set_precision
+from common.model.build import empty_model
 from common.model.linear import Lora
 from common.model.load import load_weights
 from common.model.lora import add_lora, block_linears, routed_experts
 from common.model.packed_lm import PackedLM
+from common.model.precision import set_precision
 from common.ops.quantized import Quantization
 
 ROWS, ROUNDS, MB = 4, 5, 1e6

@@ -28,6 +28,8 @@ MOVED_MODULES = {
     "checkpoint.untrained": "model.untrained",
     "checkpoint.weights": "weights.reader",
     "checkpoint.zero": "engines.zero",
+    "data.formats": "data.file_formats",
+    "data.records": "data.columns",
     "data.regenerate": "inference.regenerate",
     "ds_config": "engines.ds_config",
     "experts": "model.experts",
@@ -45,7 +47,7 @@ MOVED_MODULES = {
 # Today's module -> where the names that it had are now -> those names, as `name` or `old=new`.
 MOVED_NAMES = {
     "data.batches": {"data.batches": "deal=make_micro_batches FILLER=DUMMY_ROW Schedule=BatchSampler"},
-    "data.records": {"masking.chat": "Chat Message"},
+    "data.columns": {"masking.chat": "Chat Message"},
     "engines.ds_config": {
         "engines.ds_config": "adopt=override_flag adopt_settings=override_flags",
         "engines.step": "gradient_norm_reader=guard_optimizer_step step_was_skipped",
@@ -63,13 +65,13 @@ MOVED_NAMES = {
     },
     "model.experts": {"ops.grouped": "grouped_product"},
     "model.head": {"ops.cross_entropy": "CHUNK_LOGITS"},
-    "model.load": {"model.build": "blocks_of empty_model parameter_counts set_precision"},
+    "model.load": {"model.build": "blocks_of empty_model parameter_counts", "model.precision": "set_precision"},
     "model.packed_lm": {"inference.evaluate": "evaluation_batches held_out_loss"},
     "ops.attention": {"model.attention": "packed_attention why_not_packed"},
     "ranks": {"ranks": "gather=all_gather total=all_reduce_sum", "workarounds": "wait_for_gloo_threads"},
     "run": {"compat": "Run", "run.training": "MAX_SKIPPED_IN_A_ROW SECONDS_BETWEEN_SAVES"},
     "run.folder": {
-        "run.finish": "write_model_card",
+        "export.model_card": "write_model_card",
         "run.identity": """FREE RESOLVED SECRET=CREDENTIAL SWITCH command_line default_folder identity_of
             refuse_differences settings_of training_settings without_secrets""",
     },
@@ -183,6 +185,7 @@ def _run_class() -> type:
             self.step, self.seconds_since_save, self.stopping, self.ended_early = 0, 0.0, False, False
             self.checkpoint = self.print_every = self.progress = None
             self.metrics: Any = None
+            self._before_begin: dict[str, Any] = {}
 
         def schedule(self, data: Any, micro_batch_size: int) -> Any:
             self._schedule = self.sampler = self._folder.batch_sampler(data, micro_batch_size)
@@ -193,6 +196,7 @@ def _run_class() -> type:
             if started := run.start_run(self._folder, data, self.sampler, plan, tokenizer, identity):
                 kept = {"print_every": self.print_every} | ({} if started.checkpoint else {"notes": self.notes})
                 self.__dict__.update(vars(started) | kept)
+                self.metrics.line = self._before_begin
             return started is not None
 
         def attach(self, state: Any, scheduler: Any = None) -> None:
@@ -209,7 +213,10 @@ def _run_class() -> type:
             self.end_step(batches, loss, grad_norm, learning_rate, skipped)
 
         def log(self, step: int, values: dict[str, Any]) -> None:
-            self.metrics.log(step, values)
+            if self.metrics:
+                self.metrics.log(step, values)
+            else:
+                self._before_begin |= {"step": step, **values}
 
         @property
         def line(self) -> dict[str, Any]:

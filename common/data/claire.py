@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from common import ranks
 from common.console import warn
-from common.data.formats import decode, read_table
+from common.data.file_formats import decode, read_table
 from common.data.rows import Row, Rows
 from common.errors import BadRow, UserError
 from common.files import digest, file_digest, read_json

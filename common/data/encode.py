@@ -12,8 +12,8 @@ import tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from common.console import Progress
-from common.data.formats import MAX_ROW_CHARACTERS, TOO_LARGE, Prose, Record
-from common.data.records import Layout, Tokens, UnknownColumns, as_text
+from common.data.columns import Layout, Tokens, UnknownColumns, as_text
+from common.data.file_formats import MAX_ROW_CHARACTERS, TOO_LARGE, Prose, Record
 from common.data.rows import IGNORE, Row
 from common.data.tokenizer import adds_bos
 from common.errors import BadRow, UserError

@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerFast
 from common import ranks
 from common.console import say
 from common.data.cache import cached_rows, open_cache
+from common.data.columns import Layout
 from common.data.encode import Encoder, Encoding, Tally
 from common.data.jllm import is_jllm_cache, open_jllm_cache
-from common.data.records import Layout
 from common.data.rows import Row, Rows, Sizes
 from common.data.sources import Source, find_source
 from common.data.tokenizer import tokenizer_fingerprint

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from common.console import say
-from common.data.formats import Record, read_file, without_nulls
-from common.data.records import Layout
+from common.data.columns import Layout
+from common.data.file_formats import Record, read_file, without_nulls
 from common.errors import UserError
 from common.files import file_digest
 

@@ -1,12 +1,13 @@
 """transformers' model with our layers in it: building it, adapting it, loading it and calling it on a micro-batch."""
 
 from common.model.blocks import make_blocks_lean
-from common.model.build import blocks_of, empty_model, set_precision
+from common.model.build import blocks_of, empty_model
 from common.model.experts import Experts, expert_ranges, is_stock_experts, routers
 from common.model.linear import Lora
 from common.model.load import load_weights
 from common.model.lora import adaptable, add_lora, block_linears, ends_with, is_adapter, match_modules, routed_experts
 from common.model.packed_lm import PackedLM
+from common.model.precision import set_precision
 from common.model.untrained import warn_of_untrained_stop
 from common.ops.quantized import Quantization
 

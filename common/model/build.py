@@ -112,26 +112,3 @@ def codec_of(module: nn.Module, leaf: str) -> Codec | None:
     if isinstance(module, Experts):
         return module.codecs.get(leaf)
     return module.codec if isinstance(module, Linear) and leaf == "weight" else None
-
-
-def set_precision(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Sets each weight's dtype: fp32 for trained weights and frozen routers, `dtype` for the other frozen ones."""
-    for router in routers(model).values():
-        if any(weight.requires_grad for weight in router.parameters()):
-            continue
-        # As buffers they are out of reach of the engines' casts, which would change the routing.
-        for module in router.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                delattr(module, name)
-                module.register_buffer(name, weight.data)
-        router.register_forward_pre_hook(lambda module, inputs: (inputs[0].float(), *inputs[1:]))
-    for weight in model.parameters():
-        if weight.is_floating_point() and not weight.requires_grad:
-            weight.data = weight.data.to(dtype)
-    quantized = any(weight.dtype == torch.uint8 for weight in model.parameters())
-    embedding = model.get_input_embeddings()
-    if quantized and (dtype, model.config.dtype) == (torch.float32, torch.bfloat16) and type(embedding) is nn.Embedding:
-        # Widening the two largest unquantised tensors would cost memory and add no information.
-        for matrix in (embedding.weight, model.get_output_embeddings().weight):
-            matrix.data = matrix.data.to(torch.float32 if matrix.requires_grad else torch.bfloat16)
-        embedding.register_forward_hook(lambda module, inputs, output: output.float())

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from common import ranks
 from common.checkpoint.resume import Checkpoint
 from common.console import say
+from common.export.model_card import write_model_card
 from common.files import publish, stage, write_file
 from common.run.curves import plot_curves
 from common.run.metrics import read_metrics
@@ -43,18 +43,3 @@ def _write_final(run: TrainingRun, write_result: Callable[[Path, Checkpoint], No
     plot_curves({"": lines}, run.folder / "curves.png")
     write_file(run.folder / "completed", f"{step}\n".encode())
     say(f"Done: {result}")
-
-
-def write_model_card(folder: Path, record: dict[str, Any], result: str) -> None:
-    """Writes the README.md of a result: what it was trained from, and the command."""
-    settings = record["settings"]
-    header = "" if Path(settings["model"]).exists() else f"---\nbase_model: {settings['model']}\n---\n\n"
-    (folder / "README.md").write_text(
-        f"{header}# {record['recipe']} on {Path(settings['model']).name}\n\n"
-        f"Trained from `{settings['model']}` on `{settings['data']}` with llm-recipes: {result}\n\n"
-        f"The command, on {record['world_size']} ranks:\n\n```bash\n{record['command']}\n```\n\n"
-        + ", ".join(f"{name} {version}" for name, version in record["versions"].items())
-        + "\n",
-        encoding="utf-8",
-        errors="backslashreplace",
-    )

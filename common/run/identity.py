@@ -36,7 +36,8 @@ FIRST_RECIPE_FLAGS = (
     lora_value lora_projection lora_mlp lora_head enable_validation max_checkpoints early_stopping try_small""",
 )
 HIDDEN = "***"
-CREDENTIAL = re.compile(r"(^|_)(secret|password)$|(^|(^|_)(hub|hf|api|access|auth|wandb)_)(token|key)$")
+SERVICES = "access|anthropic|api|auth|aws|bearer|github|gitlab|hf|hub|openai|private|secret|slack|wandb"
+CREDENTIAL = re.compile(rf"(^|_)(secret|password)$|(^|(^|_)({SERVICES})_)(token|key)$")
 MAYBE_SECRET = re.compile(r"_(token|key)$")
 SWITCH = re.compile(r"true|false|yes|no|[tfyn01]", re.IGNORECASE)  # as of --lora_key, which is no secret
 
@@ -99,16 +100,17 @@ def default_folder(config: Flags, recipe: Path, rows_per_rank: int | None) -> Pa
         return Path("runs") / f"{label}-{digest([values, rows_per_rank])[:6]}"
 
     own = next((names for names in map(str.split, FIRST_RECIPE_FLAGS) if settings.keys() >= set(names)), [])
-    folder = named({name: settings[name] for name in {*FIRST_FLAGS.split(), *own, *used} & settings.keys()})
+    new = named({name: settings[name] for name in {*FIRST_FLAGS.split(), *own, *used} & settings.keys()})
+    found = {new: 0}  # folder -> how many of these flags its run knew
     # Under the first release, a copy's own flags were hashed at their defaults too, and a --stop_token as hidden.
-    for path in [] if (folder / "run.json").exists() else sorted(Path("runs").glob(f"{label}-*/run.json")):
+    for path in sorted(Path("runs").glob(f"{label}-*/run.json")):
         with contextlib.suppress(UserError, KeyError):  # another run's damaged record is not this command's concern
             record = read_json(path)
             first = record.get("first_settings") or record["settings"]
             values = {name: HIDDEN if first[name] == HIDDEN else settings[name] for name in settings if name in first}
-            if used <= first.keys() and named(values) == path.parent:
-                return path.parent
-    return folder
+            if used <= first.keys() and path.parent in (new, named(values)):
+                found[path.parent] = len(values)
+    return max(found, key=found.__getitem__)
 
 
 def identity_of(config: Flags, resolved: dict[str, Any]) -> dict[str, Any]:

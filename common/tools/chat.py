@@ -17,8 +17,9 @@ from common.files import read_json
 from common.flags import Flags
 from common.masking.chat import Chat, Message
 from common.masking.template import Template
-from common.model.build import empty_model, set_precision
+from common.model.build import empty_model
 from common.model.load import load_weights
+from common.model.precision import set_precision
 from common.run.folder import finished_run
 from common.weights.reader import Weights
 

@@ -145,8 +145,9 @@ def test_without_expert_adapters_peft_adds_none(train, model_of):
 
 def test_weights_are_counted_in_bytes(baseline):
     from common.flags import Flags
-    from common.model.build import empty_model, set_precision
+    from common.model.build import empty_model
     from common.model.load import load_weights
+    from common.model.precision import set_precision
     from common.ops.quantized import Quantization
 
     flags = Flags(model=json.loads((baseline.folder / "run.json").read_text())["settings"]["model"], dtype="fp32")

@@ -1,17 +1,19 @@
 """Files, rows and the token cache."""
 
 import gzip
+import io
 import json
 import os
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from common.data import formats
+from common.data import file_formats
+from common.data.columns import Layout
 from common.data.prepare import prepare_data
-from common.data.records import Layout
 from common.data.sources import find_source
 from common.data.tokenizer import load_tokenizer
 from common.errors import BadRow, UserError
@@ -146,13 +148,13 @@ def test_mixed_json_types_stay_as_they_are(encoding, tmp_path):
         for entry in arguments
     ]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding=encoding)
-    records = formats.read_file(tmp_path / "rows.jsonl", Layout())
+    records = file_formats.read_file(tmp_path / "rows.jsonl", Layout())
     assert [Layout().recognise(record.value).messages[0].tool_calls[0]["arguments"] for record in records] == arguments
 
 
 @pytest.mark.parametrize("split_text", [False, True])
 def test_a_long_text_loses_nothing(split_text, prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "TEXT_PIECE_CHARACTERS", 50)
+    monkeypatch.setattr(file_formats, "TEXT_PIECE_CHARACTERS", 50)
     paragraphs = ["[Anna:] " + "word, " * (3 + number * 7) + "\n  end" for number in range(6)]
     (tmp_path / "book.txt").write_bytes("\n\n".join(paragraphs).replace("\n", "\r\n").encode())
     rows = list(prepare(tmp_path / "book.txt", max_length=32, split_text=split_text).train)
@@ -276,7 +278,7 @@ def test_public_data_with_a_real_tokenizer(name, shared, prepare):
     records = json.loads(content) if name.endswith(".json") else [json.loads(line) for line in content.splitlines()]
     assert len(data.train) + data.tally.dropped.total() == len(records)
     texts, missing = {row.origin: tokenizer.decode(row.input_ids) for row in data.train}, 0
-    for record, source in zip(records, formats.read_file(path, Layout()), strict=True):
+    for record, source in zip(records, file_formats.read_file(path, Layout()), strict=True):
         messages = (
             record.get("messages")
             or record.get("conversations")
@@ -292,3 +294,16 @@ def test_public_data_with_a_real_tokenizer(name, shared, prepare):
 def test_a_row_that_is_no_object_is_bad():
     with pytest.raises(BadRow, match="must be an object"):
         Layout().recognise(7)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("lead", range(4))
+def test_a_large_file_is_decoded_wherever_its_head_ends(encoding, lead):
+    text = " " * lead + "a hello there x😀 Привет 😀😀\n" * 40_000
+    assert file_formats.decode(Path("book.txt"), io.BytesIO(text.encode(encoding))).read() == text
+
+
+def test_another_code_page_is_refused(prepare, tmp_path):
+    (tmp_path / "book.txt").write_bytes("Привет, как дела? Это длинный текст.\n".encode("cp1251") * 20)
+    with pytest.raises(UserError, match="UTF-8"):
+        prepare(tmp_path / "book.txt")

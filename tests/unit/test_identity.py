@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from common.data.columns import Layout
 from common.data.encode import Encoding
-from common.data.records import Layout
 from common.errors import UserError
 from common.files import check_format, digest, write_json
 from common.flags import Flags, flag
@@ -58,6 +58,9 @@ def test_the_released_folder_of_a_copy_with_its_own_flags_is_found_at_every_star
     folder.mkdir(parents=True)
     record = {"format_version": 1, "id": "a", "settings": settings}
     write_json(folder / "run.json", record)
+    earlier = folder_of()  # a run of the same copy, from before it had those flags
+    earlier.mkdir()
+    write_record(earlier, config_of(), Path("mine.py"), None, {})
     for _ in range(3):
         assert folder_of(**own) == folder_of(**own, later=1) == folder
         assert folder not in (folder_of("--bias", "1", **own), folder_of("--later", "2", **own, later=1))

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from common.data.columns import Layout
 from common.data.encode import Encoder, Encoding
-from common.data.formats import Record
-from common.data.records import Layout
+from common.data.file_formats import Record
 from common.errors import UserError
 from tests.tiny import CHATML, make_tokenizer
 

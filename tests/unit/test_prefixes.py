@@ -7,9 +7,10 @@ import torch
 from common.data.batches import Batch
 from common.data.rows import Row
 from common.flags import Flags
-from common.model.build import empty_model, set_precision
+from common.model.build import empty_model
 from common.model.load import load_weights
 from common.model.packed_lm import PackedLM
+from common.model.precision import set_precision
 from common.ops.prefixes import find_shared_prefixes
 from tests.reference import mean_loss, stock_model
 from tests.tiny import FAMILIES

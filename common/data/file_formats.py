@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from charset_normalizer import from_bytes
 
 from common.console import warn
-from common.data.records import Layout, column_name
+from common.data.columns import Layout, column_name
 from common.errors import BadRow, UserError
 
 MAX_ROW_CHARACTERS = 16 * 2**20
@@ -27,7 +27,6 @@ HEAD_CHARACTERS = 2**16
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels"
 DELIMITERS = ",;\t|"
-UNICODE = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32")
 
 
 @dataclass
@@ -82,12 +81,12 @@ def decode(path: Path, file: IO[bytes]) -> IO[str]:
     """Opens the bytes as text. Stray bytes survive as surrogates, so that the row that holds them can be named."""
     head = file.read(2**20)
     file.seek(0)
-    if len(head) == 2**20:  # never in the middle of a character
-        head = head[: head.rfind(b"\n") // 4 * 4] or head
-    # One stray byte must not turn all the accents of a UTF-8 file into pairs of Western letters.
-    western = ["cp1252"] if head.decode(errors="ignore").isascii() else []
-    match = from_bytes(head, threshold=1, cp_isolation=[*UNICODE, *western], preemptive_behaviour=False).best()
-    encoding = match.encoding if match else "utf_8"
+    # Almost any bytes are valid UTF-16 and Windows-1252, so one stray byte in UTF-8 must not bring them into play.
+    allowed = ["utf_8", "utf_16", "utf_32"] + ["utf_16_le", "utf_16_be"] * (head.count(0) > len(head) / 8)
+    allowed += ["cp1252"] * head.decode(errors="ignore").isascii()
+    whole = (head[: len(head) - cut] for cut in range(4))  # the head may end inside a character
+    matches = (from_bytes(part, cp_isolation=allowed, preemptive_behaviour=False).best() for part in whole)
+    encoding = next((match.encoding for match in matches if match), "utf_8")
     if encoding == "cp1252":
         warn(f"{path} is not UTF-8; reading it as Windows-1252. Check its accents with --dry_run.")
     return io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf_8" else encoding, errors="surrogateescape")
