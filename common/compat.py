@@ -63,11 +63,15 @@ MOVED_NAMES = {
         "inference.prompts": "first_prompt read_prompts",
         "inference.server": "server_answerer",
     },
-    "model.experts": {"ops.grouped": "grouped_product"},
+    "model.experts": {
+        "compat": "MATRICES SUPPORTED_LAYOUT unsupported_layout",
+        "model.family": "is_stock_experts routers",
+        "ops.grouped": "grouped_product",
+    },
     "model.head": {"ops.cross_entropy": "CHUNK_LOGITS"},
     "model.load": {"model.build": "blocks_of empty_model parameter_counts", "model.precision": "set_precision"},
     "model.packed_lm": {"inference.evaluate": "evaluation_batches held_out_loss"},
-    "ops.attention": {"model.attention": "packed_attention why_not_packed"},
+    "ops.attention": {"model.attention": "packed_attention", "model.family": "why_not_packed"},
     "ranks": {"ranks": "gather=all_gather total=all_reduce_sum", "workarounds": "wait_for_gloo_threads"},
     "run": {"compat": "Run", "run.training": "MAX_SKIPPED_IN_A_ROW SECONDS_BETWEEN_SAVES"},
     "run.folder": {
@@ -76,15 +80,23 @@ MOVED_NAMES = {
             refuse_differences settings_of training_settings without_secrets""",
     },
     "run.metrics": {"run.curves": "plot_curves"},
+    "weights.reader": {"compat": "SCALE", "weights.quantized_formats": "dequantize_fp8"},
 }
-# Today's module -> (class, old attribute, today's attribute).
-RENAMED_ATTRIBUTES = {
+
+
+def _check_head(self: Any) -> None:
+    self.check(together=False)
+
+
+# Today's module -> (class, old attribute, today's attribute or a method).
+RENAMED_ATTRIBUTES: dict[str, list[tuple[str, str, Any]]] = {
     "data.batches": [
         ("Batch", "weight", "loss_weight"),
         ("Batch", "trained", "label_positions"),
         ("BatchSampler", "fullest", "max_tokens"),
     ],
     "data.prepare": [("Data", "fullest", "max_tokens")],
+    "model.packed_lm": [("PackedLM", "head_checked", "checked"), ("PackedLM", "check_head", _check_head)],
     "ops.attention": [("RowBounds", "offsets", "cu_seqlens")],
 }
 
@@ -115,7 +127,7 @@ class _WithOldNames(importlib.machinery.SourceFileLoader):
             vars(module)["__getattr__"] = functools.partial(_find_moved, name)
         for owner, old, new in RENAMED_ATTRIBUTES.get(name, []):
             owner_class = getattr(module, owner)
-            setattr(owner_class, old, getattr(owner_class, new, None) or _alias(new))
+            setattr(owner_class, old, new if callable(new) else getattr(owner_class, new, None) or _alias(new))
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -138,6 +150,18 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 def install() -> None:
     """Makes the old paths and names importable."""
     sys.meta_path.insert(0, _Finder())
+
+
+# ---- the one layout of experts and of FP8 that the first release knew
+
+MATRICES = ("gate_up_proj", "down_proj")
+SCALE = "_scale_inv"
+SUPPORTED_LAYOUT = {"has_gate": True, "is_concatenated": True}
+SUPPORTED_LAYOUT |= dict.fromkeys(("has_bias", "is_transposed", "has_post_expert_norm"), False)
+
+
+def unsupported_layout(module: Any) -> list[str]:
+    return [] if _module("model.family").expert_layout(module) else ["a layout of its own"]
 
 
 # ---- functions that `DeepSpeedSetup` has replaced

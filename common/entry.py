@@ -14,7 +14,7 @@ import torch.distributed as dist
 import transformers
 
 from common import heap, ranks, stop, workarounds
-from common.errors import UserError
+from common.errors import UserError, is_out_of_memory
 from common.parser import ConfigT, parse
 
 OUT_OF_MEMORY = (
@@ -50,7 +50,7 @@ def clear_errors() -> Iterator[None]:
     except Exception as error:
         # torch, safetensors and pyarrow each wrap these in a type of their own, so the text decides.
         text = str(error)
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
+        if isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error):
             stop.fail(OUT_OF_MEMORY)
         if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
             stop.fail(DISK_FULL.format(error=text))

@@ -7,3 +7,10 @@ class UserError(Exception):
 
 class BadRow(Exception):
     """One row of data cannot be used. Whoever catches this adds the file and line."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether the error says that the host or the device has no memory left, whichever library raised it."""
+    return isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    )

@@ -1,5 +1,6 @@
 """The flags that every recipe takes. A recipe's `Config` extends `Flags` and may redeclare a default or add aliases."""
 
+import dataclasses
 import math
 import os
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from common import ranks
 from common.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Which layers are quantised and adapted. Under 1, neither delta nets' outputs nor experts of other layouts were.
+LAYER_RULES = 2
 # Checked wherever a recipe has them. A flag of another name may take any value.
 POSITIVE = """max_samples global_batch_size micro_batch_size num_epochs max_steps save_steps eval_steps keep_checkpoints
     stop_after_steps plan_gpus gpu_memory_gb"""
@@ -32,6 +35,13 @@ class ModelFlags:
     trust_remote_code: bool = flag(False, "run Python code that comes with the model")
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "compute dtype; auto is bf16 where it is native")
     gradient_checkpointing: bool | None = flag(False, "recompute activations: less memory, more time")
+    _: dataclasses.KW_ONLY  # later flags must not move the positions of released ones
+    revision: str | None = flag(None, "branch, tag or commit of a hub model; a run resumes on the commit that it used")
+
+    def common_flag(self, name: str) -> Any:
+        """Returns a flag that is newer than the first release; or its default, if a recipe has its own of that name."""
+        shared = Flags.__dataclass_fields__[name]
+        return getattr(self, name) if self.__dataclass_fields__[name] is shared else shared.default
 
 
 @dataclass
@@ -96,6 +106,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
     def __post_init__(self) -> None:
         self.given: set[str] = set()  # the flags that the user set
         self.passed_on: dict[str, Any] = {}  # flags of the engine's own dataclass
+        self.layer_rules = LAYER_RULES  # a stored run sets those that it began with
         if self.max_steps == -1:  # Trainer's way to leave it unset
             self.max_steps = None
         self.require_not_negative(*(name for name in NOT_NEGATIVE.split() if hasattr(self, name)))

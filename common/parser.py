@@ -24,7 +24,7 @@ class _Parser(HfArgumentParser):
     """Returns only what the user gave, so that a default can be told from a choice."""
 
     def __init__(self, config_type: type) -> None:
-        super().__init__(config_type, allow_abbrev=False, add_help=False)
+        super().__init__(config_type, allow_abbrev=False, add_help=False, conflict_handler="resolve")
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own takes -1e-3 for a flag
         for action in self._actions:
             action.default, action.required = argparse.SUPPRESS, False

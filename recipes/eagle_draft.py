@@ -186,7 +186,6 @@ class Target:
     def loaded(self) -> PackedLM:
         if self.head.weight.is_meta:
             load_weights(self.model.lm, self.config, together=False)
-            self.model.check_head()
         return self.model
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -209,7 +208,8 @@ class Target:
             return {name: torch.cat([row[name] for row in stored]) for name in stored[0]}
         with self.tapped(taps) as tapped:
             last = self.model.hidden_states(batch).index_select(0, batch.label_positions)
-        states = {"features": self.model.real_tokens(torch.cat(tapped, dim=-1), batch), "last": last}
+        features = torch.cat([torch.cat(tapped[tap :: len(taps)], dim=1) for tap in range(len(taps))], dim=-1)
+        states = {"features": self.model.real_tokens(features, batch), "last": last}
         if self.store:
             states["best"] = torch.cat([self.head(part).argmax(-1) for part in last.split(self.chunk(last))])
             trained = [row.trained_tokens for row in batch.rows]
@@ -704,8 +704,7 @@ def main(config: Config) -> None:
     if "vocabulary" not in run.notes:  # a resumed run keeps the one in its checkpoint
         sizes = settings["draft_vocab_size"], settings["vocab_size"]
         run.notes["vocabulary"] = ranks.on_main(lambda: choose_vocabulary(data, *sizes, tokenizer.eos_token_id))
-    target.loaded()
-    ranks.barrier()  # ranks load at their own pace, which DeepSpeed's collectives would not wait for
+    target.loaded().check()  # also a barrier: ranks load at their own pace, and DeepSpeed would not wait for that
     torch.manual_seed(config.seed)
     draft = Draft(settings, run.notes["vocabulary"]).to(ranks.device())
     draft.lm_head.weight.data.copy_(target.head.weight[draft.vocabulary])

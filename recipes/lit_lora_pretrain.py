@@ -37,6 +37,7 @@ from common.model import (
     blocks_of,
     empty_model,
     load_weights,
+    roles_of,
     routed_experts,
     set_precision,
     warn_of_untrained_stop,
@@ -59,12 +60,6 @@ MAX_HELD_OUT = 4000  # rows in an evaluation, over all corpora
 PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16": "bf16", "bf16-true": "bf16", "bf16-mixed": "bf16"}
 PRECISIONS |= {"16": "fp16", "16-true": "fp16", "16-mixed": "fp16"}
 SWITCHES = ("query", "key", "value", "projection", "mlp", "head")
-# What an attention module computes, by its name. Any other is the output projection.
-ATTENTION_ROLES = {
-    "q_proj": "query", "q_a_proj": "query", "q_b_proj": "query", "k_proj": "key", "v_proj": "value",
-    "kv_a_proj_with_mqa": "key value", "kv_b_proj": "key value",
-    "query_key_value": "query key value", "qkv_proj": "query key value", "c_attn": "query key value",
-}  # fmt: skip
 
 
 @dataclass
@@ -146,15 +141,11 @@ class Config(Flags):
 def lora_targets(config: Config, lm: PreTrainedModel) -> list[str]:
     targets, head = routed_experts(lm) if config.lora_mlp else [], lm.get_output_embeddings()
     for name, module in adaptable(lm).items():
-        path, _, leaf = name.rpartition(".")
-        in_attention = "attn" in path or "attention" in path
-        roles = "head" if module is head else ATTENTION_ROLES.get(leaf, "projection") if in_attention else "mlp"
-        wanted = {getattr(config, f"lora_{role}") for role in roles.split()}
+        roles = ["head"] if module is head else roles_of(name)
+        wanted = {getattr(config, f"lora_{role}") for role in roles}
         if len(wanted) > 1:
-            switches = ", ".join(f"--lora_{role}" for role in roles.split())
-            raise UserError(
-                f"This model computes {roles.replace(' ', ', ')} in one matrix, {leaf}. Set {switches} alike."
-            )
+            switches = ", ".join(f"--lora_{role}" for role in roles)
+            raise UserError(f"This model computes {', '.join(roles)} in one matrix, {name}. Set {switches} alike.")
         if wanted.pop():
             targets.append(name)
     return targets

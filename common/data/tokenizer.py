@@ -7,13 +7,14 @@ from pathlib import Path
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from common.console import say, warn
+from common.data.tiktoken_file import from_tiktoken
 from common.errors import UserError
 from common.files import digest, read_json
 from common.flags import Flags
 from common.masking.template import Template
 from common.weights.hub import load_config, model_folder
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "tiktoken.model")
 
 
 def has_tokenizer(model: str) -> bool:
@@ -25,7 +26,10 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> PreTrainedT
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
+            tokenizer = from_tiktoken(folder)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token is None:

@@ -1,19 +1,24 @@
 """Whole models: the base with trained weights in place and adapters merged in, written a tensor at a time."""
 
-import copy
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
 from common.checkpoint.resume import Checkpoint
 from common.console import Progress
 from common.export.adapter import merge_lora
-from common.files import write_json
+from common.files import read_json, write_json
 from common.flags import Flags
+from common.model.build import is_transposed
+from common.model.linear import Linear
+from common.weights import litgpt
 from common.weights.reader import Weights
+from common.weights.skeleton import published_paths, renamed
 
 SHARD_BYTES = 2**30
 # (name in memory, expert or None, base matrix) -> the matrix to write
@@ -31,9 +36,9 @@ def save_model(folder: Path, checkpoint: Checkpoint, model: PreTrainedModel, fla
 
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
-        transposed = leaf == "weight" and getattr(module, "stored_transposed", False)
+        transposed = is_transposed(module, leaf)
         if saved_as.get(name) in checkpoint.fields:
-            base = read(saved_as[name]).T if transposed else read(saved_as[name])
+            base = read(saved_as[name]).T if transposed and isinstance(module, Linear) else read(saved_as[name])
         prefix = f"{path}.lora_" if leaf == "weight" else f"{name}_lora_"
         if f"{prefix}A" in checkpoint.fields:
             base = merge_lora(base, read(f"{prefix}A"), read(f"{prefix}B"), module.lora.scale, transposed)
@@ -46,13 +51,12 @@ def write_model(folder: Path, weights: Weights, update: Update, dtype: torch.dty
     """Streams the base model through `update`, in its own layout on disk. What the model does not use, such as
     DeepSeek's multi-token prediction layer, is copied through. `untie` gives the head a matrix of its own."""
     model = weights.skeleton
-    config = copy.deepcopy(model.config)
-    config.dtype, config.architectures = dtype, [type(model).__name__]
     tied = [
         name
         for name, weight in model.named_parameters(remove_duplicate=False)
         if weight is model.get_output_embeddings().weight
     ]
+    on_disk, paths = set(weights.keys), published_paths(model, weights.flags)
     keep_fp32 = tuple(model._keep_in_fp32_modules_strict or ())
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
@@ -62,7 +66,7 @@ def write_model(folder: Path, weights: Weights, update: Update, dtype: torch.dty
                 if key in weights.pieces:
                     name, expert, part = weights.pieces[key]
                     base = weights.read(name, expert)
-                    if expert is None and base.dim() == 3 and "experts" in name:
+                    if expert is None and base.dim() == 3 and "experts" in name.split("."):
                         value = torch.stack(
                             [update(name, index, matrix).to(dtype) for index, matrix in enumerate(base)]
                         )
@@ -75,15 +79,37 @@ def write_model(folder: Path, weights: Weights, update: Update, dtype: torch.dty
                 else:
                     value = weights.stored(key)
                 stays = not value.is_floating_point() or (value.dtype == torch.float32 and key.endswith(keep_fp32))
-                yield key, value.to(value.dtype if stays else dtype, copy=True).contiguous()
+                yield (
+                    key if key in on_disk else renamed(key, paths),
+                    value.to(value.dtype if stays else dtype, copy=True).contiguous(),
+                )
                 progress.advance()
 
-    if untie:
-        config.tie_word_embeddings = False
-    _write_shards(folder, tensors())
-    config.save_pretrained(folder)
-    for code in weights.folder.glob("*.py") if weights.flags.trust_remote_code else ():
-        (folder / code.name).write_bytes(code.read_bytes())
+    if weights.is_converted:  # it is in memory anyway
+        written = dict(tensors())
+        if not untie and not weights.differ(tied[0], tied[-1]):
+            written = {key: value for key, value in written.items() if key not in tied[1:]}
+        own = {key: written.pop(key) for key in list(written) if key in weights.shapes}
+        _write_shards(folder, (revert_weight_conversion(model, own) | written).items())
+    else:
+        _write_shards(folder, tensors())
+    _write_config(folder, weights, dtype, untie)
+
+
+def _write_config(folder: Path, weights: Weights, dtype: torch.dtype, untie: bool) -> None:
+    """Writes the base's config.json with its own keys, so that any version of transformers reads both alike."""
+    if litgpt.is_litgpt(weights.folder):
+        config = weights.skeleton.config.to_diff_dict() | {"architectures": [type(weights.skeleton).__name__]}
+    else:
+        config = read_json(weights.folder / "config.json")
+    for part in filter(None, (config, config.get("text_config"))):
+        part.pop("quantization_config", None)
+        part.pop("expert_dtype", None)
+        part |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in part}
+        part |= {"tie_word_embeddings": False} if untie else {}
+    write_json(folder / "config.json", config)
+    for code in weights.folder.glob("*.py") if "auto_map" in config else ():
+        shutil.copyfile(code, folder / code.name)
 
 
 def _write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -1,27 +1,46 @@
 """Writes `final/`: the trained weights with the tokenizer and template that they were trained with."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from common.checkpoint.resume import Checkpoint
-from common.data.tokenizer import stop_tokens
+from common.data.tokenizer import open_tokenizer, stop_tokens, tokenizer_fingerprint
 from common.export.adapter import save_adapter
 from common.export.merged import save_model
+from common.files import read_json, write_json
 from common.flags import Flags
 from common.weights.hub import model_folder
 
+TOKENIZER_PATTERNS = """tokenizer.json tokenizer_config.json tokenization_*.py special_tokens_map.json added_tokens.json
+    vocab.* merges.txt *.model *.tiktoken tekken.json chat_template.* additional_chat_templates
+    *processor_config.json""".split()
+
 
 def save_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerFast, flags: Flags) -> None:
-    """Writes the tokenizer, and a generation config that stops at the token which ends an answer in its template."""
-    tokenizer.save_pretrained(folder)
+    """Copies the base's tokenizer and processor files, and changes only what the run did: the template, and the tokens
+    at which generation stops."""
     source = model_folder(flags.model)
-    generation = (
-        GenerationConfig.from_pretrained(source) if (source / "generation_config.json").exists() else GenerationConfig()
-    )
-    generation.eos_token_id = stop_tokens(flags.model, tokenizer)
-    generation.to_json_file(folder / "generation_config.json")
+    for path in (path for pattern in TOKENIZER_PATTERNS for path in source.glob(pattern)):
+        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
+    base = open_tokenizer(source, flags.trust_remote_code)
+    has_own_template, base.chat_template = base.chat_template != tokenizer.chat_template, tokenizer.chat_template
+    if has_own_template:
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+        (folder / "chat_template.jinja").write_text(tokenizer.get_chat_template(), encoding="utf-8")
+        for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+            if path.exists() and "chat_template" in (settings := read_json(path)):
+                write_json(path, settings | {"chat_template": tokenizer.get_chat_template()})
+    if tokenizer_fingerprint(base) != tokenizer_fingerprint(tokenizer):  # an edited recipe has changed it
+        tokenizer.save_pretrained(folder)
+
+    generation = read_json(path) if (path := source / "generation_config.json").exists() else {}
+    stops, stated = stop_tokens(flags.model, tokenizer), generation.get("eos_token_id")
+    if set(stops) != set(stated if isinstance(stated, list) else [stated]):
+        generation["eos_token_id"] = stops
+    write_json(folder / "generation_config.json", generation)
 
 
 def result_writer(

@@ -2,7 +2,8 @@
 
 from common.model.blocks import make_blocks_lean
 from common.model.build import blocks_of, empty_model
-from common.model.experts import Experts, expert_ranges, is_stock_experts, routers
+from common.model.experts import Experts, expert_ranges
+from common.model.family import is_stock_experts, roles_of, routers
 from common.model.linear import Lora
 from common.model.load import load_weights
 from common.model.lora import adaptable, add_lora, block_linears, ends_with, is_adapter, match_modules, routed_experts
@@ -28,6 +29,7 @@ __all__ = [
     "load_weights",
     "make_blocks_lean",
     "match_modules",
+    "roles_of",
     "routed_experts",
     "routers",
     "set_precision",

@@ -72,7 +72,7 @@ def make_blocks_lean(model: nn.Module, checkpointing: bool) -> None:
         torch.default_generator.manual_seed(0)
         for name, module in list(model.named_modules()):
             parts = {*module._parameters, *module._buffers, *module._modules}
-            if parts == {"weight"} and hasattr(module, "variance_epsilon"):
+            if parts == {"weight"} == module._parameters.keys() and hasattr(module, "variance_epsilon"):
                 width = module.get_parameter("weight").shape[-1]
                 if _computes_alike(module, RMSNorm, width, weight=nn.Parameter(torch.randn(width))):
                     model.set_submodule(name, RMSNorm(module))

@@ -6,22 +6,28 @@ set_precision(model, dtype)                 # enough for the plan of --dry_run
 load_weights(model, flags)                  # in load.py
 """
 
+import copy
 import math
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from common.console import say
+from common import ranks
+from common.console import say, warn
 from common.errors import UserError
 from common.flags import Flags
-from common.model.experts import Experts, is_stock_experts, routers, unsupported_layout
+from common.model.delta_net import has_fast_scan, pack_delta_net
+from common.model.experts import Experts
+from common.model.family import TRAINING_CONFIG, Family, TopKBlock, is_delta_net, is_plain_linear, is_stock_experts
 from common.model.head import Head
 from common.model.linear import Linear
+from common.ops.published import PublishedCodec
 from common.ops.quantized import Codec, Quantization
-from common.weights.reader import stock_skeleton
+from common.weights.hub import has_weights
+from common.weights.reader import Weights
+from common.weights.skeleton import path_of, stock_skeleton
 
 
 def empty_model(
@@ -31,24 +37,35 @@ def empty_model(
     of the experts."""
     model = stock_skeleton(flags)
     _compute_buffers(model)
+    _untie_different_head(model, flags)
+    text_config = model.config.get_text_config()
+    text_config.update({key: value for key, value in TRAINING_CONFIG.items() if hasattr(text_config, key)})
+    family = model.family = Family(model, flags.layer_rules)
     head = model.get_output_embeddings()
-    kept = tuple(f"{name}." for name in [*routers(model), *_read_by_kernels(model)])
-    for name, module in list(model.named_modules()):
+    if not _is_affine(head):
+        raise UserError(
+            f"The head of {flags.model} ({type(head).__name__}) is not one linear layer. Choose another model."
+        )
+    for name, module in reversed(list(model.named_modules())):  # children first
         if module is head:
-            model.set_submodule(name, Head(module, model.config.get_text_config()))
-        elif isinstance(module, nn.Linear) and not f"{name}.".startswith(kept):
-            if type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear":
-                model.set_submodule(name, Linear(module, quantization))
-        elif isinstance(module, Conv1D):
+            model.set_submodule(name, Head(module, text_config))
+        elif is_plain_linear(module) and not family.keeps_stock(name):
             model.set_submodule(name, Linear(module, quantization))
-        elif is_stock_experts(name, module):
-            if not (problems := unsupported_layout(module)):
-                model.set_submodule(name, Experts(module, quantization, expert_share))
-            elif quantization:
-                raise UserError(
-                    f"The experts of {flags.model} ({type(module).__name__}: {', '.join(problems)}) cannot be "
-                    "quantised. Tune it unquantised, with coder_sft.py or zero_lora.py."
-                )
+        elif is_delta_net(module):
+            pack_delta_net(module)
+        elif isinstance(getattr(module, "experts", None), Experts) and module.experts.layout.scales_input:
+            model.set_submodule(name, TopKBlock(module))
+        elif is_stock_experts(name, module) and family.replaces_experts(module):
+            model.set_submodule(name, Experts(module, quantization, expert_share))
+        elif is_stock_experts(name, module) and quantization:
+            raise UserError(
+                f"The experts of {flags.model} ({type(module).__name__}) are not behind transformers' experts "
+                "interface, so they cannot be quantised. Tune it unquantised, with coder_sft.py or zero_lora.py."
+            )
+    if names := family.read_by_kernels:
+        say(f"{len(names)} layers whose weights the model reads directly, such as {names[0]}, stay as they are.")
+    if ranks.on_gpu() and any(map(is_delta_net, model.modules())) and not has_fast_scan():
+        warn("the delta nets run in plain torch, which is slow on a GPU. Run `pip install flash-linear-attention`.")
     if quantization:
         sizes = parameter_counts(model)
         share = sum(sizes[name] for name, weight in model.named_parameters() if weight.dtype == torch.uint8)
@@ -56,14 +73,28 @@ def empty_model(
     return model.train()
 
 
-def _read_by_kernels(model: PreTrainedModel) -> list[str]:
-    """Returns the layers whose weights Mamba's kernels take without calling them, which would skip an adapter."""
-    mixers = {name: module for name, module in model.named_modules() if hasattr(module, "conv1d")}
-    leaves = ("x_proj", "dt_proj", "out_proj")
-    names = [f"{name}.{leaf}" for name, mixer in mixers.items() for leaf in leaves if hasattr(mixer, leaf)]
-    if names:
-        say(f"{len(names)} layers inside recurrent mixers, such as {names[0]}, cannot be adapted or quantised.")
-    return names
+def _is_affine(head: nn.Module | None) -> bool:
+    """Whether the head computes x @ weight.T + bias, judging by a small copy if its class is its own."""
+    if not isinstance(head, nn.Linear) or is_plain_linear(head):
+        return isinstance(head, nn.Linear)
+    if head._parameters.keys() - {"weight", "bias"}:
+        return False
+    probe, x = copy.copy(head), torch.linspace(-9, 9, 24).view(1, 6, 4)
+    probe._parameters = {"weight": nn.Parameter(x[0].sin()), "bias": None}
+    return torch.allclose(probe.forward(x), x @ x[0].sin().T)
+
+
+def _untie_different_head(model: PreTrainedModel, flags: Flags) -> None:
+    """Gives the head its own weight if the config ties it, but the files hold another, as transformers does."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or getattr(head, "weight", 0) is not getattr(embedding, "weight", None) or not has_weights(flags):
+        return
+    if Weights(flags).differ(*(f"{path_of(model, module)}.weight" for module in (embedding, head))):
+        if flags.layer_rules == 1:
+            warn(f"{flags.model} has a head of its own, which this run has ignored since it began. Start a new run.")
+        else:
+            say(f"The config of {flags.model} ties the head, but its files hold another one, which is used.")
+            head.weight = nn.Parameter(torch.empty_like(head.weight))
 
 
 def _compute_buffers(model: PreTrainedModel) -> None:
@@ -76,7 +107,7 @@ def _compute_buffers(model: PreTrainedModel) -> None:
         blank = torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
         setattr(model.get_submodule(path), leaf, blank)
     for module in model.modules():
-        module._is_hf_initialized = not any(not buffer.is_meta for buffer in module.buffers(recurse=False))
+        module._is_hf_initialized = all(buffer.is_meta for buffer in module.buffers())
     model.initialize_weights()
     if unset := [name for name in computed if model.get_buffer(name).isnan().any()]:
         raise UserError(f"The model's _init_weights does not compute {unset[0]}. Update its code for transformers 5.")
@@ -97,8 +128,9 @@ def parameter_counts(model: nn.Module) -> dict[str, int]:
 
 def blocks_of(model: PreTrainedModel) -> nn.ModuleList:
     """Returns the list of the model's decoder layers."""
-    layers = model.config.get_text_config().num_hidden_layers
-    return next(module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == layers)
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    layers = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    return next((found for found in lists if len(found) == layers), None) or max(lists, key=len)
 
 
 def owner_of(model: nn.Module, name: str) -> tuple[Any, str]:
@@ -107,8 +139,15 @@ def owner_of(model: nn.Module, name: str) -> tuple[Any, str]:
     return model.get_submodule(path), leaf
 
 
-def codec_of(module: nn.Module, leaf: str) -> Codec | None:
+def codec_of(module: nn.Module, leaf: str) -> Codec | PublishedCodec | None:
     """Returns the codec of a module's tensor, if that is quantised."""
     if isinstance(module, Experts):
         return module.codecs.get(leaf)
     return module.codec if isinstance(module, Linear) and leaf == "weight" else None
+
+
+def is_transposed(module: nn.Module, leaf: str) -> bool:
+    """Whether the stock module holds this matrix as [in, out]."""
+    if isinstance(module, Experts):
+        return module.layout.transposed and leaf in module.layout.matrices
+    return isinstance(module, Linear) and module.stored_transposed and leaf == "weight"

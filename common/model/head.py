@@ -9,17 +9,24 @@ from common.ops.cross_entropy import TokenLosses
 
 
 class Head(Linear):
-    def __init__(self, stock: nn.Linear, config: PreTrainedConfig) -> None:
+    """Takes the place of the output layer. `check.py` sets what the model does to its logits."""
+
+    def __init__(self, stock: nn.Linear, config: PreTrainedConfig | None = None) -> None:
         super().__init__(stock)
         self.logit_scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.softcap = getattr(config, "final_logit_softcapping", None)
+        self.vocab_size = self.out_features  # some models drop the logits of their padding rows
 
     def final_logits(self, logits: torch.Tensor) -> torch.Tensor:
         """Applies the model's logit scale and soft cap, in place and in fp32."""
         logits = logits.float()
         if self.logit_scale != 1:
             logits.mul_(self.logit_scale)
-        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+        if self.softcap:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        if self.vocab_size < self.out_features == logits.shape[-1]:
+            logits[..., self.vocab_size :] = -1e4
+        return logits
 
     def forward(self, x: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
         """Returns each token's loss if `targets` are given, and else plain logits."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from common.ops.low_rank import LowRankUpdate
+from common.ops.published import PublishedCodec
 from common.ops.quantized import Codec, Quantization
 
 
@@ -64,10 +65,18 @@ class Linear(nn.Module):
         self.stored_transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D
         weight = nn.Parameter(stock.weight.T.contiguous()) if self.stored_transposed else stock.weight
         self.out_features, self.in_features = int(weight.shape[0]), int(weight.shape[1])
-        self.codec = Codec(quantization, (self.out_features, self.in_features)) if quantization else None
+        self.codec: Codec | PublishedCodec | None = None
+        if quantization:
+            self.codec = Codec(quantization, (self.out_features, self.in_features))
         self.weight = packed_parameter(self.codec.size) if self.codec else weight
         self.bias = stock.bias
         self.lora: Lora | None = None
+
+    def set_codec(self, name: str, codec: Codec | PublishedCodec | None) -> None:
+        """Makes the weight, which is called `name`, an empty parameter in this codec; without one, of floats."""
+        self.codec = codec
+        floats = nn.Parameter(torch.empty(self.out_features, self.in_features, device="meta"))
+        setattr(self, name, packed_parameter(codec.size) if codec else floats)
 
     def add_lora(self, lora: Lora) -> None:
         self.lora = lora
@@ -91,6 +100,8 @@ class Linear(nn.Module):
         return same if dropped is rows and rows.requires_grad else rows, update
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point():
+            raise TypeError(f"it casts the input of a quantised layer to that layer's {x.dtype}")
         rows = in_compute_dtype(x).reshape(-1, self.in_features)
         # The adapter comes first: recomputation stops at the last saved tensor, which spares it the big product.
         rows, update = self._with_update(rows, self.lora) if self.lora else (rows, None)

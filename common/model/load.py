@@ -2,7 +2,8 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,10 +11,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
 from common import ranks
-from common.console import Progress, gib, say
+from common.console import Progress, gib, say, warn
 from common.files import digest, hashed_fields, write_file
 from common.flags import Flags
-from common.model.build import codec_of, owner_of
+from common.model.build import codec_of, is_transposed, owner_of
 from common.model.experts import Experts
 from common.model.linear import Linear
 from common.model.lora import is_adapter, new_adapter_matrix
@@ -54,6 +55,10 @@ def load_weights(
         say(f"{len(unused):,} tensors on disk are not part of the model and stay unread, such as {unused[0]}.")
     if loader.cached or loader.packed:
         say(f"Quantised {gib(loader.packed)} now, and read {gib(loader.cached)} from {loader.cache.parent}")
+    if loader.kept:
+        say(f"{gib(loader.kept)} are kept in their published 4-bit codes.")
+    if loader.decoded:
+        warn(f"{len(loader.decoded):,} irregular 4-bit matrices, such as {loader.decoded[0]}, are held as floats.")
     if together:
         ranks.barrier()
 
@@ -62,9 +67,13 @@ class _Loader:
     def __init__(self, flags: Flags) -> None:
         self.flags, self.weights = flags, Weights(flags)
         self.cache = flags.cache / "quantized" / f"v{QUANTIZED_FORMAT_VERSION}-{model_fingerprint(flags.model)}"
-        self.cached = self.packed = 0
+        self.cached = self.packed = self.kept = 0  # bytes
+        self.decoded: list[str] = []
 
-    def tensor(self, name: str, module: nn.Module, leaf: str) -> torch.Tensor:
+    def tensor(self, name: str, module: Any, leaf: str) -> torch.Tensor:
+        """Returns the value of one parameter or buffer."""
+        if codec_of(module, leaf) and (packed := self._published(name, module, leaf)) is not None:
+            return packed
         empty = getattr(module, leaf)
         if not isinstance(module, Experts):
             return self._matrix(name, None, empty.shape, empty.dtype, module, leaf)
@@ -73,22 +82,46 @@ class _Loader:
             slot.copy_(self._matrix(name, expert, empty.shape[1:], empty.dtype, module, leaf))
         return stack
 
+    def _published(self, name: str, module: Linear | Experts, leaf: str) -> torch.Tensor | None:
+        """Returns a matrix that is published in 4 bits in its own codes, and sets the module's codec to match. Where no
+        codec can hold them, the module gets floats instead: quantising twice would add a second error."""
+        experts: Sequence[int | None] = module.owned if isinstance(module, Experts) else [None]
+        if all(self.weights.bits_of(name, expert) != 4 for expert in experts):
+            return None
+        shape, codec, stack = getattr(codec_of(module, leaf), "shape", None), None, torch.empty(0)
+        for slot, expert in enumerate(experts):
+            found = self.weights.published(name, expert, is_transposed(module, leaf))
+            if found is None or found[0].shape != shape or codec not in (None, found[0]):
+                module.set_codec(leaf, None)
+                getattr(module, leaf).data = getattr(module, leaf).data.to(self.flags.compute_dtype)
+                self.decoded.append(name)
+                return None
+            if codec is None:
+                codec = found[0]
+                stack = torch.empty(len(experts), codec.size, dtype=torch.uint8, device=ranks.device())
+            stack[slot] = found[1]
+        module.set_codec(leaf, codec)
+        self.kept += stack.nbytes
+        return stack if isinstance(module, Experts) else stack[0]
+
     def _matrix(
         self, name: str, expert: int | None, shape: torch.Size, dtype: torch.dtype, module: nn.Module, leaf: str
     ) -> torch.Tensor:
         if is_adapter(name):
             return new_adapter_matrix(name, expert, shape, self.flags.seed).to(ranks.device())
-        transposed = isinstance(module, Linear) and module.stored_transposed and leaf == "weight"
-        if codec := codec_of(module, leaf):
+        transposed = is_transposed(module, leaf)
+        if isinstance(codec := codec_of(module, leaf), Codec):
             return self._quantized(name, expert, codec, transposed).to(ranks.device())
         value = self.weights.read(name, expert)
         if self.flags.compute_dtype == torch.float32 and dtype == torch.bfloat16 and value.dtype != dtype:
             dtype = torch.float32  # the config said bf16, but the file holds more
-        return (value.T.contiguous() if transposed else value).to(ranks.device(), dtype)
+        return (value.T if transposed and isinstance(module, Linear) else value).contiguous().to(ranks.device(), dtype)
 
     def _quantized(self, name: str, expert: int | None, codec: Codec, transposed: bool) -> torch.Tensor:
         # FP8 is rounded to the compute dtype first, which makes the model equal to its dequantised release.
-        rounding = self.flags.compute_dtype if self.weights.fp8_block else None
+        rounding = (
+            self.flags.compute_dtype if self.weights.fp8_block or self.weights.bits_of(name, expert) == 8 else None
+        )
         path = (
             self.cache
             / digest([hashed_fields(codec.quantization, "bits quant_type double_quant"), rounding])

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 
 from common.console import say
 from common.errors import UserError
-from common.model.experts import Experts, is_stock_experts, unsupported_layout
+from common.model.experts import Experts
+from common.model.family import is_stock_experts
 from common.model.linear import Linear, Lora
 
 
@@ -30,7 +31,7 @@ def routed_experts(model: PreTrainedModel) -> list[str]:
     for name, module in model.named_modules():
         if is_stock_experts(name, module):
             raise UserError(
-                f"LoRA cannot adapt {type(module).__name__} ({', '.join(unsupported_layout(module))}). "
+                f"LoRA cannot adapt {type(module).__name__}, which is not behind transformers' experts interface. "
                 "Name the other modules as the targets."
             )
     return [name for name, module in adaptable(model).items() if isinstance(module, Experts)]

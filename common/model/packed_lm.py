@@ -6,109 +6,170 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, PreTrainedModel
 
 from common import ranks
-from common.console import say
+from common.console import warn
 from common.data.batches import Batch
-from common.errors import UserError
-from common.model.attention import packed_attention, why_not_packed
+from common.errors import UserError, is_out_of_memory
+from common.model import check
+from common.model.attention import packed_attention
 from common.model.blocks import make_blocks_lean
+from common.model.family import Family
+from common.model.linear import is_partitioned
 from common.model.lora import is_adapter
 from common.ops.attention import RowBounds
+from common.weights.skeleton import path_of
 
 PACKED = "packed_rows"
 
 
+class _HeadInput(nn.Module):
+    """Stands in for the head during the model's own forward: keeps its input, and returns `logits` for each token."""
+
+    def __init__(self, logits: Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.logits, self.weight = logits, logits.new_empty(0, dtype=dtype)  # some models cast to the weight's dtype
+
+    def forward(self, states: Tensor) -> Tensor:
+        self.states = states
+        return self.logits.repeat(*states.shape[:-1], 1)
+
+
 class PackedLM(nn.Module):
-    """The module that engines wrap. `lm` is the transformers model; `attention` names a stock one, for padded rows."""
+    """The module that engines wrap. `lm` is an `empty_model`; `attention` names a stock one, for padded rows."""
 
     def __init__(
         self, lm: PreTrainedModel, dtype: torch.dtype, checkpointing: bool | None = False, attention: str | None = None
     ) -> None:
         super().__init__()
         self.lm, self.config, self.dtype = lm, lm.config, dtype
-        reason = f"the attention {attention} was asked for" if attention else why_not_packed(lm)
-        self.packed = reason is None
+        self.family: Family = lm.family
+        self.head_path = path_of(lm, lm.get_output_embeddings())
         try:
-            lm.set_attn_implementation(attention or lm.config._attn_implementation)
+            if attention or self.family.needs_eager:
+                lm.set_attn_implementation(attention or "eager")
         except (ImportError, ValueError) as error:
             raise UserError(
                 f"The attention {attention} cannot be used: {error} Remove --attn_implementation."
             ) from None
-        self.stock_attention = lm.config._attn_implementation
-        if self.packed:
-            AttentionInterface.register(PACKED, packed_attention)
-            lm.config._attn_implementation = PACKED
-        else:
-            say(f"This {lm.config.model_type} model gets padded batches: {reason}.")
+        self.stock_attention = lm.config.get_text_config()._attn_implementation
+        if reason := f"the attention {attention} was asked for" if attention else self.family.reason:
+            self.family.fall_back("padded", reason)
+        AttentionInterface.register(PACKED, packed_attention)
         make_blocks_lean(lm, bool(checkpointing))
-        if checkpointing:
+        if checkpointing and not lm.supports_gradient_checkpointing:
+            warn(f"transformers cannot recompute a {self.family.name} model, so all its activations are kept.")
+        elif checkpointing:
             # ZeRO-3 empties a weight after its use, which the comparison of shapes would take for a changed graph.
             lm.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
+            lm.disable_input_require_grads()  # only reentrant checkpointing needs that
         self.checkpointing = bool(checkpointing)
         # Adapters cast themselves. Autocast is for fp32 masters of the model's own weights.
         trains_base = any(weight.requires_grad and not is_adapter(name) for name, weight in lm.named_parameters())
         self.autocasts = trains_base and dtype != torch.float32
-        self.head_checked = False
+        self.checked = False
+        self._unreached: list[nn.Parameter] | None = None
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    @property
+    def packed(self) -> bool:
+        return self.family.batching == "packed"
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Returns the loss of each trained token. Call it on every rank."""
         with torch.autocast(batch.input_ids.device.type, self.dtype, enabled=self.autocasts):
-            if not self.head_checked:
-                self.check_head()
-            hidden = self.hidden_states(batch).index_select(0, batch.label_positions - 1)
+            if not self.checked:
+                self.check()
+            hidden = self.hidden_states(batch, in_step=True).index_select(0, batch.label_positions - 1)
             padding = self._padding(len(hidden), hidden.device)
-            losses = self.lm.get_output_embeddings()(
-                F.pad(hidden, (0, 0, 0, padding)), F.pad(batch.targets, (0, padding))
-            )
-            return losses[: len(hidden)]
+            head = self.lm.get_output_embeddings()
+            if padding:
+                losses = head(F.pad(hidden, (0, 0, 0, padding)), F.pad(batch.targets, (0, padding)))[: len(hidden)]
+            else:
+                losses = head(hidden, batch.targets)
+        return self._reach_every_weight(losses) if losses.requires_grad else losses
+
+    def _reach_every_weight(self, losses: Tensor) -> Tensor:
+        """Gives a gradient of zero to each trained weight that the loss does not depend on: DDP would wait for it."""
+        if self._unreached is None:
+            trained = {name: weight for name, weight in self.lm.named_parameters() if weight.requires_grad}
+            is_sharded = any(is_partitioned(weight) or type(weight) is not nn.Parameter for weight in trained.values())
+            reached = set(map(id, trained.values())) if is_sharded else _leaves_of(losses)
+            unreached = {name: weight for name, weight in trained.items() if id(weight) not in reached}
+            if unreached:
+                warn(f"{len(unreached):,} trained tensors get no gradient, such as {next(iter(unreached))}.")
+            self._unreached = list(unreached.values())
+        for weight in self._unreached:
+            losses = losses + weight.flatten()[:0].sum()
+        return losses
 
     def _padding(self, count: int, device: torch.device) -> int:
         """Returns the tokens to add: in half precision a CPU builds and keeps a kernel for every new shape."""
         return -count % 64 if device.type == "cpu" and self.dtype != torch.float32 else 0
 
-    def hidden_states(self, batch: Batch) -> torch.Tensor:
-        """Returns every token's state after the last norm, as [tokens, width]."""
+    def _run(self, logits: Tensor, **inputs: Any) -> tuple[Tensor, Tensor]:
+        """Runs the model's own forward around a stand-in head. Returns that head's input, and the final `logits`."""
+        head, stand_in = self.lm.get_output_embeddings(), _HeadInput(logits, self.dtype)
+        self.lm.set_submodule(self.head_path, stand_in)
+        try:
+            output = self.lm(**inputs, use_cache=False)
+        finally:
+            self.lm.set_submodule(self.head_path, head)
+        return stand_in.states, output.logits
+
+    def hidden_states(self, batch: Batch, in_step: bool = False) -> Tensor:
+        """Returns what the head reads for every token, as [tokens, width]. With `in_step` all ranks call it together,
+        and it runs the model equally often on each."""
         ids, positions, bounds = batch.input_ids, batch.position_ids, batch.bounds
+        self.config._attn_implementation = PACKED if self.packed else self.stock_attention
+        no_logits = ids.new_zeros(1, dtype=torch.float32)
+        if self.family.batching == "single":
+            rows = ids.split(bounds.lengths)
+            count = max(ranks.all_gather(len(rows))) if in_step else len(rows)
+            states = [self._run(no_logits, input_ids=rows[index % len(rows)][None])[0][0] for index in range(count)]
+            return torch.cat(states)[: len(ids)]
         if not self.packed:
             padded = pad_sequence(list(ids.split(bounds.lengths)), batch_first=True)
             real = torch.arange(padded.shape[1], device=ids.device) < bounds.cu_seqlens.diff()[:, None]
-            output = self.lm.base_model(input_ids=padded, attention_mask=real.long(), use_cache=False)
-        else:
-            if shared := batch.shared:
-                ids, positions = ids.index_select(0, shared.distinct), positions.index_select(0, shared.distinct)
-            if padding := self._padding(len(ids), ids.device):
-                ids, positions = F.pad(ids, (0, padding)), F.pad(positions, (0, padding))
-                bounds = bounds if shared else RowBounds([*bounds.lengths, padding], ids.device)
-            output = self.lm.base_model(
-                input_ids=ids[None],
-                position_ids=positions[None],
-                use_cache=False,
-                row_bounds=bounds,
-                shared_prefixes=shared,
-            )
-        return self.real_tokens(output[0], batch)
+            return self.real_tokens(self._run(no_logits, input_ids=padded, attention_mask=real.long())[0], batch)
+        if shared := batch.shared:
+            ids, positions = ids.index_select(0, shared.distinct), positions.index_select(0, shared.distinct)
+        if padding := self._padding(len(ids), ids.device):
+            ids, positions = F.pad(ids, (0, padding)), F.pad(positions, (0, padding))
+            bounds = bounds if shared else RowBounds([*bounds.lengths, padding], ids.device)
+        inputs = {
+            "input_ids": ids[None],
+            "position_ids": positions[None],
+            "row_bounds": bounds,
+            "shared_prefixes": shared,
+        }
+        return self.real_tokens(self._run(no_logits, **inputs)[0], batch)
 
-    def real_tokens(self, states: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """Turns any per-token tensor from inside the model into whole rows end to end, without padding."""
+    def real_tokens(self, states: Tensor, batch: Batch) -> Tensor:
+        """Turns any per-token tensor from inside the model into whole rows end to end, without padding. When the model
+        runs one row at a time, a hook sees each row apart: join those first."""
         lengths = batch.bounds.lengths
-        if self.packed:
-            states = states.flatten(0, 1) if states.dim() == 3 else states
-            return batch.shared.spread(states) if batch.shared else states[: sum(lengths)]
-        rows = states.reshape(len(lengths), max(lengths), -1)
-        return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
+        if self.family.batching == "padded":
+            rows = states.reshape(len(lengths), max(lengths), -1)
+            return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
+        states = states.flatten(0, 1) if states.dim() == 3 else states
+        if self.packed and batch.shared:
+            return batch.shared.spread(states)
+        if len(states) < sum(lengths):
+            raise UserError("This model runs one row at a time, so a hook saw only one. Use --micro_batch_size 1.")
+        return states if len(states) == sum(lengths) else states[: sum(lengths)]
 
     @contextmanager
     def stock(self, attention: str | None = None) -> Iterator[PreTrainedModel]:
         """Lends the transformers model with its own attention and in eval mode, as generation needs it."""
-        ours, training = self.config._attn_implementation, self.lm.training
+        before, training = self.config._attn_implementation, self.lm.training
         self.config._attn_implementation = attention or self.stock_attention
         try:
             yield self.lm.eval()
         finally:
-            self.config._attn_implementation = ours
+            self.config._attn_implementation = before
             self.lm.train(training)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -116,17 +177,51 @@ class PackedLM(nn.Module):
             return lm.generate(*args, **kwargs)
 
     @torch.no_grad()
-    def check_head(self) -> None:
-        """Checks that our head gives the model's own logits, since the loss goes around the model's forward."""
-        head, states = self.lm.get_output_embeddings(), []
-        ids = torch.tensor([[1, 2]], device=ranks.device())
-        hook = self.lm.base_model.register_forward_hook(lambda module, inputs, output: states.append(output[0]))
-        with hook, self.stock() as lm:
-            theirs = lm(input_ids=ids, use_cache=False).logits.float()
-            ours = head.final_logits(head(states[0] if states else lm.base_model(input_ids=ids, use_cache=False)[0]))
-        if (ours - theirs).abs().max() > max(1e-4, 4 * torch.finfo(self.dtype).eps) * theirs.abs().max():
-            raise UserError(
-                f"{type(self.lm).__name__} changes its logits in a way that the chunked loss does not know. "
-                "Add that step to Head.final_logits in common/masking/head.py."
-            )
-        self.head_checked = True
+    def check(self, together: bool = True) -> None:
+        """Compares our head and our way of batching with the model's own forward, one row at a time, and falls back
+        until they agree. Ranks that call it `together` take one decision."""
+        family, head, tolerance = self.family, self.lm.get_output_embeddings(), check.tolerance_of(self.dtype)
+        rows, raw = check.probe_rows(head.out_features), check.probe_logits(head, ranks.device())
+        batch = Batch(rows, 0.0, ranks.device())
+        with self.stock():
+            try:
+                outputs = [self._run(raw, input_ids=ids[None]) for ids in batch.input_ids.split(check.LENGTHS)]
+            except (TypeError, AttributeError, ValueError, IndexError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                raise UserError(
+                    f"This {family.name} model cannot be trained here: {error}. If it is quantised, tune it "
+                    "unquantised; else describe it in common/model/family.py."
+                ) from None
+            own = [states[0] for states, _ in outputs]
+            if [tuple(states.shape[:-1]) for states in own] != [(length,) for length in check.LENGTHS]:
+                raise UserError(f"This {family.name} model's head does not read one state a token. Choose another.")
+            check.fit_head(family.name, head, raw, outputs[0][1][0, -1].float())
+            if all(states.isfinite().all() for states in own):  # else the first step stops the run, and says so
+                check.require_causal(family.name, own, tolerance)
+                self._settle_batching(batch, own, tolerance, together)
+        self.checked = True
+
+    def _settle_batching(self, batch: Batch, own: list[Tensor], tolerance: float, together: bool) -> None:
+        while self.family.batching != "single":
+            try:
+                problem = check.difference(self.hidden_states(batch), own, tolerance)
+                if self.packed:  # always, so that all ranks run the model equally often
+                    problem = check.leak(self.lm, lambda: self.hidden_states(batch), batch.rows) or problem
+            except (TypeError, AttributeError, ValueError, IndexError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                problem = f"it fails ({str(error).splitlines()[0][:200]})"
+            if not (problem := next(filter(None, ranks.all_gather(problem) if together else [problem]), None)):
+                return
+            self.family.fall_back("padded" if self.packed else "single", f"with {self.family.batching} rows, {problem}")
+
+
+def _leaves_of(tensor: Tensor) -> set[int]:
+    """Returns the ids of the parameters that a tensor's gradient reaches."""
+    seen, waiting = set(), [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}

@@ -4,11 +4,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from common.model.experts import routers
+from common.model.family import routers
 
 
 def set_precision(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Sets each weight's dtype: fp32 for trained weights and frozen routers, `dtype` for the other frozen ones."""
+    for path in model.family.indexers:  # they get no gradient, so weight decay would be all that changes them
+        model.get_submodule(path).requires_grad_(False)
     for router in routers(model).values():
         if any(weight.requires_grad for weight in router.parameters()):
             continue

@@ -18,8 +18,13 @@ class SharedPrefixes:
     sources: torch.Tensor  # for every token, which of those has its state
 
     def spread(self, states: torch.Tensor) -> torch.Tensor:
-        """[distinct tokens, ...] -> [tokens, ...]. An embedding, since its gradient sums in a fixed order."""
+        """Turns [distinct tokens, ...] into whole rows. As an embedding, its gradient sums in a fixed order."""
         return F.embedding(self.sources, states.flatten(1)).unflatten(1, states.shape[1:])
+
+    def collect(self, states: torch.Tensor, count: int) -> torch.Tensor:
+        """Undoes `spread`, and pads the result to `count` tokens."""
+        states = states.index_select(0, self.distinct)
+        return F.pad(states, (0, 0) * (states.dim() - 1) + (0, count - len(states))) if count > len(states) else states
 
 
 def find_shared_prefixes(rows: list[np.ndarray], device: torch.device) -> SharedPrefixes | None:

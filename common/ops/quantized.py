@@ -25,6 +25,22 @@ class Quantization:
     double_quant: bool = True
 
 
+def aligned_size(section_bytes: list[int]) -> int:
+    """Returns the bytes of a row. Each section starts at a multiple of 16, so that it can be viewed as floats."""
+    return sum(size + -size % 16 for size in section_bytes)
+
+
+def join_sections(sections: list[torch.Tensor]) -> torch.Tensor:
+    """Lays tensors of any dtype into one row of bytes."""
+    as_bytes = [section.flatten().view(torch.uint8) for section in sections]
+    return torch.cat([F.pad(section, (0, -len(section) % 16)) for section in as_bytes])
+
+
+def split_sections(packed: torch.Tensor, section_bytes: list[int]) -> list[torch.Tensor]:
+    """Returns a view of each section of [count, size] bytes."""
+    return [packed.narrow(1, aligned_size(section_bytes[:index]), size) for index, size in enumerate(section_bytes)]
+
+
 @functools.cache
 def _scale_levels(device: torch.device) -> torch.Tensor:
     from bitsandbytes.functional import create_dynamic_map
@@ -34,12 +50,14 @@ def _scale_levels(device: torch.device) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Codec:
+    """Quantises a matrix of one shape into a row of bytes, and decodes it again."""
+
     quantization: Quantization
     shape: tuple[int, int]
 
     @functools.cached_property
-    def _sections(self) -> list[int]:
-        """Bytes of each section of a row."""
+    def section_bytes(self) -> list[int]:
+        """The bytes of the codes, and of each kind of scale."""
         blocks = math.ceil(math.prod(self.shape) / BLOCK)
         if self.quantization.bits == 8:
             return [math.prod(self.shape), 4 * self.shape[0]]
@@ -49,7 +67,7 @@ class Codec:
 
     @property
     def size(self) -> int:
-        return sum(size + -size % 16 for size in self._sections)  # aligned, so that sections can be viewed as floats
+        return aligned_size(self.section_bytes)
 
     def pack(self, matrix: torch.Tensor) -> torch.Tensor:
         import bitsandbytes.functional as bnb
@@ -72,17 +90,13 @@ class Codec:
                 offset = scales.double().mean().float()
                 small, state = bnb.quantize_blockwise(scales - offset, blocksize=SCALE_BLOCK)
                 sections[1:] = [small, state.absmax, offset]
-        as_bytes = [section.flatten().view(torch.uint8) for section in sections]
-        return torch.cat([F.pad(section, (0, -len(section) % 16)) for section in as_bytes])
+        return join_sections(sections)
 
     def unpack(self, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """[count, size] bytes -> [count, out, in] weights."""
+        """Decodes [count, size] bytes into [count, out, in] weights."""
         import bitsandbytes  # noqa: F401  (registers the kernel)
 
-        sections, start = [], 0
-        for size in self._sections:
-            sections.append(packed[:, start : start + size])
-            start += size + -size % 16
+        sections = split_sections(packed, self.section_bytes)
         if self.quantization.bits == 8:
             codes = sections[0].view(torch.int8).unflatten(1, self.shape)
             return (codes * sections[1].view(torch.float32)[:, :, None]).to(dtype)

@@ -19,6 +19,7 @@ from common.files import check_format, digest, read_json, set_aside, write_file,
 from common.flags import Flags
 from common.run.identity import command_line, default_folder, refuse_differences, settings_of
 from common.run.plan import planned_ranks
+from common.weights.hub import commit_of, pin_revision
 
 FORMAT_VERSION = 1
 LIBRARIES = ("torch", "transformers", "accelerate", "bitsandbytes", "deepspeed", "lightning", "tokenizers")
@@ -37,6 +38,10 @@ class RunFolder:
             self.path = default_folder(config, self.recipe, None if config.global_batch_size else rows_per_rank)
         self.record = read_record(self.path)
         self._lock: IO[bytes] | None = None
+        if self.record and checkpoint_folders(self.path):  # it goes on with the model and the layers that it began with
+            config.layer_rules = self.record.get("layer_rules", 1)
+            if all(self.record["settings"].get(name) == getattr(config, name) for name in ("model", "revision")):
+                pin_revision(config.model, self.record.get("model_commit"), again=True)
 
     def batch_sampler(self, data: Data, micro_batch_size: int) -> BatchSampler:
         """Returns the run's steps. A stored run keeps its global batch on any number of ranks."""
@@ -83,6 +88,7 @@ class RunFolder:
         if before and steps > before["steps"] and (path / "final").exists():
             say(f"The earlier result is now {set_aside(path / 'final', 'final-' + str(before['steps']))}")
         facts = {"steps": steps, "identity": identity, "trained_on_chats": trained_on_chats}
+        facts |= {"model_commit": commit_of(self.config.model), "layer_rules": self.config.layer_rules}
         self.record = write_record(path, self.config, self.recipe, before, facts)
         return False, newest
 

@@ -16,11 +16,14 @@ from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.flags import Flags
 from common.model.blocks import GatedMLP
-from common.model.build import parameter_counts
+from common.model.build import blocks_of, parameter_counts
 from common.model.experts import CHUNK_ELEMENTS, Experts
+from common.model.family import Family
 from common.model.linear import Linear
 from common.model.lora import is_adapter
 from common.ops.cross_entropy import CHUNK_LOGITS
+from common.weights.hub import load_config
+from common.weights.quantized_formats import expected_codec, quantization_of
 
 GIB = 2**30
 RUNTIME_BYTES = {"cuda": 3 * GIB, "cpu": int(0.65 * GIB)}  # CUDA, NCCL and kernels; Python and its libraries
@@ -52,6 +55,7 @@ class Plan:
     disk: dict[str, int]
     device_bytes: int
     advice: str
+    family: Family | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -63,11 +67,18 @@ class Plan:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "parameters": self.parameters, "trainable_parameters": self.trainable_parameters,
-            "base_weight_bytes_per_rank": self.base_weight_bytes, "peak_bytes_per_rank": self.peak_bytes,
-            "host_bytes": self.host_bytes, "disk_bytes": sum(self.disk.values()), "fits": self.fits,
-            "bytes_per_rank": self.per_rank, "bytes_on_disk": self.disk, "ranks": self.ranks,
-        }  # fmt: skip
+            "parameters": self.parameters,
+            "trainable_parameters": self.trainable_parameters,
+            "base_weight_bytes_per_rank": self.base_weight_bytes,
+            "peak_bytes_per_rank": self.peak_bytes,
+            "host_bytes": self.host_bytes,
+            "disk_bytes": sum(self.disk.values()),
+            "fits": self.fits,
+            "bytes_per_rank": self.per_rank,
+            "bytes_on_disk": self.disk,
+            "ranks": self.ranks,
+            "batching": self.family and self.family.batching,
+        }
 
     def show(self) -> None:
         say(f"Memory on each of {self.ranks} ranks, with micro-batches of {self.micro_batch_size} rows:")
@@ -104,7 +115,7 @@ def planned_ranks(flags: Flags) -> int:
 
 def layer_activations(lm: PreTrainedModel, dtype: torch.dtype) -> tuple[int, int]:
     """Returns the bytes a token that backward needs from an average block, and those that only live while it runs."""
-    head, layers = lm.get_output_embeddings(), lm.config.get_text_config().num_hidden_layers
+    head, layers = lm.get_output_embeddings(), len(blocks_of(lm))
     kept = passing = 0
     for module in lm.modules():
         dropout = 2 if getattr(module, "lora", None) and module.lora.dropout else 0  # the mask and the dropped input
@@ -115,7 +126,7 @@ def layer_activations(lm: PreTrainedModel, dtype: torch.dtype) -> tuple[int, int
             kept -= module.down_proj.in_features * (4 if dropped else 2)
         elif isinstance(module, Experts):
             width, inner = module.shapes["down_proj"]
-            rows = lm.config.get_text_config().num_experts_per_tok
+            rows = lm.family.experts_a_token
             rows *= UNEVEN_ROUTING if len(module.owned) < module.num_experts else 1
             kept += rows * (width + 5 * inner + dropout * (width + inner))
             passing = rows * 3 * width
@@ -138,7 +149,7 @@ def make_plan(
         schedule.max_tokens(planned_ranks(flags)) if is_short else data.max_tokens(micro_batch_size, flags.max_length)
     )
     sharding, count, dtype = sharding or Sharding(), planned_ranks(flags), flags.compute_dtype
-    kind, config = "cuda" if flags.plans_for_gpu else "cpu", lm.config.get_text_config()
+    kind = "cuda" if flags.plans_for_gpu else "cpu"
     local_ranks = min(count, 8) if flags.plan_gpus else int(os.environ.get("LOCAL_WORLD_SIZE", count))
     sizes, trained_sizes = parameter_counts(lm), parameter_counts(draft or lm)
     weights = dict((draft or lm).named_parameters())
@@ -152,6 +163,7 @@ def make_plan(
     item = dtype.itemsize if sharding.stage else 4  # an engine keeps its masters with the optimiser
     base = [weight for name, weight in lm.named_parameters() if not is_adapter(name)]
     base_sizes = [weight.numel() * (item if weight.requires_grad else weight.element_size()) for weight in base]
+    base_sizes.append(_published_extra(flags, lm))
     base_bytes = (sum(base_sizes) if draft else split(sum(base_sizes), 3)) + sum(
         buffer.nbytes for buffer in lm.buffers()
     )
@@ -166,11 +178,14 @@ def make_plan(
     if kind == "cuda":
         per_rank |= dict.fromkeys(offloaded, 0)
 
-    kept, passing = layer_activations(lm, dtype)
+    try:
+        (kept, passing), layers = layer_activations(lm, dtype), len(blocks_of(lm))
+    except Exception as error:  # an estimate must never end a run
+        warn(f"the plan leaves out this model's activations, which it cannot estimate ({error!r}).")
+        kept = passing = layers = 0
     activations = tokens * draft_bytes_a_token
     if not draft:
-        inputs = config.hidden_size * dtype.itemsize
-        layers = config.num_hidden_layers
+        inputs = lm.get_output_embeddings().in_features * dtype.itemsize
         activations = tokens * (layers * inputs + kept if flags.gradient_checkpointing else layers * kept)
     head = lm.get_output_embeddings().weight
     logits = 2 * CHUNK_LOGITS[kind] if draft else min(CHUNK_LOGITS[kind], tokens * len(head))
@@ -204,7 +219,18 @@ def make_plan(
     else:
         host = local_ranks * sum(per_rank.values())
     advice = _advice(flags, per_rank, available, micro_batch_size)
-    return Plan(micro_batch_size, count, parameters, in_all, base_bytes, per_rank, host, disk, available, advice)
+    return Plan(
+        micro_batch_size, count, parameters, in_all, base_bytes, per_rank, host, disk, available, advice, lm.family
+    )
+
+
+def _published_extra(flags: Flags, lm: PreTrainedModel) -> int:
+    """Returns the bytes that published 4-bit codes take beyond ours: those of the experts, or of a dense model."""
+    config = load_config(flags)
+    stated = quantization_of(config, flags.model) | {"expert_dtype": getattr(config, "expert_dtype", None)}
+    stacks = [(len(m.owned), codec) for m in lm.modules() if isinstance(m, Experts) for codec in m.codecs.values()]
+    stacks = stacks or [(1, module.codec) for module in lm.modules() if isinstance(module, Linear) and module.codec]
+    return sum(count * ((expected_codec(stated, codec.shape) or codec).size - codec.size) for count, codec in stacks)
 
 
 def _router_weights(lm: PreTrainedModel) -> list[torch.Tensor]:

@@ -29,6 +29,8 @@ def start_run(
 ) -> TrainingRun | None:
     """Claims the folder and returns its run, or None if there is nothing to train. Call it on every rank.
     `identity` adds to what must stay the same for the run to go on."""
+    if plan.family and len(data.train):
+        plan.family.admit_rows(max([*data.sizes.lengths, *map(len, data.held_out)]))
     config, facts = folder.config, _report(folder.config, data, sampler, plan)
     if config.dry_run:
         ranks.on_main(lambda: _dry_run(folder, data, plan, tokenizer, facts))
@@ -51,6 +53,8 @@ def start_run(
     ranks.require_shared(folder.path, "--output_dir")
     plan.warn_if_short(folder.path, config.cache)
     run = TrainingRun(folder, sampler, Checkpoint(newest) if newest else None, evaluates=bool(len(data.held_out)))
+    # The check in the first forward pass may change the batching.
+    run.after_first_step = lambda: write_json(folder.path / "plan.json", facts | plan.as_json())
     if config.stop_after_steps and config.stop_after_steps <= run.step < sampler.steps and not run.ended_early:
         say(f"This run is at step {run.step} already. Remove or raise --stop_after_steps to go on.")
         return None

@@ -3,7 +3,7 @@
 import math
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class TrainingRun:
         self.metrics = Metrics(self.folder, self.step if checkpoint else None)
         self.progress = Progress("training", sampler.steps, "steps", done=self.step)
         self.print_every: int | None = None  # steps between progress lines in a log
+        self.after_first_step: Callable[[], None] | None = None  # on rank 0
         self.step_seconds = self.seconds_since_save = 0.0  # by rank 0's clock
         self._step_started: float | None = None
         self._last_save = time.monotonic()
@@ -101,6 +102,10 @@ class TrainingRun:
         counts, requests, all_clocks = zip(*ranks.all_gather((own_tokens, stop.requested(), clocks)), strict=True)
         tokens, (self.step_seconds, self.seconds_since_save) = sum(counts), all_clocks[0]
         self.stopping = (any(requests) or step == self.config.stop_after_steps) and step < self.sampler.steps
+
+        if self.after_first_step and ranks.is_main():
+            self.after_first_step()
+        self.after_first_step = None
 
         line = {"loss": float(loss), "grad_norm": None if skipped else float(grad_norm), "lr": learning_rate}
         line |= {"tokens": tokens, "seconds": self.step_seconds}

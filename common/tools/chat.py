@@ -21,6 +21,7 @@ from common.model.build import empty_model
 from common.model.load import load_weights
 from common.model.precision import set_precision
 from common.run.folder import finished_run
+from common.weights.hub import pin_revision
 from common.weights.reader import Weights
 
 
@@ -33,7 +34,9 @@ def load(flags: Flags, adapter_folder: Path | None = None) -> PreTrainedModel:
         adapter, head = Adapter(adapter_folder, Weights(flags)), model.get_output_embeddings()
         head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)  # its adapter is not the embedding's
         for name, tensor in model.state_dict().items():
-            for expert, matrix in enumerate(tensor) if tensor.dim() == 3 else [(None, tensor)]:
+            for expert, matrix in (
+                enumerate(tensor) if tensor.dim() == 3 and adapter.factors(name) else [(None, tensor)]
+            ):
                 matrix.copy_(adapter.update(name, expert, matrix.cpu(), as_stored=False))
     return model
 
@@ -61,9 +64,11 @@ def main() -> None:
     arguments = parser.parse_args()
     folder, record = finished_run(arguments.run)
     settings, final = record["settings"], folder / "final"
+    pin_revision(settings["model"], record.get("model_commit"))
     tokenizer = open_tokenizer(final, settings["trust_remote_code"])
     models = load_models(final, settings, arguments.base)
     stops = read_json(final / "generation_config.json")["eos_token_id"]
+    stops = stops if isinstance(stops, list) else [stops]
     sampling = (
         {"do_sample": True, "temperature": arguments.temperature} if arguments.temperature else {"do_sample": False}
     )

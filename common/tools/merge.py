@@ -14,8 +14,9 @@ from common.export.merged import write_model
 from common.files import publish, read_json, stage
 from common.flags import DTYPES, Flags
 from common.run.folder import finished_run
-from common.weights.hub import model_fingerprint
+from common.weights.hub import model_fingerprint, pin_revision
 from common.weights.reader import Weights
+from common.weights.skeleton import path_of
 
 
 def main() -> None:
@@ -32,15 +33,14 @@ def main() -> None:
     if target.exists() and any(target.iterdir()):
         raise UserError(f"{target} exists and is not empty. Name another folder with OUT=.")
     base = arguments.model or read_json(final / "adapter_config.json")["base_model_name_or_path"]
+    pin_revision(record["settings"]["model"], record.get("model_commit"))
     if not arguments.model and model_fingerprint(base) != record["identity"]["model (fingerprint)"]:
         raise UserError(f"{base} has changed since this run. To merge into it all the same, give MODEL={base}.")
     weights = Weights(Flags(model=base, trust_remote_code=record["settings"]["trust_remote_code"]))
     adapter = Adapter(final, weights)
 
     staging = stage(target)
-    head = next(
-        name for name, module in weights.skeleton.named_modules() if module is weights.skeleton.get_output_embeddings()
-    )
+    head = path_of(weights.skeleton, weights.skeleton.get_output_embeddings())
     write_model(
         staging, weights, adapter.update, DTYPES[arguments.dtype], untie=bool(adapter.factors(f"{head}.weight"))
     )

@@ -10,23 +10,44 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from common.errors import UserError
 from common.files import read_json
-from common.flags import ModelFlags
+from common.flags import Flags, ModelFlags
 from common.weights import litgpt
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken")
+# Model types that transformers has under another name.
+SAME_AS = {"kimi_k2": "deepseek_v3"}
+
+_revisions: dict[str, str] = {}
+
+
+def pin_revision(model: str, revision: str | None, again: bool = False) -> None:
+    """Makes this process read a hub model at that revision. An earlier pin stays, unless it is set `again`."""
+    if revision and Path(model).expanduser().is_dir():
+        raise UserError(f"--revision is for hub models, and {model} is a folder. Remove it.")
+    if revision and (again or model not in _revisions):
+        _revisions[model] = revision
+
+
+def commit_of(model: str) -> str | None:
+    """Returns the commit that a hub model is read from; None for a folder."""
+    return None if Path(model).expanduser().is_dir() else model_folder(model).name
 
 
 @functools.cache
-def _fetch(model: str, patterns: tuple[str, ...]) -> Path:
+def _fetch(model: str, patterns: tuple[str, ...], revision: str | None) -> Path:
     try:
-        return Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=["*/*.safetensors"]))
+        folder = snapshot_download(
+            model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*.safetensors"]
+        )
     except Exception as error:  # the hub client has no common base for network, access and name errors
         if isinstance(error, OSError) and error.errno:
             raise
         raise UserError(
-            f"No model at {model}: it is not a folder, and the hub says: {str(error).splitlines()[0][:200]}. "
+            f"No model at {model}{f' in --revision {revision}' * bool(revision)}: it is not a folder, and the "
+            f"hub says: {str(error).splitlines()[0][:200]}. "
             "Give --model a folder or a hub id; for a gated model, run `hf auth login` first."
         ) from None
+    return Path(folder)
 
 
 def model_folder(model: str) -> Path:
@@ -36,7 +57,7 @@ def model_folder(model: str) -> Path:
         return path
     if path.exists() or model.startswith((".", "/", "~")):
         raise UserError(f"No model folder at {model}. Give --model the folder with config.json, or a hub id.")
-    return _fetch(model, SMALL_FILES)
+    return _fetch(model, SMALL_FILES, _revisions.get(model))
 
 
 def weight_files(model: str) -> list[Path]:
@@ -46,7 +67,7 @@ def weight_files(model: str) -> list[Path]:
         return [folder / litgpt.WEIGHTS]
     for name, pattern in (("model.safetensors", "model*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin")):
         if not Path(model).expanduser().is_dir():
-            folder = _fetch(model, (*SMALL_FILES, pattern))
+            folder = _fetch(model, (*SMALL_FILES, pattern), commit_of(model))
         index = folder / f"{name}.index.json"
         if (folder / name).exists():
             return [folder / name]
@@ -62,13 +83,16 @@ def weight_files(model: str) -> list[Path]:
 
 def load_config(flags: ModelFlags) -> PreTrainedConfig:
     """Returns a model's config, from transformers' file or lit-gpt's."""
+    pin_revision(flags.model, flags.common_flag("revision"))
     folder = model_folder(flags.model)
     if litgpt.is_litgpt(folder):
         return litgpt.load_config(folder)
     if not (folder / "config.json").exists():
         hint = "It holds an adapter: `make merge` turns that into a model." if any(folder.glob("adapter_*")) else ""
         raise UserError(f"{flags.model} has no config.json. {hint or 'Give --model the folder that holds it.'}")
-    model_type = read_json(folder / "config.json").get("model_type")
+    stated = read_json(folder / "config.json")
+    if (model_type := stated.get("model_type")) in SAME_AS and not flags.trust_remote_code:
+        return AutoConfig.for_model(**stated | {"model_type": SAME_AS[model_type]})
     if model_type not in CONFIG_MAPPING and not flags.trust_remote_code:
         raise UserError(
             f"transformers does not know the model type {model_type!r}. If you trust the code that comes with "
@@ -93,3 +117,10 @@ def model_fingerprint(model: str) -> str:
             for offset in range(0, size, stride):
                 hasher.update(os.pread(file.fileno(), length, offset))
     return hasher.hexdigest()
+
+
+def has_weights(flags: Flags) -> bool:
+    """Whether the model's weights can be read. A dry run downloads none."""
+    folder = model_folder(flags.model)
+    on_disk = any(any(folder.glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
+    return not flags.dry_run and (on_disk or commit_of(flags.model) is not None)

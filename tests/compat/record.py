@@ -30,6 +30,8 @@ COMMANDS = {
     "lit_lora_pretrain": "--model llama --data corpora --batch_size 4 --max_length 24 --lora_r 1 --lora_dropout 0 "
     "--warmup_steps 2 --weights notes=1,pairs=3",
 }
+# A family whose default targets and quantised layers have changed since: Qwen3.5's `out_proj` was neither.
+CHANGED = "--model qwen3_5 --data pairs.jsonl --global_batch_size 4 --lora_r 1"
 # Commands whose default folders are stored, beside those above.
 NAMED = ["", "--seed 7 --global_batch_size 2", "--max_length 64 --system_prompt Hello --micro_batch_size 1"]
 
@@ -52,11 +54,21 @@ def write_inputs(folder):
     (folder / "corpora" / "notes.txt").write_text(" ".join(f"note {number}" for number in range(20)))
 
 
-def record_runs(release):
+def write_changed_inputs(folder):
+    from tests.tiny import make_model, make_pairs, write_jsonl
+
+    small = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 16, "tie_word_embeddings": True}
+    small |= dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8)
+    small |= dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "num_attention_heads"), 2)
+    make_model(folder / "qwen3_5", "qwen3_5_text", layer_types=["linear_attention", "full_attention"], **small)
+    write_jsonl(folder / "pairs.jsonl", make_pairs(12))
+
+
+def record_runs(release, commands=COMMANDS, write_inputs=write_inputs, prefix=""):
     """Stores each run after 2 of its 5 steps, and what the release made of the other 3."""
     work, ends, results = Path(tempfile.mkdtemp()), {}, {}
     write_inputs(work)
-    for name, flags in COMMANDS.items():
+    for name, flags in commands.items():
         shutil.copy(release / "recipes" / f"{name}.py", work)
         recipe(release, name, f"{flags} {SHARED_FLAGS} --stop_after_steps 2", work)
 
@@ -65,17 +77,17 @@ def record_runs(release):
         entry.uname = entry.gname = ""
         return entry
 
-    with tarfile.open(RELEASED / "half_finished.tar.xz", "w:xz") as archive:
+    with tarfile.open(RELEASED / f"{prefix}half_finished.tar.xz", "w:xz") as archive:
         for path in sorted(path for path in work.iterdir() if path.suffix != ".py"):
             archive.add(path, path.name, filter=anonymous)
-    for name, flags in COMMANDS.items():
+    for name, flags in commands.items():
         recipe(release, name, f"{flags} {SHARED_FLAGS}", work)
         (folder,) = work.glob(f"runs/{name}-*")
         lines = [json.loads(line) for line in (folder / "metrics.jsonl").open()]
         ends[name] = {"flags": f"{flags} {SHARED_FLAGS}", "folder": f"runs/{folder.name}", "metrics": lines}
         for path in folder.glob("final/*.safetensors"):
             results |= {f"{name}/{key}": tensor for key, tensor in load_file(path).items()}
-    save_file(results, RELEASED / "results.safetensors")
+    save_file(results, RELEASED / f"{prefix}results.safetensors")
     return ends
 
 
@@ -152,7 +164,9 @@ if __name__ == "__main__":
     for source in checkout.glob("recipes/*.py"):
         shutil.copy(source, RELEASED / "recipes")
     facts = {"folders": record_folders(), "order": record_order(), "signatures": record_signatures(checkout)}
-    for title, value in (facts | {"runs": record_runs(checkout)}).items():
+    facts["runs"] = record_runs(checkout)
+    facts["changed_runs"] = record_runs(checkout, {"qlora_moe": CHANGED}, write_changed_inputs, "changed_")
+    for title, value in facts.items():
         entries = value.items() if isinstance(value, dict) else enumerate(value)
         lines = [f"{json.dumps(key)}: " * isinstance(value, dict) + json.dumps(entry) for key, entry in entries]
         opening, closing = "{}" if isinstance(value, dict) else "[]"

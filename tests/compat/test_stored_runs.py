@@ -15,19 +15,19 @@ RUNS = json.loads((RELEASED / "runs.json").read_text())
 RECIPE_FOLDERS = {"today": ROOT / "recipes", "copy": RELEASED / "recipes"}
 
 
-def unpack(folder):
-    with tarfile.open(RELEASED / "half_finished.tar.xz") as archive:
+def unpack(folder, prefix=""):
+    with tarfile.open(RELEASED / f"{prefix}half_finished.tar.xz") as archive:
         archive.extractall(folder, filter="data")
 
 
-def assert_ends_as_released(name, result, folder):
-    result.folder = folder / RUNS[name]["folder"]
-    assert len(result.metrics) == len(RUNS[name]["metrics"])
-    for found, expected in zip(result.metrics, RUNS[name]["metrics"], strict=True):
+def assert_ends_as_released(name, result, folder, prefix=""):
+    stored = json.loads((RELEASED / f"{prefix}runs.json").read_text())[name]
+    result.folder = folder / stored["folder"]
+    for found, expected in zip(result.metrics, stored["metrics"], strict=True):
         # The estimate of a draft's acceptance is a report, not a result.
         compared = expected.keys() - {"train/seconds", "test/acceptance_length"}
         assert {key: found[key] for key in compared} == pytest.approx({key: expected[key] for key in compared}, 1e-4)
-    results = load_file(RELEASED / "results.safetensors").items()
+    results = load_file(RELEASED / f"{prefix}results.safetensors").items()
     assert_same_weights(result, {key.partition("/")[2]: value for key, value in results if key.startswith(f"{name}/")})
 
 
@@ -60,3 +60,13 @@ def test_in_a_released_copy_log_step_polls_signals(tmp_path):
     (tmp_path / "qlora_moe.py").write_text(source.replace("run.log_step(", signalled))
     result = run(tmp_path / "qlora_moe.py", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path, released=True)
     assert "Stopped and saved after step 3" in result.output
+
+
+def test_a_run_keeps_its_own_targets_where_the_defaults_have_changed(tmp_path):
+    unpack(tmp_path, "changed_")
+    flags = json.loads((RELEASED / "changed_runs.json").read_text())["qlora_moe"]["flags"].split()
+    run("qlora_moe", *flags, stop_after_steps=3, cwd=tmp_path)  # the second start reads today's record
+    result = run("qlora_moe", *flags, cwd=tmp_path)
+    assert_ends_as_released("qlora_moe", result, tmp_path, "changed_")
+    assert "x out_proj" not in result.output
+    assert "x out_proj" in run("qlora_moe", *flags, output_dir=tmp_path / "new", cwd=tmp_path).output

@@ -219,7 +219,9 @@ def test_bf16_stays_close(train):
 
 def test_cached_features_equal_live_ones(train, baseline, tmp_path):
     first = train(cache_features=True, cache_dir=tmp_path)
-    no_target = "import common.model.packed_lm as m; m.PackedLM.hidden_states = None"
+    no_target = (
+        "import common.model.packed_lm as m; m.PackedLM.hidden_states = None; m.PackedLM.check = lambda self: None"
+    )
     for result in (first, train(cache_features=True, cache_dir=tmp_path, before=no_target)):
         assert_same_run(result, baseline)
         assert_same_weights(result, baseline)

@@ -258,5 +258,5 @@ def test_mistakes_exit_2_with_the_fix(flags, words, train):
 
 
 def test_an_unsupported_expert_layout_is_refused_by_name(train, model_of):
-    folder = model_of("gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=16)
-    assert "GptOssExperts" in train(model=folder, launch=refused)
+    folder = model_of("jetmoe", num_local_experts=4, num_experts_per_tok=2, kv_channels=16)
+    assert "JetMoeParallelExperts" in train(model=folder, launch=refused)

@@ -49,7 +49,7 @@ def test_a_shared_first_token_is_not_worth_it():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_losses_and_gradients_equal_the_stock_models(family, model_of):
     model, stock, seen = packed(model_of(family)), stock_model(model_of(family)), []
-    model.check_head()
+    model.check()
     model.lm.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
     ours, theirs = model(batch_of(ROWS)).mean(), mean_loss(stock, [(row, row) for row in ROWS])
     assert seen == [16]  # of 28
