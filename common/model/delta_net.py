@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ def has_fast_scan() -> bool:
 
 def pack_delta_net(mixer: nn.Module) -> None:
     """Gives a stock delta net a forward for packed rows. Called without `row_bounds`, it still runs its own."""
-    mixer.__class__ = _packed_class(type(mixer))
+    mixer.__class__ = _packed_class(cast(Any, type(mixer)))
 
 
 @functools.cache

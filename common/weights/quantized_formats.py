@@ -137,7 +137,7 @@ def read_four_bit(parts: dict[str, Tensor]) -> FourBit | None:
     codes, scales = codes.view(torch.uint8).flatten(1), next(parts[suffix] for suffix in SCALES if suffix in parts)
     scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
     shape = len(codes), 2 * codes.shape[1]
-    if scales.shape not in ((shape[0], shape[1] / 16), (shape[0], shape[1] / 32)):
+    if scales.dim() != 2 or len(scales) != shape[0] or shape[1] / scales.shape[1] not in (16, 32):
         raise ValueError(f"its scales are {tuple(scales.shape)}, for FP4 codes of {shape}")
     outer = next((suffix for suffix in ("_scale_2", "_weight_scale_2", "_global_scale") if suffix in parts), None)
     if "_zero_point" in parts and parts["_zero_point"].float().any():

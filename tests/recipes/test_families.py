@@ -92,7 +92,7 @@ def test_4_bits_on_one_and_two_ranks_reload_and_merge(name, base_of, pairs, tmp_
         ("glm_moe_dsa", "coder_sft", {}),
         ("stablelm", "zero_lora", {"zero_stage": 3}),  # its packed forward fails half way
         ("stablelm", "lit_lora_pretrain", {"use_lora": False, "warmup_steps": 0}),
-        ("llama4", "zero_lora", {"zero_stage": 2, "lora_dim": 4, "lora_alpha": 8}),
+        ("llama4", "zero_lora", {"zero_stage": 2, "lora_dim": 4, "lora_alpha": 8, "lora_module_name": "feed_forward"}),
     ],
     ids=str,
 )
