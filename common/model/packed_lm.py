@@ -122,8 +122,15 @@ class PackedLM(nn.Module):
     def hidden_states(self, batch: Batch, in_step: bool = False) -> Tensor:
         """Returns what the head reads for every token, as [tokens, width]. With `in_step` all ranks call it together,
         and it runs the model equally often on each."""
-        ids, positions, bounds = batch.input_ids, batch.position_ids, batch.bounds
+        before = self.config._attn_implementation
         self.config._attn_implementation = PACKED if self.packed else self.stock_attention
+        states = self._hidden_states(batch, in_step)
+        if not torch.is_grad_enabled():  # else recomputation still needs this attention
+            self.config._attn_implementation = before
+        return states
+
+    def _hidden_states(self, batch: Batch, in_step: bool) -> Tensor:
+        ids, positions, bounds = batch.input_ids, batch.position_ids, batch.bounds
         no_logits = ids.new_zeros(1, dtype=torch.float32)
         if self.family.batching == "single":
             rows = ids.split(bounds.lengths)
