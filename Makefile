@@ -9,7 +9,7 @@ $(foreach name,MODEL DATA OUT RUN FROM NAME,$(eval override $(name) := $$(value 
 FLAGS = $${MODEL:+--model "$$MODEL"} $${DATA:+--data "$$DATA"} $${OUT:+--output_dir "$$OUT"} $(ARGS)
 
 .PHONY: help setup doctor qlora-moe eagle-draft coder-sft zero-lora lit-lora-pretrain chat compare merge new \
-	test test-all test-gpu lint bench soak
+	test test-all test-gpu gpu-check lint bench soak
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
@@ -56,6 +56,9 @@ test-all: ## every test on the CPU but the soak
 
 test-gpu: ## hold the CUDA paths to the same references
 	@$(DEV) -m pytest -m gpu $(ARGS)
+
+gpu-check: ## at most 8 minutes on one GPU: is it right, how fast is it, does the plan hold? [OUT=folder]
+	@$(DEV) -m benchmarks.gpu_check $${OUT:+--output_dir "$$OUT"} $(ARGS)
 
 lint: ## ruff and mypy
 	@$(DEV) -m ruff check . && $(DEV) -m ruff format --check . && $(DEV) -m mypy

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
 
-from benchmarks.measure import shared_file
+from benchmarks.measure import SHARED
+from common import ranks
 from common.data.rows import Row, trained_tokens
 from common.errors import UserError
 from common.ops.prefixes import find_shared_prefixes
 from common.weights.hub import weight_files
 
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+QWEN_MOE, LLAMA, DEEPSEEK = "Qwen/Qwen3-30B-A3B", "meta-llama/Llama-3.1-8B", "deepseek-ai/DeepSeek-V3"
 SHAPES: dict[str, dict[str, Any]] = {
     SMOL: {
         "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
@@ -24,6 +26,16 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 24, "num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 32,
         "num_experts_per_tok": 8,
     },
+    QWEN_MOE: {
+        "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "moe_intermediate_size": 768,
+        "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+        "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "tie_word_embeddings": False,
+    },
+    DEEPSEEK: {"model_type": "deepseek_v3", "first_k_dense_replace": 0, "tie_word_embeddings": False},  # its defaults
+    LLAMA: {
+        "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
+        "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": False,
+    },
 }  # fmt: skip
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -31,21 +43,27 @@ CHATML = (
 )
 
 
+def config_of(name: str, **changes: Any) -> PreTrainedConfig:
+    """Returns a config in the shape of `name`."""
+    usual = {"tie_word_embeddings": True, "max_position_embeddings": 8192, "bos_token_id": 0, "eos_token_id": 1}
+    return AutoConfig.for_model(**usual | {"dtype": "bfloat16"} | SHAPES[name] | changes)
+
+
 def random_model(name: str, folder: Path, **changes: Any) -> str:
-    """Random weights in the shape of `name`, with a tokenizer learned from the benchmarks' own data."""
-    shape, core = SHAPES[name] | changes, Tokenizer(models.BPE())
+    """Random weights in the shape of `name`, with a tokenizer learned from whatever public data is there."""
+    config, core = config_of(name, **changes), Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=shape["vocab_size"], special_tokens=["<|im_start|>", "<|im_end|>"], show_progress=False,
+        vocab_size=config.vocab_size, special_tokens=["<|im_start|>", "<|im_end|>"], show_progress=False,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
     )  # fmt: skip
-    core.train([str(shared_file(f"data/{file}")) for file in ("gsm8k_train.jsonl", "mbpp.jsonl")], trainer)
+    files = [SHARED / "data" / file for file in ("gsm8k_train.jsonl", "mbpp.jsonl")]
+    core.train([str(file) for file in files if file.exists()], trainer)
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=CHATML).save_pretrained(folder)
-    config = AutoConfig.for_model(
-        **shape, tie_word_embeddings=True, max_position_embeddings=8192, bos_token_id=0, eos_token_id=1
-    )
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    with ranks.device():
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
     return str(folder)
 
 

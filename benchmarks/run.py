@@ -1,6 +1,7 @@
 """`make bench ARGS='qlora_moe data'` runs those benchmarks; with no names, all of them."""
 
 import argparse
+import subprocess
 import sys
 import tempfile
 import time
@@ -29,11 +30,12 @@ def matrix_rate() -> float:
 
 
 def main() -> None:
-    known = [*versus.WORKLOADS, *WITHOUT_PEER]
+    known = [*versus.WORKLOADS, *WITHOUT_PEER, "gpu_model"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=3, help="alternating runs of each side; the median counts")
     parser.add_argument("--profile", action="store_true", help="show where a recipe's time goes, instead of its peer")
+    parser.add_argument("--json", metavar="FILE", help="where gpu_model also writes its figures")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     if unknown := set(arguments.names) - set(known):
@@ -46,7 +48,10 @@ def main() -> None:
     for name in arguments.names or (versus.WORKLOADS if arguments.profile else known):
         print(f"{name}:", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            if name in WITHOUT_PEER:
+            if name == "gpu_model":  # in a process of its own, which pretends to have a GPU
+                options = ["--json", arguments.json] * bool(arguments.json) + ["--profile"] * arguments.profile
+                subprocess.run([sys.executable, "-m", "benchmarks.gpu_model", *options], check=True)
+            elif name in WITHOUT_PEER:
                 WITHOUT_PEER[name](Path(folder))
             elif arguments.profile:
                 versus.profile(versus.WORKLOADS[name], Path(folder))

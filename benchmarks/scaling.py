@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.measure import GB, measure, verdict
-from benchmarks.models import SMOL
+from benchmarks.models import SMOL, real_or_random
 from common.files import write_json
 
 WORDS = ["the", "a", "river", "stone", "light", "runs", "over", "under", "old", "green", "and", "quietly", "house"]
@@ -19,14 +19,14 @@ WORDS = ["the", "a", "river", "stone", "light", "runs", "over", "under", "old", 
 
 def data(folder: Path) -> None:
     """Tokenising 50,000 and 500,000 chats."""
-    results, generator = [], random.Random(0)
+    results, generator, model = [], random.Random(0), real_or_random(SMOL, folder)
     for rows in (50_000, 500_000):
         with (folder / f"{rows}.jsonl").open("w") as file:
             for number in range(rows):
                 prompt, response = (" ".join(generator.choices(WORDS, k=count)) for count in (8, 16))
                 file.write(json.dumps({"prompt": f"{number}: {prompt}", "response": response}) + "\n")
         flags = {
-            "model": SMOL,
+            "model": model,
             "data": folder / f"{rows}.jsonl",
             "cache_dir": folder,
             "output_dir": folder / "run",
@@ -44,7 +44,7 @@ def data(folder: Path) -> None:
 
 def corpus(folder: Path) -> None:
     """zero_lora on 2 and 20 million tokens. The model is tiny, so that the data path is what shows."""
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(real_or_random(SMOL, folder))
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", vocab_size=len(tokenizer), **sizes)).save_pretrained(
         folder / "model"

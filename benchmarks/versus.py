@@ -26,7 +26,7 @@ SEED = 42
 class Workload:
     recipe: str
     flags: dict[str, Any]
-    data: str
+    data: str | Path  # a public file's name, or a path
     speed_target: float
     memory_target: float
     model: str = SMOL
@@ -35,11 +35,13 @@ class Workload:
     settings: tuple[str, ...] = ("single", "padded", "packed")  # of the peer; its best counts
     rows: int = 1  # in a step
     row_length: int | None = None  # the data is joined into one row of this length, which every step trains on
+    max_length: int = 1024
     steps: int = 2  # the first is warm-up
     lora_r: int = 8
     bits: int = 16
     checkpointing: bool = False
     loss_tolerance: float = 0.01
+    variant: dict[str, Any] | None = None  # flags with which the recipe should be slower
 
 
 GSM8K, NOVEL = "gsm8k_train.jsonl", "en_pride_and_prejudice.txt"
@@ -50,8 +52,8 @@ WORKLOADS = {
     "coder_sft_gsm8k": Workload("coder_sft", SFT, GSM8K, 2, 1, rows=8, steps=3),
     # The first losses differ by the experts' quantisation, which only our side has.
     "qlora_moe": Workload(
-        "qlora_moe", LORA | {"lora_r": 16}, GSM8K, 2, 0.6, GRANITE, rows=4, lora_r=16, bits=4, checkpointing=True,
-        loss_tolerance=0.1,
+        "qlora_moe", LORA | {"lora_r": 16}, GSM8K, 2, 0.6, GRANITE, rows=16, lora_r=16, bits=4, checkpointing=True,
+        loss_tolerance=0.1, settings=("padded", "packed", "packed by 4", "single"), variant={"micro_batch_size": 4},
     ),
     "eagle_draft": Workload("eagle_draft", {}, GSM8K, 2, 0.5, peer="plain_eagle", settings=("plain",), row_length=1536),
     "zero_lora": Workload(
@@ -78,8 +80,9 @@ class Contest:
 
     def __init__(self, workload: Workload, folder: Path) -> None:
         self.workload, self.folder, model = workload, folder, real_or_random(workload.model, folder)
+        data = workload.data if isinstance(workload.data, Path) else shared_file(f"data/{workload.data}")
         source = Flags(
-            model=model, data=str(shared_file(f"data/{workload.data}")), eval_fraction=0, cache_dir=str(folder)
+            model=model, data=str(data), eval_fraction=0, cache_dir=str(folder), max_length=workload.max_length
         )
         source.prompt_field, source.response_field = workload.fields
         source.max_samples = 32 if workload.row_length else workload.rows * workload.steps
@@ -89,7 +92,7 @@ class Contest:
             rows = [Row.of(ids[: workload.row_length], labels[: workload.row_length], "joined")]
         write_preview(folder / "rows.jsonl", rows)
         source = Flags(model=model, data=str(folder / "rows.jsonl"), eval_fraction=0, cache_dir=str(folder))
-        source.max_length = workload.row_length or source.max_length
+        source.max_length = workload.row_length or workload.max_length
         sampler = BatchSampler(quiet_rows(source), SEED, workload.rows, workload.rows, 1, None)
         self.steps = [sampler.rows(step + 1) for step in range(workload.steps)]
         self.timed = [row for rows in self.steps[1:] for row in rows]
@@ -101,24 +104,30 @@ class Contest:
         }  # fmt: skip
         self.own = self.shared | workload.flags | {"data": source.data, "eval_fraction": 0, "cache_dir": folder}
         self.own |= {"learning_rate": 1e-4, "seed": SEED, "max_length": source.max_length}
+        if workload.recipe == "qlora_moe":
+            del self.own["micro_batch_size"]  # its default is measured
         self.own["save_steps"] = workload.steps  # so that no save falls into a profile
 
-    def run(self, setting: str | None = None) -> Side:
-        """The recipe, or the peer with a `setting`."""
+    def run(self, setting: str | None = None, **changes: Any) -> Side:
+        """Runs the recipe with any `changes` to its flags, or the peer with a `setting`."""
         workload, output = self.workload, self.folder / "run"
         if setting:
             flags = {"data": self.folder / "in-order.jsonl", "lora_r": workload.lora_r, "bits": workload.bits}
             measured = measure(f"benchmarks/peers/{workload.peer}.py", self.shared | flags | {"setting": setting})
         else:
-            measured = measure(f"recipes/{workload.recipe}.py", self.own)
+            measured = measure(f"recipes/{workload.recipe}.py", self.own | changes)
         lines = read_metrics(output)
         if not setting and [line["train/tokens"] for line in lines] != [sum(map(len, rows)) for rows in self.steps]:
             raise SystemExit("The recipe did not train on the peer's rows.")
         speed = sum(map(len, self.timed)) / sum(line["train/seconds"] for line in lines[1:])
         side = Side(speed, measured.peak_bytes, lines[0]["train/loss"], json.loads((output / "plan.json").read_text()))
         shutil.rmtree(output)
-        label = f"{workload.peer}, {setting}" if setting else "ours"
-        print(f"  {label:<24} {speed:8.1f} tokens/s {side.peak_bytes / GB:6.2f} GB   first loss {side.first_loss:.4f}")
+        label = (
+            f"{workload.peer}, {setting}"
+            if setting
+            else " ".join(["ours", *(f"--{k} {v}" for k, v in changes.items())])
+        )
+        print(f"  {label:<26} {speed:8.1f} tokens/s {side.peak_bytes / GB:6.2f} GB   first loss {side.first_loss:.4f}")
         return side
 
     @property
@@ -134,8 +143,10 @@ def compare(workload: Workload, folder: Path, rounds: int, matrix_rate: float) -
     ours, tried = [contest.run()], {setting: contest.run(setting) for setting in workload.settings}
     best = max(tried, key=lambda setting: tried[setting].tokens_per_second)
     theirs = [tried[best]]
+    varied = [contest.run(**workload.variant)] if workload.variant else []
     for _ in range(rounds - 1):
         ours.append(contest.run())
+        varied += [contest.run(**workload.variant)] if workload.variant else []
         theirs.append(contest.run(best))
     if ours[0].plan["trainable_parameters"] != theirs[0].plan["trainable_parameters"]:
         raise SystemExit("The two sides do not train the same parameters.")
@@ -143,13 +154,16 @@ def compare(workload: Workload, folder: Path, rounds: int, matrix_rate: float) -
         raise SystemExit("The two sides' first losses disagree.")
     speeds = [statistics.median(side.tokens_per_second for side in sides) for sides in (ours, theirs)]
     peak = statistics.median(side.peak_bytes for side in ours)
-    leanest = min(side.peak_bytes for setting, side in tried.items() if setting != "single")
+    leanest = min(side.peak_bytes for setting, side in tried.items() if setting not in ("single", "packed by 4"))
     shares = [speed * contest.operations_a_token / matrix_rate for speed in speeds]
     print(f"  medians: ours {speeds[0]:.1f} tokens/s, the peer's best ({best}) {speeds[1]:.1f}")
     computed = sum(map(distinct_tokens, contest.steps[1:])) / sum(map(len, contest.timed))
     print(f"  tokens that repeat another row's beginning: {1 - computed:.0%}")
     print(f"  share of the matrix rate: ours {shares[0]:.0%}, the peer {shares[1]:.0%}")
     print(f"  speed: {verdict(speeds[0] / speeds[1], workload.speed_target, at_least=True)}")
+    if varied:
+        slower = statistics.median(side.tokens_per_second for side in varied)
+        print(f"  speed against ours with {workload.variant}: {verdict(speeds[0] / slower, 1, at_least=True)}")
     print(f"  memory against its leanest at the same micro-batch: {verdict(peak / leanest, workload.memory_target)}")
     if not torch.cuda.is_available():  # the plan counts CUDA's own memory too, which torch does not report
         planned = ours[0].plan["peak_bytes_per_rank"]

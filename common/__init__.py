@@ -14,9 +14,21 @@ if TYPE_CHECKING:
     from common.entry import start
     from common.errors import UserError
     from common.files import digest, read_json, write_json
-    from common.flags import Flags, flag
+    from common.flags import Flags, RecipeFlags, flag
 
-__all__ = ["Flags", "Progress", "UserError", "digest", "flag", "read_json", "say", "start", "warn", "write_json"]
+__all__ = [
+    "Flags",
+    "Progress",
+    "RecipeFlags",
+    "UserError",
+    "digest",
+    "flag",
+    "read_json",
+    "say",
+    "start",
+    "warn",
+    "write_json",
+]
 
 compat.install()
 

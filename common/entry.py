@@ -18,8 +18,9 @@ from common.errors import UserError, is_out_of_memory
 from common.parser import ConfigT, parse
 
 OUT_OF_MEMORY = (
-    "Out of memory. Lower --micro_batch_size or --max_length, turn on --gradient_checkpointing, or spread the model "
-    "over more ranks; --dry_run shows the plan. The same command then goes on from the last checkpoint."
+    "Out of memory. Lower --micro_batch_size, --micro_batch_tokens or --max_length, turn on --gradient_checkpointing, "
+    "or spread the model over more ranks; --dry_run shows the plan. The same command then goes on from the last "
+    "checkpoint."
 )
 DISK_FULL = (
     "The disk is full ({error}). Existing checkpoints are intact. Free some space, lower --keep_checkpoints, or move "
@@ -62,6 +63,8 @@ def clear_errors() -> Iterator[None]:
 def _prepare_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a row's accents must not end a run in an ASCII locale
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # every micro-batch has new shapes, which would fragment fixed segments
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if ranks.on_gpu() else "cpu")
     # DeepSpeed compiles with the ninja beside this interpreter, whether or not the environment is activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from common import ranks
+from common.console import say
 from common.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -33,15 +34,21 @@ class ModelFlags:
 
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "hub id or folder")
     trust_remote_code: bool = flag(False, "run Python code that comes with the model")
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", "compute dtype; auto is bf16 where it is native")
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag(
+        "auto", "auto is bf16 where it is native; fp16 on a T4 or V100"
+    )
     gradient_checkpointing: bool | None = flag(False, "recompute activations: less memory, more time")
     _: dataclasses.KW_ONLY  # later flags must not move the positions of released ones
     revision: str | None = flag(None, "branch, tag or commit of a hub model; a run resumes on the commit that it used")
+    kernels: Literal["auto", "torch"] = flag("auto", "torch turns our own GPU kernels off")
 
     def common_flag(self, name: str) -> Any:
         """Returns a flag that is newer than the first release; or its default, if a recipe has its own of that name."""
-        shared = Flags.__dataclass_fields__[name]
-        return getattr(self, name) if self.__dataclass_fields__[name] is shared else shared.default
+        return getattr(self, name) if self.is_common(name) else RecipeFlags.__dataclass_fields__[name].default
+
+    def is_common(self, name: str) -> bool:
+        """Whether this config has the common flag of that name, and not one of its own."""
+        return self.__dataclass_fields__.get(name) is RecipeFlags.__dataclass_fields__[name]
 
 
 @dataclass
@@ -107,6 +114,8 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
         self.given: set[str] = set()  # the flags that the user set
         self.passed_on: dict[str, Any] = {}  # flags of the engine's own dataclass
         self.layer_rules = LAYER_RULES  # a stored run sets those that it began with
+        self.auto_dtype: torch.dtype | None = None  # what `--dtype auto` means, once a file or a run has settled it
+        self.may_use_fp16 = False  # whether auto may mean fp16, which needs a loop that scales its loss
         if self.max_steps == -1:  # Trainer's way to leave it unset
             self.max_steps = None
         self.require_not_negative(*(name for name in NOT_NEGATIVE.split() if hasattr(self, name)))
@@ -143,6 +152,8 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
         """The dtype of the matrix products, with `auto` settled for this hardware."""
         if self.dtype != "auto":
             return DTYPES[self.dtype]
+        if self.auto_dtype:
+            return self.auto_dtype
         if ranks.on_gpu():
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
@@ -150,9 +161,37 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
             native = self.plans_for_gpu or any(cpu.get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
         return torch.bfloat16 if native else torch.float32
 
+    def settle_dtype(self, recorded: str | None) -> None:
+        """Has `--dtype auto` mean a stored run's dtype; or else fp16 on a GPU whose tensor cores lack bf16."""
+        if self.dtype != "auto" or self.auto_dtype:
+            return
+        dtype = self.compute_dtype
+        if (
+            self.may_use_fp16
+            and ranks.on_gpu()
+            and dtype == torch.float32
+            and torch.cuda.get_device_capability()[0] > 6
+        ):
+            dtype = torch.float16
+        if recorded and recorded != str(dtype):
+            say(f"Keeping this run's dtype, {recorded}; a new run would have {dtype}.")
+        self.auto_dtype = next((known for known in DTYPES.values() if str(known) == recorded), dtype)
+
     @property
     def cache(self) -> Path:
         """The folder of the token and weight caches."""
         if self.cache_dir:
             return Path(self.cache_dir).expanduser()
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-recipes"
+
+
+@dataclass(kw_only=True)
+class RecipeFlags(Flags):
+    """Adds the later flags that a recipe has to act on. A copy that extends plain `Flags` refuses them."""
+
+    micro_batch_tokens: int | None = flag(None, "most tokens in a forward pass on one rank; whole rows, at least one")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("micro_batch_tokens")
+        self.may_use_fp16 = True

@@ -14,7 +14,7 @@ from transformers import HfArgumentParser
 
 from common.console import say
 from common.errors import UserError
-from common.flags import DataFlags, Flags, ModelFlags, RunFlags, ScheduleFlags
+from common.flags import DataFlags, Flags, ModelFlags, RecipeFlags, RunFlags, ScheduleFlags
 
 ConfigT = TypeVar("ConfigT", bound=Flags)
 SAMPLES = Path(__file__).parent / "data" / "samples"
@@ -84,10 +84,13 @@ def _with_yaml_defaults(arguments: list[str]) -> list[str]:
 def help_text(config_type: type[Flags]) -> str:
     """Returns --help: the recipe's docstring, and its flags by group."""
     fields = {field.name: field for field in dataclasses.fields(config_type)}
-    shared = {field.name: field for field in dataclasses.fields(Flags)}
+    base = Flags.__dataclass_fields__
+    shared = RecipeFlags.__dataclass_fields__ if issubclass(config_type, RecipeFlags) else base
     groups = {"this recipe": [name for name in fields if name not in shared]}
     for group in (ModelFlags, DataFlags, ScheduleFlags, RunFlags):
         groups[str(group.__doc__)] = [field.name for field in dataclasses.fields(group)]
+    if issubclass(config_type, RecipeFlags):
+        groups["schedule"] += [field.name for field in dataclasses.fields(RecipeFlags) if field.name not in base]
     lines = [inspect.getdoc(sys.modules[config_type.__module__]) or ""]
     for title, names in groups.items():
         lines.append(f"\n{title}:")

@@ -59,6 +59,13 @@ def free_port() -> int:
 
 def connect(even_alone: bool = False) -> None:
     """Joins the ranks that a launcher started. DeepSpeed and FSDP need a group `even_alone`."""
+    # The cards are counted through the driver, which can be too old for this torch to use them.
+    if not on_gpu() and (asked := os.environ.get("DEVICE")) != "cpu" and (asked == "cuda" or torch.cuda.device_count()):
+        fix = f"Update the NVIDIA driver to one for CUDA {torch.version.cuda}" if torch.version.cuda else ""
+        raise UserError(
+            f"torch {torch.__version__} cannot use a GPU here. {fix or 'Install its CUDA build'}; `make doctor` checks "
+            "both. To train on the CPU, set DEVICE=cpu."
+        )
     if device().type == "cuda":
         require_gpus(device().index + 1)
         torch.cuda.set_device(device())

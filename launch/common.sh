@@ -44,6 +44,8 @@ GPUS=${GPUS:-1}
 export DEVICE DS_ACCELERATOR=$DEVICE RECIPES_WORLD_SIZE=$((NODES * GPUS))
 # With huge pages, a fresh tensor on the CPU costs one page fault for each 2 MB and not 512.
 if [[ $DEVICE == cpu ]]; then export CUDA_VISIBLE_DEVICES='' THP_MEM_ALLOC_ENABLE=${THP_MEM_ALLOC_ENABLE:-1}; fi
+# Every micro-batch has new shapes, which would fragment fixed segments.
+if [[ -z ${PYTORCH_ALLOC_CONF:-} ]]; then export PYTORCH_CUDA_ALLOC_CONF=${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}; fi
 if ((RECIPES_WORLD_SIZE > 1)); then
   cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
   export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > GPUS ? cores / GPUS : 1))}

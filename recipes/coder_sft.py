@@ -10,7 +10,7 @@ Besides the flags below it takes those of TrainingArguments, such as --optim, --
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -24,11 +24,11 @@ from transformers import (
     TrainingArguments,
 )
 
-from common import Flags, UserError, flag, ranks, start
+from common import RecipeFlags, UserError, flag, ranks, start
 from common.data import Batch, Data, load_tokenizer, prepare_data, show_rows
 from common.engines import DeepSpeedSetup
 from common.engines.trainer import CheckpointingTrainer
-from common.engines.trainer_flags import settle_trainer_flags, training_arguments
+from common.engines.trainer_flags import settle_trainer_flags, trainer_sharding, training_arguments
 from common.export import result_writer
 from common.inference import held_out_loss
 from common.model import (
@@ -54,7 +54,7 @@ EMBEDDINGS = "embed_tokens,lm_head"
 
 
 @dataclass
-class Config(Flags):
+class Config(RecipeFlags):
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", aliases="--model_name_or_path")
     data: str | None = flag(None, aliases="--data_path")
     max_length: int = flag(512, aliases="--model_max_length")
@@ -184,7 +184,8 @@ class SftTrainer(CheckpointingTrainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         size = self.run.config.passed_on.get("per_device_eval_batch_size", self.args.per_device_train_batch_size)
-        loss = held_out_loss(self.model_wrapped if self.is_deepspeed_enabled else self.model, self.eval_dataset, size)
+        engine = self.model_wrapped if self.is_deepspeed_enabled else self.model
+        loss = held_out_loss(engine, self.eval_dataset, replace(self.run.sampler.limits, rows=size))
         self.run.metrics.log(self.run.step, {"eval/loss": loss})
         self.log({"eval_loss": loss})
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, {"eval_loss": loss})
@@ -265,8 +266,8 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(config, config.prompt_format, fallback="instruction")
     data = prepare_data(config, tokenizer)
     model = build_model(config)
-    sampler = folder.batch_sampler(data, config.micro_batch_size or 1)
-    plan = make_plan(config, model.lm, data, sampler, zero.sharding)
+    sampler = folder.batch_sampler(data, config.micro_batch_size or 1, model.family, fixed_count=True)
+    plan = make_plan(config, model.lm, data, sampler, trainer_sharding(config, zero))
     run = start_run(folder, data, sampler, plan, tokenizer, zero.resume_identity)
     if run is None:
         return

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, LlamaConfig, PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
-from common import Flags, Progress, UserError, digest, flag, ranks, read_json, say, start, warn, write_json
+from common import Progress, RecipeFlags, UserError, digest, flag, ranks, read_json, say, start, warn, write_json
 from common.checkpoint import Checkpoint
 from common.data import (
     IGNORE,
@@ -56,7 +56,7 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass
-class Config(Flags):
+class Config(RecipeFlags):
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "the target: hub id or folder", "--basepath")
     data: str | None = flag(None, aliases="--trainpath")
     eval_data: str | None = flag(None, aliases="--testpath")
@@ -485,7 +485,7 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, data: 
 
     @torch.no_grad()
     def evaluate(step: int) -> None:
-        batches = evaluation_batches(data.held_out, sampler.micro_batch_size)
+        batches = evaluation_batches(data.held_out, sampler.limits)
         tally = ranks.all_reduce_sum(
             torch.stack([compute_loss(config, engine, target, batch)[1] for batch in batches]).sum(0)
         )
@@ -500,6 +500,8 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, data: 
         evaluate(0)
     for step in run.steps():
         batches, learning_rate = sampler.batches(step), engine.get_lr()[0]
+        if target.store:
+            target.store.prefetch(sampler.own_rows(step + 1))
         tally = torch.zeros(4, config.ttt_steps, device=ranks.device())
         for batch in batches:
             loss, batch_tally = compute_loss(config, engine, target, batch)
@@ -642,7 +644,7 @@ def measure(config: Config, target: Target, tokenizer: PreTrainedTokenizerFast) 
 
 
 def load_data(config: Config, target: Target, tokenizer: PreTrainedTokenizerFast) -> Data:
-    flags: Flags = config
+    flags: Any = config
     if (config.regenerate or config.regenerate_url) and tokenizer:
         if config.regenerate_url:
             answer = server_answerer(config.regenerate_url, config.model, config.max_new_tokens)
@@ -686,7 +688,8 @@ def main(config: Config) -> None:
     target = Target(config)
     settings = derive_draft_config(config, target.model.config.get_text_config(), tokenizer)
     data = load_data(config, target, tokenizer)
-    sampler = folder.batch_sampler(data, config.micro_batch_size or ROWS_PER_RANK)
+    rows = config.micro_batch_size or ROWS_PER_RANK
+    sampler = folder.batch_sampler(data, rows, target.model.family, fixed_count=True)
     config.save_steps = config.save_steps or sampler.steps_per_epoch
     if config.cache_features and not config.dry_run:
         target.store = open_feature_store(config, data, settings)

@@ -24,9 +24,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from common import Flags, UserError, flag, ranks, say, start, stop, write_json
+from common import RecipeFlags, UserError, flag, ranks, say, start, stop, write_json
 from common.checkpoint import LossScale, TorchState, trained_parameters
-from common.data import Batch, Row, load_tokenizer, prepare_corpora, show_rows, trained_tokens
+from common.data import Batch, Limits, Row, load_tokenizer, prepare_corpora, show_rows, trained_tokens
 from common.export import result_writer
 from common.inference import held_out_loss
 from common.model import (
@@ -63,7 +63,7 @@ SWITCHES = ("query", "key", "value", "projection", "mlp", "head")
 
 
 @dataclass
-class Config(Flags):
+class Config(RecipeFlags):
     model: str = flag("HuggingFaceTB/SmolLM2-135M", "hub id, transformers folder or lit-gpt folder", "--checkpoint_dir")
     data: str | None = flag(
         None, "raw corpora, or a folder that Lit-Claire prepared; without it, a sample", "--data_dir"
@@ -171,8 +171,8 @@ def compute_loss(engine: torch.nn.Module, batch: Batch) -> torch.Tensor:
     return token_losses.sum() * batch.loss_weight
 
 
-def corpus_losses(engine: torch.nn.Module, held_out: dict[str, list[Row]], micro_batch_size: int) -> dict[str, float]:
-    losses = {name: held_out_loss(engine, rows, micro_batch_size) for name, rows in held_out.items()}
+def corpus_losses(engine: torch.nn.Module, held_out: dict[str, list[Row]], limits: Limits) -> dict[str, float]:
+    losses = {name: held_out_loss(engine, rows, limits) for name, rows in held_out.items()}
     tokens = {name: trained_tokens(rows) for name, rows in held_out.items()}
     overall = sum(losses[name] * tokens[name] for name in losses) / sum(tokens.values())
     return {"eval/loss": overall} | {f"eval/loss/{name}": loss for name, loss in losses.items()}
@@ -210,6 +210,7 @@ def launch_fabric(config: Config) -> Fabric:
         ranks.require_gpus(devices)
     strategy: Any = "auto"
     if devices * nodes > 1 or config.force_fsdp:
+        config.may_use_fp16 = False
         if config.compute_dtype == torch.float16:
             raise UserError("fp16 is not supported with FSDP. Use --precision bf16-true or 32-true.")
         strategy = ModelParallelStrategy(shard, data_parallel_size=devices * nodes, tensor_parallel_size=1)
@@ -264,7 +265,7 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: PackedLM, hel
     for line in read_metrics(run.folder) if ranks.is_main() else []:  # the logger starts its file anew
         log_csv(line)
     if run.evaluation_due(0):
-        run.metrics.log(0, corpus_losses(engine, held_out, sampler.micro_batch_size))
+        run.metrics.log(0, corpus_losses(engine, held_out, sampler.limits))
         log_csv(run.metrics.line)
     for step in run.steps():
         batches, loss = sampler.batches(step), torch.zeros((), device=ranks.device())
@@ -301,7 +302,7 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: PackedLM, hel
             say(f"Ending at checkpoint {config.max_checkpoints}, as --max_checkpoints asks.")
             run.ended_early = True
         if held_out and (evaluate or run.is_last(step)):
-            run.metrics.log(step, corpus_losses(engine, held_out, sampler.micro_batch_size))
+            run.metrics.log(step, corpus_losses(engine, held_out, sampler.limits))
             save, last_evaluation = note_evaluation(config, run, step) or save, time.monotonic()
         log_csv(run.metrics.line)
         if save or run.stopping or run.is_last(step):
@@ -327,7 +328,7 @@ def main(config: Config) -> None:
     if config.early_stopping and tokenizer and not held_out:
         raise UserError("--early_stopping needs held-out rows. Turn on --enable_validation, or give --eval_data.")
     model = build_model(config)
-    sampler = folder.batch_sampler(data, config.micro_batch_size or 1)
+    sampler = folder.batch_sampler(data, config.micro_batch_size or 1, model.family)
     plan = make_plan(config, model.lm, data, sampler, Sharding(stage=3 if sharded else 0))
     run = start_run(folder, data, sampler, plan, tokenizer)
     if run is None:

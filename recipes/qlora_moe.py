@@ -10,6 +10,7 @@ travel to them; everything else is replicated. The result is a peft adapter.
 
 import functools
 import math
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -22,7 +23,7 @@ from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed._functional_collectives import wait_tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from common import Flags, UserError, flag, ranks, say, start
+from common import RecipeFlags, UserError, flag, ranks, say, start
 from common.checkpoint import LossScale, TorchState, trained_parameters
 from common.data import Batch, BatchSampler, Data, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup, engine_state, guard_optimizer_step, step_was_skipped
@@ -45,7 +46,7 @@ from common.model import (
     set_precision,
     warn_of_untrained_stop,
 )
-from common.run import Plan, RunFolder, Sharding, TrainingRun, finish_run, make_plan, planned_ranks, start_run
+from common.run import RunFolder, Sharding, TrainingRun, finish_run, make_plan, planned_ranks, start_run
 from common.weights import stock_skeleton
 
 # ---- config
@@ -54,11 +55,11 @@ ROWS_PER_RANK = 16
 
 
 @dataclass
-class Config(Flags):
+class Config(RecipeFlags):
     model: str = flag("ibm-granite/granite-3.1-1b-a400m-instruct")
     gradient_checkpointing: bool | None = flag(True)
     global_batch_size: int | None = flag(None, f"rows in an optimiser step; without it, {ROWS_PER_RANK} for each rank")
-    micro_batch_size: int | None = flag(None, "rows in a forward pass; without it, the largest of 4, 2, 1 that fits")
+    micro_batch_size: int | None = flag(None, "rows in a forward pass; without it, as many tokens as fit")
 
     prompt_format: Literal["chat", "plain"] | None = flag(
         None, "chat, or plain for a base model; chat if there is a template"
@@ -118,13 +119,12 @@ def build_model(config: Config, ep_size: int) -> PackedLM:
     return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing)
 
 
-def fit_micro_batch(config: Config, model: PackedLM, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
-    """Halves the sampler's micro-batch until the plan fits on every rank, unless the user chose its size."""
-    while True:
-        plan = make_plan(config, model.lm, data, sampler, sharding)
-        if all(ranks.all_gather(plan.fits)) or config.micro_batch_size or sampler.micro_batch_size == 1:
-            return plan
-        sampler.micro_batch_size //= 2
+def fit_micro_batch(config: Config, model: PackedLM, data: Data, sampler: BatchSampler, sharding: Sharding) -> None:
+    """Gives a micro-batch as many tokens as fit on every rank: each pass dequantises all experts, however few rows."""
+    plan = make_plan(config, model.lm, data, sampler, sharding)
+    if (tokens := min(ranks.all_gather(plan.tokens_that_fit))) < plan.tokens:
+        say(f"A micro-batch holds at most {tokens:,} tokens, or one row, to fit in memory. See --micro_batch_tokens.")
+        sampler.micro_batch_tokens = tokens
 
 
 # ---- expert parallelism
@@ -168,10 +168,12 @@ def reduce_gradients(model: PackedLM, ep_size: int, dp_group: dist.ProcessGroup 
         gradients[name in split].append(weight.grad)
     squares = torch.zeros((), device=ranks.device())
     for is_split, group, copies in ((False, None, ranks.world_size()), (True, dp_group, ranks.world_size() // ep_size)):
-        if copies > 1:
-            for work in [dist.all_reduce(gradient, group=group, async_op=True) for gradient in gradients[is_split]]:
-                work.wait()
-        squares += torch.nn.utils.get_total_norm(gradients[is_split]).to(squares.device) ** 2 / copies
+        own = gradients[is_split]
+        if copies > 1 and own:  # as one message, not thousands
+            flat = torch.nn.utils.parameters_to_vector(own)
+            dist.all_reduce(flat, group=group)
+            torch._foreach_copy_([x.view(-1) for x in own], flat.split([x.numel() for x in own]))
+        squares += torch.nn.utils.get_total_norm(own).to(squares.device) ** 2 / copies
     return ranks.all_reduce_sum(squares).sqrt()
 
 
@@ -247,7 +249,7 @@ def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: D
         run.restore(TorchState(model.lm, optimizer, scale))
 
     def evaluate(step: int) -> None:
-        run.metrics.log(step, {"eval/loss": held_out_loss(engine, data.held_out, sampler.micro_batch_size)})
+        run.metrics.log(step, {"eval/loss": held_out_loss(engine, data.held_out, sampler.limits)})
 
     if run.evaluation_due(0):
         evaluate(0)
@@ -301,9 +303,14 @@ def main(config: Config) -> None:
     if ep_size > 1:
         say(f"The experts are split over {ep_size} ranks.")
     model = build_model(config, ep_size)
-    sampler = folder.batch_sampler(data, config.micro_batch_size or 4)
-    plan = fit_micro_batch(config, model, data, sampler, zero.sharding)
-    run = start_run(folder, data, sampler, plan, tokenizer)
+    # Dropout's draws follow the micro-batches, so a run that the first release began keeps its 4 rows.
+    rows = 4 if config.lora_dropout and config.layer_rules == 1 else sys.maxsize
+    sampler = folder.batch_sampler(data, config.micro_batch_size or rows, model.family)
+    if not config.micro_batch_size and not config.micro_batch_tokens:
+        fit_micro_batch(config, model, data, sampler, zero.sharding)
+    if zero:
+        sampler.fix_count(data.sizes.lengths, planned_ranks(config))
+    run = start_run(folder, data, sampler, make_plan(config, model.lm, data, sampler, zero.sharding), tokenizer)
     if run is None:
         return
     warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, "Use --prompt_format plain.")

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from transformers import get_scheduler
 
-from common import Flags, UserError, flag, ranks, say, start
+from common import RecipeFlags, UserError, flag, ranks, say, start
 from common.data import Batch, BatchSampler, Data, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup, engine_state, guard_optimizer_step, step_was_skipped
 from common.export import result_writer
@@ -39,7 +39,7 @@ BETAS = (0.9, 0.95)
 
 
 @dataclass
-class Config(Flags):
+class Config(RecipeFlags):
     data: str | None = flag(
         None, "raw data in any form, or a cache folder; without it, a bundled sample", "--train_data"
     )
@@ -183,7 +183,7 @@ def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: D
     run.restore(engine_state(model.lm, engine), engine.lr_scheduler)
 
     def evaluate(step: int) -> None:
-        loss = held_out_loss(engine, data.held_out, sampler.micro_batch_size)
+        loss = held_out_loss(engine, data.held_out, sampler.limits)
         run.metrics.log(step, {"eval/loss": loss, "eval/perplexity": math.exp(min(loss, 700))})
 
     if run.evaluation_due(0):
@@ -217,7 +217,7 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(config)
     data = prepare_data(config, tokenizer, partition_tokens=config.partition_tokens)
     model = build_model(config)
-    sampler = folder.batch_sampler(data, config.micro_batch_size or 1)
+    sampler = folder.batch_sampler(data, config.micro_batch_size or 1, model.family, fixed_count=True)
     plan = make_plan(config, model.lm, data, sampler, zero.sharding)
     run = start_run(folder, data, sampler, plan, tokenizer, zero.resume_identity)
     if run is None:

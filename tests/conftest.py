@@ -9,14 +9,14 @@ pytest.register_assert_rewrite("tests.reference", "tests.resumable")
 
 def pytest_configure(config):
     os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", WANDB_MODE="offline")
-    if config.getoption("markexpr") != "gpu":
+    if config.getoption("markexpr") != "gpu" or os.environ.get("DEVICE") == "cpu":
         os.environ.update(DEVICE="cpu", DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
     # Downloads and compiled ops are worth sharing with the user's own runs; token caches are not.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(cache / "torch_extensions" / "llm-recipes-tests"))
     os.environ["PYTHON"] = sys.executable
-    os.environ["PYTHONPATH"] = str(config.rootpath)
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(config.rootpath), *filter(None, [os.environ.get("PYTHONPATH")])])
     for name in ("MAKEFLAGS", "MAKELEVEL", "ARGS", "MODEL", "DATA", "OUT", "GPUS", "NODES"):
         os.environ.pop(name, None)
 

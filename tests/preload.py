@@ -11,8 +11,10 @@ torch.set_num_threads(1)
 ON_CPU_ONLY = ["bitsandbytes", "deepspeed", "peft", "lightning.fabric", "transformers.trainer", "common.run"]
 MODELS = ["llama", "deepseek_v3", "mixtral", "qwen3_moe"]
 
+for name in ("matplotlib.figure", "matplotlib.backends.backend_agg", "transformers", "pyarrow.parquet"):
+    importlib.import_module(name)
 if os.environ.get("DEVICE") == "cpu":
-    for name in [*ON_CPU_ONLY, "matplotlib.figure", "matplotlib.backends.backend_agg"]:
+    for name in ON_CPU_ONLY:
         importlib.import_module(name)
     for name in MODELS:
         importlib.import_module(f"transformers.models.{name}.modeling_{name}")

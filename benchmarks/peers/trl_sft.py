@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer. `--setting` is single (one row at a time), padded or packed."""
+"""TRL's SFTTrainer. `--setting` is single (one row at a time), padded, packed, or packed by 4 rows."""
 
 from pathlib import Path
 from time import perf_counter
@@ -53,11 +53,11 @@ def main() -> None:
         {"input_ids": row["input_ids"], "completion_mask": [int(label != -100) for label in row["labels"]]}
         for row in rows
     ]
-    micro_batch_size = 1 if flags.setting == "single" else flags.micro_batch_size
+    micro_batch_size = {"single": 1, "packed by 4": 4}.get(flags.setting, flags.micro_batch_size)
     config = SFTConfig(
         str(flags.output_dir), use_cpu=DEVICE.type == "cpu", bf16=flags.dtype == torch.bfloat16,
         max_steps=flags.max_steps, learning_rate=1e-4, lr_scheduler_type="constant",
-        per_device_train_batch_size=micro_batch_size, padding_free=flags.setting == "packed",
+        per_device_train_batch_size=micro_batch_size, padding_free="packed" in flags.setting,
         gradient_accumulation_steps=flags.global_batch_size // micro_batch_size,
         activation_checkpointing=bool(flags.gradient_checkpointing), completion_only_loss=True, max_length=None,
         train_sampling_strategy="sequential", logging_steps=1, save_strategy="no", report_to="none", disable_tqdm=True,

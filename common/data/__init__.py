@@ -1,6 +1,6 @@
 """Users' files -> rows of tokens -> the token cache -> each step's micro-batches."""
 
-from common.data.batches import Batch, BatchSampler
+from common.data.batches import Batch, BatchSampler, Limits
 from common.data.corpora import prepare_corpora
 from common.data.prepare import Data, prepare_data
 from common.data.preview import show_rows
@@ -13,6 +13,7 @@ __all__ = [
     "BatchSampler",
     "Data",
     "IGNORE",
+    "Limits",
     "Row",
     "RowStore",
     "load_tokenizer",

@@ -1,8 +1,10 @@
 """A step's rows -> this rank's micro-batches, balanced by tokens and laid end to end without padding."""
 
 import heapq
+import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +16,7 @@ from common.ops.attention import RowBounds
 from common.ops.prefixes import find_shared_prefixes
 
 DUMMY_ROW = Row.of(np.zeros(2), np.zeros(2), "dummy")
+MAX_SCANNED_ROWS = 200_000
 
 
 class Batch:
@@ -52,11 +55,37 @@ def _split(rows: list[Row], world_size: int, count: int, micro_batch_size: int) 
     return [_balance(own, count, micro_batch_size) for own in _balance(rows, world_size, count * micro_batch_size)]
 
 
-def make_micro_batches(rows: list[Row], micro_batch_size: int, count: int | None = None) -> Iterator[Batch]:
-    """Yields this rank's micro-batches. Every rank gets the same `count`, with dummy batches where the rows run out."""
-    count = count or math.ceil(len(rows) / (ranks.world_size() * micro_batch_size))
+@dataclass(frozen=True)
+class Limits:
+    """What one micro-batch may hold. A row of more than `tokens` runs alone."""
+
+    rows: int
+    tokens: int | None = None
+    padded: bool = False  # then every row counts as long as the longest
+
+    def tokens_of(self, rows: list[Row]) -> int:
+        return len(rows) * max(map(len, rows), default=0) if self.padded else sum(map(len, rows))
+
+    def split(self, rows: list[Row], world_size: int, at_least: int = 1) -> list[list[list[Row]]]:
+        """Returns each rank's micro-batches: equally many, and as few as the limits allow."""
+        count = max(at_least, math.ceil(len(rows) / (world_size * self.rows)))
+        if not self.tokens:
+            return _split(rows, world_size, count, self.rows)
+        fewest = math.ceil(sum(min(len(row), self.tokens) for row in rows) / (world_size * self.tokens))
+        count = max(fewest, math.ceil(len(rows) / (world_size * self.rows)))
+        while True:
+            by_rank = _split(rows, world_size, count, self.rows)
+            if all(len(members) < 2 or self.tokens_of(members) <= self.tokens for own in by_rank for members in own):
+                return [own + [[]] * (at_least - count) for own in by_rank]
+            count += 1
+
+
+def make_micro_batches(rows: list[Row], micro_batch_size: int | Limits, count: int | None = None) -> Iterator[Batch]:
+    """Yields this rank's micro-batches, at least `count`. Every rank gets equally many, with dummy batches where the
+    rows run out."""
+    limits = Limits(micro_batch_size) if isinstance(micro_batch_size, int) else micro_batch_size
     weight = 1 / trained_tokens(rows)
-    for members in _split(rows, ranks.world_size(), count, micro_batch_size)[ranks.rank()]:
+    for members in limits.split(rows, ranks.world_size(), count or 1)[ranks.rank()]:
         yield Batch(members or [DUMMY_ROW], weight if members else 0.0, ranks.device())
 
 
@@ -70,6 +99,13 @@ class BatchSampler:
     micro_batch_size: int
     num_epochs: float
     max_steps: int | None
+    micro_batch_tokens: int | None = None
+    is_padded: Callable[[], bool] = bool
+    fixed_count: int | None = None  # see `fix_count`
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.micro_batch_size, self.micro_batch_tokens, self.is_padded())
 
     @property
     def steps_per_epoch(self) -> int:
@@ -81,8 +117,28 @@ class BatchSampler:
 
     @property
     def micro_batches(self) -> int:
-        """The number of micro-batches that each rank runs in a step."""
-        return math.ceil(min(self.global_batch_size, len(self.data)) / (ranks.world_size() * self.micro_batch_size))
+        """The micro-batches that each rank runs in a step. A token budget adds more, unless the count is fixed."""
+        return self.fixed_count or self._count_by_rows(ranks.world_size())
+
+    def _count_by_rows(self, world_size: int) -> int:
+        return math.ceil(min(self.global_batch_size, len(self.data)) / (world_size * self.micro_batch_size))
+
+    def fix_count(self, lengths: Counter[int], world_size: int) -> None:
+        """Gives every step as many micro-batches as its token budget ever needs, for an engine that counts them.
+        `lengths` counts the rows of each length."""
+        if not self.micro_batch_tokens or not lengths:
+            return
+        limits = self.limits
+        if self.steps * self.global_batch_size <= MAX_SCANNED_ROWS:
+            self.is_padded = lambda: limits.padded
+            self.fixed_count = max(len(limits.split(self.rows(step + 1), world_size)[0]) for step in range(self.steps))
+            return
+        # Too many steps to read, so the longest rows are taken to meet.
+        descending = Counter(dict(sorted(lengths.items(), reverse=True))).elements()
+        longest = list(itertools.islice(descending, self.micro_batch_size))
+        totals = itertools.accumulate([longest[0]] * len(longest) if limits.padded else longest)
+        self.micro_batch_size = max(1, sum(total <= self.micro_batch_tokens for total in totals))
+        self.micro_batch_tokens = None
 
     def rows(self, step: int) -> list[Row]:
         """Returns the step's rows, over all ranks."""
@@ -92,10 +148,15 @@ class BatchSampler:
 
     def batches(self, step: int) -> list[Batch]:
         """Returns this rank's micro-batches of the step."""
-        return list(make_micro_batches(self.rows(step), self.micro_batch_size, self.micro_batches))
+        return list(make_micro_batches(self.rows(step), self.limits, self.micro_batches))
+
+    def own_rows(self, step: int) -> list[Row]:
+        """Returns this rank's rows of the step."""
+        own = self.limits.split(self.rows(step), ranks.world_size(), self.micro_batches)[ranks.rank()]
+        return [row for members in own for row in members]
 
     def max_tokens(self, world_size: int) -> int:
         """The tokens of the run's largest micro-batch. It reads every step's rows, so it is for short runs."""
-        count = math.ceil(min(self.global_batch_size, len(self.data)) / (world_size * self.micro_batch_size))
-        steps = (_split(self.rows(step + 1), world_size, count, self.micro_batch_size) for step in range(self.steps))
-        return max(sum(map(len, members)) for by_rank in steps for own in by_rank for members in own)
+        limits, count = self.limits, self._count_by_rows(world_size)
+        steps = (limits.split(self.rows(step + 1), world_size, count) for step in range(self.steps))
+        return max(limits.tokens_of(members) for by_rank in steps for own in by_rank for members in own)

@@ -111,6 +111,9 @@ def override_flags(flags: Flags, config: dict[str, Any]) -> None:
     """Sets the dtype, learning rate and batch sizes to those that the file states."""
     if (dtype := stated_dtype(config)) and dtype != flags.compute_dtype:
         override_flag(flags, "dtype", {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[dtype])
+    flags.auto_dtype = dtype or flags.auto_dtype
+    if config.get("train_micro_batch_size_per_gpu", "auto") != "auto":
+        flags.given.add("micro_batch_size")
     peak = config.get("scheduler", {}).get("params", {}).get("warmup_max_lr")
     rates = peak, config.get("optimizer", {}).get("params", {}).get("lr")
     override_flag(flags, "learning_rate", next((rate for rate in rates if rate not in (None, "auto", 0)), None))
@@ -133,6 +136,8 @@ def fill_ds_config(
     config["train_micro_batch_size_per_gpu"] = schedule.micro_batch_size
     config["gradient_accumulation_steps"] = schedule.micro_batches
     config["train_batch_size"] = schedule.micro_batch_size * schedule.micro_batches * ranks.world_size()
+    if dtype != torch.float32:  # `read_ds_file` comes before a stored run or an old GPU has settled the dtype
+        config["zero_optimization"]["stage"] = config["zero_optimization"]["stage"] or 1
     config.setdefault("gradient_clipping", "auto")
     config.setdefault("bf16", {})["enabled"] = dtype == torch.bfloat16
     config.setdefault("fp16", {})["enabled"] = dtype == torch.float16

@@ -16,6 +16,7 @@ from common.data.batches import BatchSampler
 from common.engines.ds_config import DeepSpeedSetup, fill_ds_config, override_flag
 from common.errors import UserError
 from common.flags import Flags
+from common.run.plan import Sharding, planned_ranks
 from common.run.training import TrainingRun
 
 # These would change which rows make a step, the loss, or what a checkpoint holds.
@@ -32,6 +33,19 @@ IN_DEEPSPEED = {
     "adam_beta1": "beta1", "adam_beta2": "beta2", "adam_epsilon": "eps", "weight_decay": "weight_decay",
     "max_grad_norm": "gradient_clipping", "warmup_steps": "warmup_num_steps",
 }  # fmt: skip
+# Bytes of optimiser state for each weight, by the first part of --optim's name that matches. AdamW has 8.
+STATE_BYTES = {"sgd": 0, "adafactor": 0, "4bit": 1, "8bit": 2, "lion": 4, "rmsprop": 4, "adagrad": 4}
+
+
+def trainer_sharding(flags: Flags, setup: DeepSpeedSetup) -> Sharding:
+    """Returns what the plan has to know of Trainer's engine and optimiser."""
+    if setup.sharding.stage:
+        return setup.sharding
+    optim = flags.passed_on.get("optim", OUR_DEFAULTS["optim"])
+    state = next((size for part, size in STATE_BYTES.items() if part in optim), 8)
+    # On a GPU, torch's AdamW updates all weights at once through a temporary. DDP's buckets copy the gradients.
+    scratch = 4 * (optim == "adamw_torch" and flags.plans_for_gpu) + 4 * (planned_ranks(flags) > 1)
+    return Sharding(state_bytes=state + scratch)
 
 
 def _default(name: str) -> Any:
@@ -61,6 +75,8 @@ def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
         raise UserError("Trainer has no fp16 loss scaling on the CPU. Use --dtype bf16 or fp32.")
     if flags.compute_dtype == torch.float16 and "fused" in given.get("optim", ""):
         raise UserError("A fused --optim hides the steps that fp16's loss scaling skips. Use --optim adamw_torch.")
+
+    flags.may_use_fp16 &= "fused" not in given.get("optim", "")
 
     setup = DeepSpeedSetup(flags, deepspeed)
     ds_config = setup.config

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from common.heap import release_holes
+from common.ops.gated import SwiGLU, is_silu
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -34,16 +35,19 @@ class GatedMLP(nn.Module):
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = stock.gate_proj, stock.up_proj, stock.down_proj
         self.act_fn = stock.act_fn
+        self.recomputes = True
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gate, up = self.gate_proj(x), self.up_proj(x)
-        if not gate.requires_grad and not up.requires_grad:
+        if not self.recomputes or not (gate.requires_grad or up.requires_grad):
             return self._finish(gate, up)
         release_holes(x)
         # No comparison of shapes: ZeRO-3 empties a weight after its use.
         return checkpoint(self._finish, gate, up, use_reentrant=False, determinism_check="none")
 
     def _finish(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        if is_silu(self.act_fn) and gate.dtype == up.dtype:
+            return self.down_proj(SwiGLU.apply(gate.flatten(0, -2), up.flatten(0, -2), None).view_as(gate))
         return self.down_proj(self.act_fn(gate) * up)
 
 
@@ -67,7 +71,7 @@ def _computes_alike(stock: nn.Module, make_lean: Callable[[nn.Module], nn.Module
 
 
 def make_blocks_lean(model: nn.Module, checkpointing: bool) -> None:
-    """Replaces each norm and MLP that computes what its stand-in does. Checkpointing keeps no MLP's tensors anyway."""
+    """Replaces each norm and MLP that computes what its stand-in does."""
     with torch.random.fork_rng([]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         for name, module in list(model.named_modules()):
@@ -76,6 +80,7 @@ def make_blocks_lean(model: nn.Module, checkpointing: bool) -> None:
                 width = module.get_parameter("weight").shape[-1]
                 if _computes_alike(module, RMSNorm, width, weight=nn.Parameter(torch.randn(width))):
                     model.set_submodule(name, RMSNorm(module))
-            elif parts == {*PROJECTIONS, "act_fn"} and not checkpointing:
+            elif parts == {*PROJECTIONS, "act_fn"}:
                 if _computes_alike(module, GatedMLP, 8, **{key: nn.Linear(8, 8) for key in PROJECTIONS}):
-                    model.set_submodule(name, GatedMLP(module))
+                    model.set_submodule(name, lean := GatedMLP(module))
+                    lean.recomputes = not checkpointing  # which recomputes the whole block

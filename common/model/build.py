@@ -23,6 +23,7 @@ from common.model.experts import Experts
 from common.model.family import TRAINING_CONFIG, Family, TopKBlock, is_delta_net, is_plain_linear, is_stock_experts
 from common.model.head import Head
 from common.model.linear import Linear
+from common.ops.kernels import Kernel
 from common.ops.published import PublishedCodec
 from common.ops.quantized import Codec, Quantization
 from common.weights.hub import has_weights
@@ -35,6 +36,7 @@ def empty_model(
 ) -> PreTrainedModel:
     """Builds the model on the meta device; `load_weights` fills it. With `expert_share` (i, n), it holds share i of n
     of the experts."""
+    Kernel.enabled = flags.common_flag("kernels") == "auto"
     model = stock_skeleton(flags)
     _compute_buffers(model)
     _untie_different_head(model, flags)

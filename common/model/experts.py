@@ -6,52 +6,70 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
 
-from common.model.family import expert_layout
-from common.model.linear import Lora, in_compute_dtype, is_partitioned, packed_parameter
-from common.ops.grouped import Route, grouped_product
+from common.model.family import expert_layout, has_plain_experts
+from common.model.linear import Lora, in_compute_dtype, packed_parameter
+from common.ops.gated import SwiGLU, is_silu
+from common.ops.grouped import GroupedLowRank, Route, grouped_matmul, grouped_outer, has_grouped_kernel
+from common.ops.kernels import Kernel
 from common.ops.published import PublishedCodec
 from common.ops.quantized import Codec, Quantization
 
 # Weights dequantised at a time. A GPU wants few, large grouped products; a CPU wants one expert, still in its cache.
-CHUNK_ELEMENTS = {"cuda": 2**28, "cpu": 1}
+CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 1}
 
 
-class _QuantizedProduct(torch.autograd.Function):
-    """Adds the base product to `update`, dequantising a bounded chunk of experts at a time, and again in backward."""
-
-    @staticmethod
-    def forward(ctx: Any, update: torch.Tensor, rows: torch.Tensor, experts: Any, name: str, groups: Any) -> Any:
-        ctx.call = experts, name, groups
-        ctx.mark_dirty(update)
-        return _QuantizedProduct.accumulate(update, rows, experts, name, groups, transpose=False)
+class _BaseProduct(torch.autograd.Function):
+    """Multiplies rows by the experts' matrices `name`, and adds the second half of their LoRA (see `GroupedLowRank`).
+    It reads the matrices again in backward, so no dequantised or gathered copy outlives a product."""
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        experts, name, groups = ctx.call
-        grad_rows = grad.new_zeros(len(grad), experts.shapes[name][1])
-        _QuantizedProduct.accumulate(grad_rows, grad, experts, name, groups, transpose=True)
-        return grad, grad_rows, None, None, None
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, blank: Tensor | None, low: Tensor | None, call: tuple[Any, ...]
+    ) -> Tensor:
+        experts, name, ends, bounds = ctx.call = call
+        # Recomputation has just decoded the first matrices when backward needs them. It never reaches the second.
+        keeps = experts.is_recomputed and experts.training and name in experts.codecs and name != "down_proj"
+        decoded = experts.matrices(name, rows.dtype) if keeps and not bounds else None
+        ctx.save_for_backward(rows if weight.requires_grad else None, decoded)
+        ctx.weight_dtype = weight.dtype
+        y = _BaseProduct.multiply(rows, call, decoded, transpose=False)
+        return y if low is None else grouped_matmul(low, getattr(experts, f"{name}_lora_B"), ends, 1.0, y)
 
     @staticmethod
-    def accumulate(
-        total: torch.Tensor, rows: torch.Tensor, experts: Any, name: str, groups: Any, transpose: bool
-    ) -> Any:
-        ends, bounds = groups
-        chunk = experts.chunk(rows.device)
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (rows, decoded), (experts, _, ends, _), needed = ctx.saved_tensors, ctx.call, ctx.needs_input_grad
+        grad_rows = _BaseProduct.multiply(grad, ctx.call, decoded, transpose=True) if needed[0] else None
+        factors = (rows, grad) if experts.layout.transposed else (grad, rows)
+        grad_weight = _for_base(grouped_outer, grad)(*factors, ends, ctx.weight_dtype) if needed[1] else None
+        return grad_rows, grad_weight, grad if needed[2] else None, None, None
+
+    @staticmethod
+    def multiply(rows: Tensor, call: tuple[Any, ...], decoded: Tensor | None, transpose: bool) -> Tensor:
+        experts, name, ends, bounds = call
+        product = _for_base(grouped_matmul, rows)
+        if not bounds or name not in experts.codecs:
+            matrices = experts.matrices(name, rows.dtype) if decoded is None else decoded
+            return product(rows, matrices.mT if transpose else matrices, ends, 1.0, None)
+        result, chunk = rows.new_empty(len(rows), experts.shapes[name][transpose]), experts.chunk(rows.device)
         for first in range(0, len(ends), chunk):
-            start, stop = (bounds[first], bounds[min(first + chunk, len(ends))]) if bounds else (0, len(rows))
+            start, stop = bounds[first], bounds[min(first + chunk, len(ends))]
             if start == stop:
                 continue
-            matrices = experts.codecs[name].unpack(getattr(experts, name)[first : first + chunk], rows.dtype)
-            matrices = matrices.transpose(1, 2) if transpose else matrices
+            matrices = experts.matrices(name, rows.dtype, slice(first, first + chunk))
+            matrices = matrices.mT if transpose else matrices
             if len(matrices) == 1:
-                total[start:stop].addmm_(rows[start:stop], matrices[0].T)
+                torch.mm(rows[start:stop], matrices[0].T, out=result[start:stop])
             else:
-                total[start:stop] += grouped_product(rows[start:stop], matrices, ends[first : first + chunk] - start)
-        return total
+                result[start:stop] = product(rows[start:stop], matrices, ends[first : first + chunk] - start, 1.0, None)
+            del matrices  # or two chunks would live at once
+        return result
+
+
+def _for_base(kernel: Kernel, rows: Tensor) -> Callable[..., Tensor]:
+    """Large products go to torch's own grouped kernel wherever it has one."""
+    return kernel.twin if has_grouped_kernel(rows) else kernel
 
 
 class Experts(nn.Module):
@@ -75,8 +93,10 @@ class Experts(nn.Module):
             if layout.biased:
                 setattr(self, f"{name}_bias", self._empty(self.shapes[name][0]))
         self.lora: Lora | None = None
+        self.is_swiglu = has_plain_experts(stock) and is_silu(getattr(stock, "act_fn", None))
+        self.is_recomputed = False  # under gradient checkpointing
         # Brings sorted rows to `compute` and back. Expert parallelism puts its exchange between ranks here.
-        self.dispatch: Callable[..., torch.Tensor] = Experts.compute
+        self.dispatch: Callable[..., Tensor] = Experts.compute
 
     def _empty(self, *shape: int) -> nn.Parameter:
         return nn.Parameter(torch.empty(len(self.owned), *shape, device="meta"))
@@ -99,7 +119,14 @@ class Experts(nn.Module):
     def chunk(self, device: torch.device) -> int:
         return max(1, CHUNK_ELEMENTS[device.type] // math.prod(self.shapes[self.layout.matrices[0]]))
 
-    def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
+    def matrices(self, name: str, dtype: torch.dtype, which: slice = slice(None)) -> Tensor:
+        """Returns these experts' matrices as [experts, out, in] floats."""
+        stack = getattr(self, name).detach()[which]
+        if name in self.codecs:
+            return self.codecs[name].unpack(stack, dtype)
+        return (stack.mT if self.layout.transposed else stack).to(dtype)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         top_k_index = top_k_index.flatten(0, -2)
         sorted_experts, order = top_k_index.flatten().sort(stable=True)
         edges = torch.searchsorted(sorted_experts, torch.arange(self.num_experts + 1, device=order.device))
@@ -109,7 +136,7 @@ class Experts(nn.Module):
         rows = self.dispatch(self, rows, weights, edges.diff())
         return Route.apply(rows, *route, False).to(hidden_states.dtype).view_as(hidden_states)
 
-    def compute(self, rows: torch.Tensor, weights: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    def compute(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Runs the owned experts on `rows`, which are sorted by expert: `counts` for each, with routing `weights`."""
         if not len(rows):  # the grouped kernels refuse empty input, but this rank must stay in the graph
             return self.compute(
@@ -131,7 +158,7 @@ class Experts(nn.Module):
         if layout.biased or layout.post_norm:
             expert_of_row = torch.searchsorted(ends, torch.arange(len(rows), device=ends.device), right=True)
 
-        def project(name: str, x: torch.Tensor, bias_weights: torch.Tensor | None = None) -> torch.Tensor:
+        def project(name: str, x: Tensor, bias_weights: Tensor | None = None) -> Tensor:
             y = self._project(name, x, ends, bounds)
             if not layout.biased:
                 return y
@@ -143,27 +170,20 @@ class Experts(nn.Module):
         elif layout.post_norm:
             rows = project(down, layout.activation(project(first, rows)))
             rows = layout.post_norm(rows, expert_of_row + self.owned.start).to(rows.dtype) * weights
-        else:  # weighted before the down projection, so that backward needs no copy of that projection's output
+        elif self.is_swiglu:  # weighted before the down projection, so that backward needs no copy of its output
+            rows = project(down, SwiGLU.apply(project(first, rows), None, weights))
+        else:
             rows = project(down, layout.activation(project(first, rows)).to(rows.dtype) * weights, weights)
         return rows if places is None else rows.index_select(0, places)
 
-    def _project(self, name: str, rows: torch.Tensor, ends: torch.Tensor, bounds: list[int] | None) -> torch.Tensor:
+    def _project(self, name: str, rows: Tensor, ends: Tensor, bounds: list[int] | None) -> Tensor:
+        blank = low = None
         if self.lora:
-            down, up = (getattr(self, f"{name}_lora_{letter}").to(rows.dtype) for letter in "AB")
-            low = grouped_product(F.dropout(rows, self.lora.dropout, self.training), down, ends) * self.lora.scale
-            update = grouped_product(low, up, ends).contiguous()
-        else:
-            update = rows.new_zeros(len(rows), self.shapes[name][0])
-        if name in self.codecs:
-            return _QuantizedProduct.apply(update, rows, self, name, (ends, bounds))
-
-        def product(rows: torch.Tensor) -> torch.Tensor:
-            matrices = getattr(self, name).to(rows.dtype)
-            return grouped_product(rows, matrices.mT if self.layout.transposed else matrices, ends)
-
-        if is_partitioned(getattr(self, name)):  # backward reads the weight again, and stops short of the product
-            return update + checkpoint(product, rows, use_reentrant=False, determinism_check="none")
-        return update + product(rows)
+            dropped = F.dropout(rows, self.lora.dropout) if self.lora.dropout and self.training else rows
+            down, up = (getattr(self, f"{name}_lora_{letter}") for letter in "AB")
+            same, blank, low = GroupedLowRank.apply(dropped, down, up, ends, self.lora.scale)
+            rows = same if dropped is rows and rows.requires_grad else rows
+        return _BaseProduct.apply(rows, getattr(self, name), blank, low, (self, name, ends, bounds))
 
 
 def expert_ranges(model: nn.Module) -> dict[str, tuple[range, int]]:

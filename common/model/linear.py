@@ -45,16 +45,21 @@ class _RereadingProduct(torch.autograd.Function):
     """Reads the weight in forward and again in backward, so no dequantised or gathered copy outlives a product."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, layer: "Linear") -> torch.Tensor:
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, update: torch.Tensor | None, layer: "Linear"
+    ) -> torch.Tensor:
         ctx.layer = layer
         if weight.requires_grad:
             ctx.save_for_backward(x)
-        return x @ layer.matrix(x.dtype).T
+        if update is None:
+            return x @ layer.matrix(x.dtype).T
+        ctx.mark_dirty(update)
+        return update.addmm_(x, layer.matrix(x.dtype).T)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
         grad_weight = grad.T @ ctx.saved_tensors[0] if ctx.needs_input_grad[1] else None
-        return grad @ ctx.layer.matrix(grad.dtype), grad_weight, None
+        return grad @ ctx.layer.matrix(grad.dtype), grad_weight, grad if ctx.needs_input_grad[2] else None, None
 
 
 class Linear(nn.Module):
@@ -95,8 +100,8 @@ class Linear(nn.Module):
     def _with_update(self, rows: torch.Tensor, lora: Lora) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the base product's input, and the adapter's output."""
         dropped = F.dropout(rows, lora.dropout) if lora.dropout and self.training else rows
-        down, up = self.lora_A.to(rows.dtype), self.lora_B.to(rows.dtype).T.contiguous()
-        same, update = LowRankUpdate.apply(dropped, down, up, lora.scale)
+        down, up = self.lora_A.to(rows.dtype), self.lora_B.to(rows.dtype).T
+        same, update = LowRankUpdate.apply(dropped, down, up if rows.is_cuda else up.contiguous(), lora.scale)
         return same if dropped is rows and rows.requires_grad else rows, update
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -106,8 +111,7 @@ class Linear(nn.Module):
         # The adapter comes first: recomputation stops at the last saved tensor, which spares it the big product.
         rows, update = self._with_update(rows, self.lora) if self.lora else (rows, None)
         if self.codec or is_partitioned(self.weight):
-            y = _RereadingProduct.apply(rows, self.weight, self)
-            y = y if update is None else y.add_(update)
+            y = _RereadingProduct.apply(rows, self.weight, update, self)
         elif update is None:
             y = F.linear(rows, self.matrix(rows.dtype))
         else:

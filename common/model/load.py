@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +35,9 @@ def load_weights(
     aliases = defaultdict(list)  # tied weights have several names
     for name, tensor in model.state_dict(keep_vars=True).items():
         aliases[id(tensor)].append(name)
+    if partition and together and ranks.world_size() > 1:
+        loader.quantize_own_share(model)
+        ranks.barrier()
     with Progress("loading", len(aliases), "tensors") as progress:
         for names in aliases.values():
             name = next((name for name in names if loader.weights.has(name)), names[0])
@@ -69,6 +73,24 @@ class _Loader:
         self.cache = flags.cache / "quantized" / f"v{QUANTIZED_FORMAT_VERSION}-{model_fingerprint(flags.model)}"
         self.cached = self.packed = self.kept = 0  # bytes
         self.decoded: list[str] = []
+
+    def quantize_own_share(self, model: PreTrainedModel) -> None:
+        """Fills this rank's part of the cache, for ranks that will each read every matrix."""
+        matrices = []
+        for name, _ in model.named_parameters():
+            module, leaf = owner_of(model, name)
+            if isinstance(codec := codec_of(module, leaf), Codec):
+                experts: Sequence[int | None] = module.owned if isinstance(module, Experts) else [None]
+                matrices += [(name, expert, codec, is_transposed(module, leaf)) for expert in experts]
+        own = [
+            matrix
+            for matrix in matrices[ranks.rank() :: ranks.world_size()]
+            if self.weights.bits_of(*matrix[:2]) != 4 and not self._cache_path(*matrix[:3]).exists()
+        ]
+        with Progress("quantising", len(own), "matrices") as progress:
+            for matrix in own:
+                self._quantized(*matrix)
+                progress.advance()
 
     def tensor(self, name: str, module: Any, leaf: str) -> torch.Tensor:
         """Returns the value of one parameter or buffer."""
@@ -112,27 +134,26 @@ class _Loader:
         transposed = is_transposed(module, leaf)
         if isinstance(codec := codec_of(module, leaf), Codec):
             return self._quantized(name, expert, codec, transposed).to(ranks.device())
-        value = self.weights.read(name, expert)
+        value = self.weights.read(name, expert, ranks.device())
         if self.flags.compute_dtype == torch.float32 and dtype == torch.bfloat16 and value.dtype != dtype:
             dtype = torch.float32  # the config said bf16, but the file holds more
         return (value.T if transposed and isinstance(module, Linear) else value).contiguous().to(ranks.device(), dtype)
 
+    def _rounding(self, name: str, expert: int | None) -> torch.dtype | None:
+        """FP8 is rounded to the compute dtype first, which makes the model equal to its dequantised release."""
+        return self.flags.compute_dtype if self.weights.fp8_block or self.weights.bits_of(name, expert) == 8 else None
+
+    def _cache_path(self, name: str, expert: int | None, codec: Codec) -> Path:
+        settings = hashed_fields(codec.quantization, "bits quant_type double_quant")
+        return self.cache / digest([settings, self._rounding(name, expert)]) / name / f"{expert or 0}.bin"
+
     def _quantized(self, name: str, expert: int | None, codec: Codec, transposed: bool) -> torch.Tensor:
-        # FP8 is rounded to the compute dtype first, which makes the model equal to its dequantised release.
-        rounding = (
-            self.flags.compute_dtype if self.weights.fp8_block or self.weights.bits_of(name, expert) == 8 else None
-        )
-        path = (
-            self.cache
-            / digest([hashed_fields(codec.quantization, "bits quant_type double_quant"), rounding])
-            / name
-            / f"{expert or 0}.bin"
-        )
+        path = self._cache_path(name, expert, codec)
         stored = bytearray(path.read_bytes()) if path.exists() else bytearray()
         if len(stored) == codec.size + 4 and zlib.crc32(memoryview(stored)[:-4]).to_bytes(4) == stored[-4:]:
             self.cached += codec.size
             return torch.frombuffer(stored, dtype=torch.uint8, count=codec.size).clone()
-        matrix = self.weights.read(name, expert).to(ranks.device(), rounding)
+        matrix = self.weights.read(name, expert, ranks.device()).to(self._rounding(name, expert))
         packed = codec.pack(matrix.T if transposed else matrix)
         content = packed.cpu().numpy().tobytes()
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -17,9 +17,11 @@ from common.errors import UserError, is_out_of_memory
 from common.model import check
 from common.model.attention import packed_attention
 from common.model.blocks import make_blocks_lean
+from common.model.experts import Experts
 from common.model.family import Family
 from common.model.linear import is_partitioned
 from common.model.lora import is_adapter
+from common.model.rope import fuse_rope
 from common.ops.attention import RowBounds
 from common.weights.skeleton import path_of
 
@@ -60,12 +62,16 @@ class PackedLM(nn.Module):
             self.family.fall_back("padded", reason)
         AttentionInterface.register(PACKED, packed_attention)
         make_blocks_lean(lm, bool(checkpointing))
+        fuse_rope(lm)
         if checkpointing and not lm.supports_gradient_checkpointing:
             warn(f"transformers cannot recompute a {self.family.name} model, so all its activations are kept.")
         elif checkpointing:
             # ZeRO-3 empties a weight after its use, which the comparison of shapes would take for a changed graph.
             lm.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
             lm.disable_input_require_grads()  # only reentrant checkpointing needs that
+            for module in lm.modules():
+                if isinstance(module, Experts):
+                    module.is_recomputed = True
         self.checkpointing = bool(checkpointing)
         # Adapters cast themselves. Autocast is for fp32 masters of the model's own weights.
         trains_base = any(weight.requires_grad and not is_adapter(name) for name, weight in lm.named_parameters())

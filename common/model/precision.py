@@ -1,10 +1,18 @@
 """Which dtype each weight has."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from common.model.family import routers
+
+
+def _route_in_fp32(router: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(x.device.type, enabled=False):
+        return type(router).forward(router, x.float(), *args, **kwargs)
 
 
 def set_precision(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -19,7 +27,7 @@ def set_precision(model: PreTrainedModel, dtype: torch.dtype) -> None:
             for name, weight in list(module.named_parameters(recurse=False)):
                 delattr(module, name)
                 module.register_buffer(name, weight.data)
-        router.register_forward_pre_hook(lambda module, inputs: (inputs[0].float(), *inputs[1:]))
+        router.forward = functools.partial(_route_in_fp32, router)
     for weight in model.parameters():
         if weight.is_floating_point() and not weight.requires_grad:
             weight.data = weight.data.to(dtype)

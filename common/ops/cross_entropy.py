@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
+from common.ops.kernels import Kernel
+
 CHUNK_LOGITS = {"cuda": 2**26, "cpu": 2**24}
 
 
@@ -18,8 +20,27 @@ class LogitRule(Protocol):
     def final_logits(self, logits: torch.Tensor) -> torch.Tensor: ...
 
 
-def _chunks(head: LogitRule, targets: torch.Tensor, factors: Any, with_gradient: bool) -> Iterator[Any]:
-    """Yields (rows, losses, d losses / d logits, matrices). The logits are the sum of input @ matrix.T over
+@Kernel
+def softmax_losses(
+    logits: torch.Tensor, targets: torch.Tensor, head: LogitRule, weights: torch.Tensor | None, with_gradient: bool
+) -> Any:
+    """Returns each row's loss, and its weight x the gradient of the scaled logits. It may overwrite the logits."""
+    final, wanted = head.final_logits(logits), targets[:, None]
+    slope = 1 - (final / head.softcap) ** 2 if head.softcap and with_gradient else None
+    torch.log_softmax(final, -1, out=final)
+    losses = -final.gather(1, wanted)
+    if not with_gradient:
+        return losses[:, 0], None
+    final.exp_().scatter_(1, wanted, torch.expm1(-losses))
+    for factor in (slope, weights):
+        final = final if factor is None else final.mul_(factor)
+    return losses[:, 0], logits.copy_(final)
+
+
+def _chunks(
+    head: LogitRule, targets: torch.Tensor, factors: Any, with_gradient: bool, weights: torch.Tensor | None = None
+) -> Iterator[Any]:
+    """Yields (rows, losses, weights x d losses / d logits, matrices). The logits are the sum of input @ matrix.T over
     `factors`."""
     inputs = factors[::2]
     matrices = [matrix.to(inputs[0].dtype) for matrix in factors[1::2]]
@@ -27,18 +48,11 @@ def _chunks(head: LogitRule, targets: torch.Tensor, factors: Any, with_gradient:
     scratch = inputs[0].new_empty(min(size, len(targets)), head.out_features)
     for start in range(0, len(targets), size):
         rows = slice(start, start + size)
-        wanted = targets[rows, None]
-        logits = torch.mm(inputs[0][rows], matrices[0].T, out=scratch[: len(wanted)])
+        logits = torch.mm(inputs[0][rows], matrices[0].T, out=scratch[: len(targets) - start])
         for x, matrix in zip(inputs[1:], matrices[1:], strict=True):
             logits.addmm_(x[rows], matrix.T)
-        logits = head.final_logits(logits)
-        slope = 1 - (logits / head.softcap) ** 2 if head.softcap and with_gradient else None
-        torch.log_softmax(logits, -1, out=logits)
-        losses = -logits.gather(1, wanted)
-        if with_gradient:
-            logits.exp_().scatter_(1, wanted, torch.expm1(-losses))
-            logits = logits if slope is None else logits.mul_(slope)
-        yield rows, losses[:, 0], logits, matrices
+        row_weights = None if weights is None else weights[rows]
+        yield rows, *softmax_losses(logits, targets[rows], head, row_weights, with_gradient), matrices
 
 
 class TokenLosses(torch.autograd.Function):
@@ -57,7 +71,7 @@ class TokenLosses(torch.autograd.Function):
         for rows, chunk_losses, gradient, matrices in _chunks(head, targets, factors, ctx.one_pass):
             losses[rows] = chunk_losses
             if ctx.one_pass:
-                directions[rows] = gradient.to(hidden.dtype) @ matrices[0]
+                directions[rows] = gradient @ matrices[0]
         ctx.save_for_backward(*([directions] if ctx.one_pass else [targets, *factors]))
         return losses
 
@@ -72,8 +86,7 @@ class TokenLosses(torch.autograd.Function):
             torch.zeros_like(factor, dtype=torch.float32) if need else None
             for factor, need in zip(factors, needed, strict=True)
         ]
-        for rows, _, gradient, matrices in _chunks(ctx.head, targets, factors, with_gradient=True):
-            gradient = gradient.mul_(grad[rows]).to(factors[0].dtype)
+        for rows, _, gradient, matrices in _chunks(ctx.head, targets, factors, True, grad.contiguous()):
             for index, matrix in zip(range(0, len(factors), 2), matrices, strict=True):
                 if needed[index]:
                     grads[index][rows] = gradient @ matrix

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.ops.kernels import Kernel
 from common.ops.quantized import aligned_size, split_sections
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -42,15 +43,20 @@ class PublishedCodec:
 
     def unpack(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         """Decodes [count, size] bytes into [count, out, in] weights."""
-        codes, scales, row_scales, zero_points = split_sections(packed, self.section_bytes)
-        values = look_up(codes, self.table).view(len(packed), -1, self.group)
-        if self.zero_points:
-            values -= zero_points.view(torch.int8)[..., None]
-        scales = scales.view(self.scale_dtype).float()
-        if self.row_scales:
-            scales, by_row = scales.unflatten(1, (self.shape[0], -1)), row_scales.view(torch.float32)[..., None]
-            scales = (scales * by_row if self.row_scales == "multiply" else scales / by_row).flatten(1)
-        return values.mul_(scales[..., None]).view(len(packed), *self.shape).to(dtype)
+        return decode_published(packed, self, dtype)
+
+
+@Kernel
+def decode_published(packed: Tensor, codec: PublishedCodec, dtype: torch.dtype) -> Tensor:
+    codes, scales, row_scales, zero_points = split_sections(packed, codec.section_bytes)
+    values = look_up(codes, codec.table).view(len(packed), -1, codec.group)
+    if codec.zero_points:
+        values -= zero_points.view(torch.int8)[..., None]
+    scales = scales.view(codec.scale_dtype).float()
+    if codec.row_scales:
+        scales, by_row = scales.unflatten(1, (codec.shape[0], -1)), row_scales.view(torch.float32)[..., None]
+        scales = (scales * by_row if codec.row_scales == "multiply" else scales / by_row).flatten(1)
+    return values.mul_(scales[..., None]).view(len(packed), *codec.shape).to(dtype)
 
 
 def look_up(codes: Tensor, table: tuple[float, ...]) -> Tensor:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from common.ops.kernels import Kernel
+
 BLOCK = 64  # weights that share a scale
 SCALE_BLOCK = 256  # scales that share a scale, with double quantisation
 KERNEL_ELEMENTS = 2**22  # for one call when packing: bounds its scratch memory
@@ -42,7 +44,7 @@ def split_sections(packed: torch.Tensor, section_bytes: list[int]) -> list[torch
 
 
 @functools.cache
-def _scale_levels(device: torch.device) -> torch.Tensor:
+def scale_levels(device: torch.device) -> torch.Tensor:
     from bitsandbytes.functional import create_dynamic_map
 
     return create_dynamic_map().to(device)
@@ -94,28 +96,32 @@ class Codec:
 
     def unpack(self, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Decodes [count, size] bytes into [count, out, in] weights."""
-        import bitsandbytes  # noqa: F401  (registers the kernel)
+        if self.quantization.bits == 4:
+            return decode_blocks(packed, self, dtype)
+        codes, scales = split_sections(packed, self.section_bytes)
+        return (codes.view(torch.int8).unflatten(1, self.shape) * scales.view(torch.float32)[:, :, None]).to(dtype)
 
-        sections = split_sections(packed, self.section_bytes)
-        if self.quantization.bits == 8:
-            codes = sections[0].view(torch.int8).unflatten(1, self.shape)
-            return (codes * sections[1].view(torch.float32)[:, :, None]).to(dtype)
-        if self.quantization.double_quant:
-            codes, small, outer, offset = sections
-            scales = _scale_levels(packed.device).index_select(0, small.flatten().int()).view(small.shape)
-            scales *= outer.view(torch.float32).repeat_interleave(SCALE_BLOCK, dim=1)[:, : small.shape[1]]
-            scales += offset.view(torch.float32)
-        else:
-            codes, scales = sections[0], sections[1].view(torch.float32)
-        calls = zip(
-            codes.flatten().split(MAX_ELEMENTS // 2), scales.flatten().split(MAX_ELEMENTS // BLOCK), strict=True
+
+@Kernel
+def decode_blocks(packed: torch.Tensor, codec: Codec, dtype: torch.dtype) -> torch.Tensor:
+    """Decodes 4-bit matrices."""
+    import bitsandbytes  # noqa: F401  (registers its kernel)
+
+    sections = split_sections(packed, codec.section_bytes)
+    if codec.quantization.double_quant:
+        codes, small, outer, offset = sections
+        scales = scale_levels(packed.device).index_select(0, small.flatten().int()).view(small.shape)
+        scales *= outer.view(torch.float32).repeat_interleave(SCALE_BLOCK, dim=1)[:, : small.shape[1]]
+        scales += offset.view(torch.float32)
+    else:
+        codes, scales = sections[0], sections[1].view(torch.float32)
+    calls = zip(codes.flatten().split(MAX_ELEMENTS // 2), scales.flatten().split(MAX_ELEMENTS // BLOCK), strict=True)
+    # One block a row: with AVX-512, the kernel takes the wrong scales if a block crosses the end of a row.
+    parts = [
+        torch.ops.bitsandbytes.dequantize_4bit.default(
+            part[:, None], part_scales, BLOCK, codec.quantization.quant_type, (len(part_scales), BLOCK), dtype
         )
-        # One block a row: with AVX-512, the kernel takes the wrong scales if a block crosses the end of a row.
-        parts = [
-            torch.ops.bitsandbytes.dequantize_4bit.default(
-                part[:, None], part_scales, BLOCK, self.quantization.quant_type, (len(part_scales), BLOCK), dtype
-            )
-            for part, part_scales in calls
-        ]
-        weights = (torch.cat(parts) if len(parts) > 1 else parts[0]).view(len(packed), -1)
-        return weights[:, : math.prod(self.shape)].unflatten(1, self.shape)
+        for part, part_scales in calls
+    ]
+    weights = (torch.cat(parts) if len(parts) > 1 else parts[0]).view(len(packed), -1)
+    return weights[:, : math.prod(codec.shape)].unflatten(1, codec.shape)

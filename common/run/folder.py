@@ -17,6 +17,7 @@ from common.data.prepare import Data
 from common.errors import UserError
 from common.files import check_format, digest, read_json, set_aside, write_file, write_json
 from common.flags import Flags
+from common.model.family import Family
 from common.run.identity import command_line, default_folder, refuse_differences, settings_of
 from common.run.plan import planned_ranks
 from common.weights.hub import commit_of, pin_revision
@@ -38,14 +39,20 @@ class RunFolder:
             self.path = default_folder(config, self.recipe, None if config.global_batch_size else rows_per_rank)
         self.record = read_record(self.path)
         self._lock: IO[bytes] | None = None
-        if self.record and checkpoint_folders(self.path):  # it goes on with the model and the layers that it began with
-            config.layer_rules = self.record.get("layer_rules", 1)
+        recorded_dtype = None
+        # It goes on with the model, the layers and the dtype that it began with.
+        if self.record and checkpoint_folders(self.path):
+            config.layer_rules, recorded_dtype = self.record.get("layer_rules", 1), self.record["identity"]["dtype"]
             if all(self.record["settings"].get(name) == getattr(config, name) for name in ("model", "revision")):
                 pin_revision(config.model, self.record.get("model_commit"), again=True)
+        config.settle_dtype(recorded_dtype)
 
-    def batch_sampler(self, data: Data, micro_batch_size: int) -> BatchSampler:
-        """Returns the run's steps. A stored run keeps its global batch on any number of ranks."""
-        config = self.config
+    def batch_sampler(
+        self, data: Data, micro_batch_size: int, family: Family | None = None, fixed_count: bool = False
+    ) -> BatchSampler:
+        """Returns the run's steps. A stored run keeps its global batch on any number of ranks. A token budget takes the
+        place of a `micro_batch_size` that is only a default. DeepSpeed and Trainer need a `fixed_count`."""
+        config, tokens = self.config, self.config.common_flag("micro_batch_tokens")
         size = config.global_batch_size or self.rows_per_rank * planned_ranks(config)
         if self.record and not config.global_batch_size and not config.dry_run:
             if size != (before := self.record["identity"]["global_batch_size"]):
@@ -55,7 +62,13 @@ class RunFolder:
             if "micro_batch_size" in config.given:
                 say(f"A step has {rows} rows for each rank, which caps --micro_batch_size. See --global_batch_size.")
             micro_batch_size = rows
-        return BatchSampler(data.train, config.seed, size, micro_batch_size, config.num_epochs, config.max_steps)
+        if tokens and not config.given & {"micro_batch_size", "per_device_train_batch_size"}:
+            micro_batch_size = rows
+        sampler = BatchSampler(data.train, config.seed, size, micro_batch_size, config.num_epochs, config.max_steps)
+        sampler.micro_batch_tokens, sampler.is_padded = tokens, lambda: bool(family and family.batching == "padded")
+        if fixed_count:
+            sampler.fix_count(data.sizes.lengths, planned_ranks(config))
+        return sampler
 
     def claim(self, identity: dict[str, Any], steps: int, trained_on_chats: bool) -> tuple[bool, Path | None]:
         """Locks the folder, checks that any run in it is this one, and writes the record. Call it on rank 0.

@@ -19,7 +19,7 @@ from common.flags import Flags, RunFlags
 FREE = {field.name for field in dataclasses.fields(RunFlags)}
 FREE |= {"cache_dir", "micro_batch_size", "gradient_checkpointing", "trust_remote_code"}
 # Later flags of that kind, unless a recipe has its own of the same name.
-LATER_FREE: set[str] = set()
+LATER_FREE = {"kernels", "micro_batch_tokens"}
 # These are compared by what they lead to: files by their content, the batch by its size, the length by its steps.
 RESOLVED = {"model", "data", "eval_data", "chat_template", "global_batch_size", "num_epochs", "max_steps", "dtype"}
 # The first release named a folder from these flags even at their defaults. Never add to them.
@@ -78,8 +78,7 @@ def command_line() -> str:
 
 def training_settings(config: Flags) -> dict[str, Any]:
     """Returns the settings that can change the result."""
-    fields, shared = config.__dataclass_fields__, Flags.__dataclass_fields__
-    free = FREE | config.free_on_resume | {name for name in LATER_FREE if fields[name] is shared[name]}
+    free = FREE | config.free_on_resume | set(filter(config.is_common, LATER_FREE))
     return {name: value for name, value in settings_of(config).items() if name not in free}
 
 

@@ -27,7 +27,8 @@ from common.weights.quantized_formats import expected_codec, quantization_of
 
 GIB = 2**30
 RUNTIME_BYTES = {"cuda": 3 * GIB, "cpu": int(0.65 * GIB)}  # CUDA, NCCL and kernels; Python and its libraries
-ALLOCATOR_SLACK = {"cuda": 1.2, "cpu": 1.35}  # the holes that short-lived tensors leave between kept ones
+ALLOCATOR_SLACK = {"cuda": 1.05, "cpu": 1.35}  # the holes that short-lived tensors leave between kept ones
+USABLE_SHARE = {"cuda": 0.9, "cpu": 0.6}  # for a micro-batch that we choose; other programs need host memory too
 SHORT_RUN_ROWS = 5000  # longer runs are planned for their longest rows meeting in one micro-batch
 UNEVEN_ROUTING = 2  # the busiest expert rank's rows, against the mean
 
@@ -39,6 +40,7 @@ class Sharding:
     stage: int = 0
     offload_optimizer: bool = False
     offload_weights: bool = False
+    state_bytes: int = 8  # for each trained weight at stage 0, beside the weight and its gradient
 
 
 @dataclass
@@ -56,6 +58,8 @@ class Plan:
     device_bytes: int
     advice: str
     family: Family | None = None
+    tokens: int = 0  # of the fullest micro-batch
+    usable_share: float = 1.0
 
     @property
     def peak_bytes(self) -> int:
@@ -64,6 +68,12 @@ class Plan:
     @property
     def fits(self) -> bool:
         return self.peak_bytes <= self.device_bytes
+
+    @property
+    def tokens_that_fit(self) -> int:
+        """The most tokens in a micro-batch that leave the device a margin; at least 1."""
+        room = self.usable_share * self.device_bytes - self.peak_bytes + self.per_rank["activations"]
+        return max(1, int(room * self.tokens / max(self.per_rank["activations"], 1)))
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -81,7 +91,7 @@ class Plan:
         }
 
     def show(self) -> None:
-        say(f"Memory on each of {self.ranks} ranks, with micro-batches of {self.micro_batch_size} rows:")
+        say(f"Memory on each of {self.ranks} ranks, with micro-batches of up to {self.tokens:,} tokens:")
         for name, size in {**self.per_rank, "peak": self.peak_bytes, "available": self.device_bytes}.items():
             say(f"  {name:<16} {gib(size):>14}")
         say(f"Host memory: {gib(self.host_bytes)}")
@@ -121,16 +131,16 @@ def layer_activations(lm: PreTrainedModel, dtype: torch.dtype) -> tuple[int, int
         dropout = 2 if getattr(module, "lora", None) and module.lora.dropout else 0  # the mask and the dropped input
         if isinstance(module, Linear) and module is not head:
             kept += module.in_features * (1 + dropout) + module.out_features
-        elif isinstance(module, GatedMLP):
+        elif isinstance(module, GatedMLP) and module.recomputes:
             dropped = getattr(module.down_proj, "lora", None) and module.down_proj.lora.dropout
             kept -= module.down_proj.in_features * (4 if dropped else 2)
         elif isinstance(module, Experts):
             width, inner = module.shapes["down_proj"]
-            rows = lm.family.experts_a_token
-            rows *= UNEVEN_ROUTING if len(module.owned) < module.num_experts else 1
-            kept += rows * (width + 5 * inner + dropout * (width + inner))
-            passing = rows * 3 * width
-    return kept * dtype.itemsize // layers, (passing + kept // layers // 2) * dtype.itemsize
+            is_split = len(module.owned) < module.num_experts
+            rows = lm.family.experts_a_token * (UNEVEN_ROUTING if is_split else 1)
+            kept += rows * (width + (3 if module.is_swiglu else 5) * inner + dropout * (width + inner))
+            passing = rows * (3 * width if is_split else width + 2 * inner)
+    return kept * dtype.itemsize // layers, max(passing, kept // layers // 2) * dtype.itemsize
 
 
 def make_plan(
@@ -145,9 +155,14 @@ def make_plan(
     """Estimates the run's memory and disk. A `draft` is any model that trains beside a frozen `lm`."""
     micro_batch_size = schedule.micro_batch_size
     is_short = len(data.train) and schedule.steps * schedule.global_batch_size <= SHORT_RUN_ROWS
-    tokens = (
-        schedule.max_tokens(planned_ranks(flags)) if is_short else data.max_tokens(micro_batch_size, flags.max_length)
-    )
+    if is_short:
+        tokens = schedule.max_tokens(planned_ranks(flags))
+    else:
+        longest = data.max_tokens(1, flags.max_length)
+        most = (
+            longest * micro_batch_size if schedule.is_padded() else data.max_tokens(micro_batch_size, flags.max_length)
+        )
+        tokens = min(most, max(schedule.micro_batch_tokens or most, longest))
     sharding, count, dtype = sharding or Sharding(), planned_ranks(flags), flags.compute_dtype
     kind = "cuda" if flags.plans_for_gpu else "cpu"
     local_ranks = min(count, 8) if flags.plan_gpus else int(os.environ.get("LOCAL_WORLD_SIZE", count))
@@ -171,7 +186,7 @@ def make_plan(
         "base weights": base_bytes,
         "draft" if draft else "adapters": split(added * item, 3),
         "gradients": split(own * item, 2),
-        "optimiser": split(own * (16 if sharding.stage else 8), 1),
+        "optimiser": split(own * (16 if sharding.stage else sharding.state_bytes), 1),
     }
     offloaded = ["optimiser", "gradients"] * sharding.offload_optimizer + ["base weights"] * sharding.offload_weights
     host = sum(per_rank[name] for name in offloaded)
@@ -183,9 +198,14 @@ def make_plan(
     except Exception as error:  # an estimate must never end a run
         warn(f"the plan leaves out this model's activations, which it cannot estimate ({error!r}).")
         kept = passing = layers = 0
-    activations = tokens * draft_bytes_a_token
+    activations, casts = tokens * draft_bytes_a_token, 0
     if not draft:
         inputs = lm.get_output_embeddings().in_features * dtype.itemsize
+        if item != dtype.itemsize and any(weight.requires_grad for weight in base):
+            # Autocast over fp32 masters: the states are fp32, and backward keeps each product's cast inputs.
+            kept, inputs = kept + 4 * inputs, 2 * inputs
+            in_blocks = sum(weight.numel() for weight in blocks_of(lm).parameters() if weight.requires_grad)
+            casts = in_blocks * dtype.itemsize // (max(layers, 1) if flags.gradient_checkpointing else 1)
         activations = tokens * (layers * inputs + kept if flags.gradient_checkpointing else layers * kept)
     head = lm.get_output_embeddings().weight
     logits = 2 * CHUNK_LOGITS[kind] if draft else min(CHUNK_LOGITS[kind], tokens * len(head))
@@ -195,7 +215,7 @@ def make_plan(
     dequantised = min(max(packed, default=0), max(CHUNK_ELEMENTS[kind], 2**24)) * dtype.itemsize
     gathered = 2 * max(base_sizes) if sharding.stage == 3 else 0
     per_rank["activations"] = int(ALLOCATOR_SLACK[kind] * (activations + tokens * passing))
-    per_rank["working memory"] = logits + dequantised + gathered
+    per_rank["working memory"] = max(logits, dequantised) + gathered + casts
     per_rank["runtime"] = RUNTIME_BYTES[kind]
 
     if flags.gpu_memory_gb or flags.plan_gpus:
@@ -220,7 +240,19 @@ def make_plan(
         host = local_ranks * sum(per_rank.values())
     advice = _advice(flags, per_rank, available, micro_batch_size)
     return Plan(
-        micro_batch_size, count, parameters, in_all, base_bytes, per_rank, host, disk, available, advice, lm.family
+        micro_batch_size,
+        count,
+        parameters,
+        in_all,
+        base_bytes,
+        per_rank,
+        host,
+        disk,
+        available,
+        advice,
+        lm.family,
+        tokens,
+        USABLE_SHARE[kind],
     )
 
 
@@ -239,7 +271,7 @@ def _router_weights(lm: PreTrainedModel) -> list[torch.Tensor]:
 
 def _advice(flags: Flags, per_rank: dict[str, int], available: int, micro_batch_size: int) -> str:
     if sum(per_rank.values()) - per_rank["activations"] <= available:
-        fixes = ["lower --micro_batch_size"] * (micro_batch_size > 1)
+        fixes = ["lower --micro_batch_size or --micro_batch_tokens"] * (micro_batch_size > 1)
         fixes += ["turn on --gradient_checkpointing"] * (not flags.gradient_checkpointing) + ["lower --max_length"]
         return f"The activations are too large: {', or '.join(fixes)}."
     return f"Weights and optimiser alone are too large: {flags.memory_advice}."

@@ -76,6 +76,7 @@ def _report(config: Flags, data: Data, sampler: BatchSampler, plan: Plan) -> dic
         "steps": sampler.steps if len(data.train) else 0,
         "global_batch_size": sampler.global_batch_size,
         "micro_batch_size": sampler.micro_batch_size,
+        "micro_batch_tokens": sampler.micro_batch_tokens,
         **plan.as_json(),
     }
     say(

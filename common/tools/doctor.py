@@ -38,23 +38,19 @@ def checks() -> Iterator[tuple[str, str | None]]:
 def gpu_checks() -> Iterator[tuple[str, str | None]]:
     import torch
 
-    for index in range(torch.cuda.device_count()):
-        card = torch.cuda.get_device_properties(index)
-        slow = "" if card.major >= 8 else "; older than Ampere, so no bf16 and no variable-length attention"
-        yield f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB{slow}", None
+    report = subprocess.run(["nvidia-smi"], capture_output=True, text=True).stdout if shutil.which("nvidia-smi") else ""
+    driver, needed = re.search(r"CUDA Version: *(\d+)\.\d+", report), torch.version.cuda
+    if driver and needed:  # a driver runs every minor version of its major one
+        fix = f"update the NVIDIA driver to one for CUDA {needed}, or install a torch built for CUDA {driver[1]}"
+        yield f"Driver's {driver[0]}; torch's: {needed}", None if int(driver[1]) >= int(needed.split(".")[0]) else fix
     if torch.cuda.is_available():
-        nvcc = shutil.which("nvcc")
-        yield (
-            f"nvcc: {nvcc or 'none'}",
-            None if nvcc else f"install the CUDA {torch.version.cuda} toolkit; DeepSpeed needs it",
-        )
-    elif shutil.which("nvidia-smi") and b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout:
-        fix = (
-            "update the NVIDIA driver, and check CUDA_VISIBLE_DEVICES"
-            if torch.version.cuda
-            else "install torch's CUDA build"
-        )
-        yield "GPUs: the driver lists some, but torch sees none", fix
+        for index in range(torch.cuda.device_count()):
+            card = torch.cuda.get_device_properties(index)
+            slow = "" if card.major >= 8 else "; older than Ampere, so no bf16 and no variable-length attention"
+            yield f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB{slow}", None
+    elif driver or torch.cuda.device_count():
+        fix = "update the NVIDIA driver, and check CUDA_VISIBLE_DEVICES" if needed else "install torch's CUDA build"
+        yield "GPUs: the driver lists some, but torch can use none", fix
     else:
         yield "GPUs: none, so recipes run on the CPU", None
 

@@ -151,8 +151,9 @@ class Weights:
                 "Download the model again, with its config.json, or give its bf16 release."
             ) from None
 
-    def stored(self, key: str, index: int | slice | None = None) -> Tensor:
-        """Returns a tensor by its name on disk, or a part of its first dimension. A quantised one comes as fp32."""
+    def stored(self, key: str, index: int | slice | None = None, device: torch.device | None = None) -> Tensor:
+        """Returns a tensor by its name on disk, or a part of its first dimension. A quantised one comes as fp32, and
+        one of 8 bits is decoded on `device`."""
         if key in self.in_memory:
             return litgpt.join(self.in_memory[key] if index is None else self.in_memory[key][index])
         parts = self._parts(key, index)
@@ -163,10 +164,10 @@ class Weights:
                     raise ValueError("it has 8 bits or fewer, and no scale")
                 return codes
             if codes.dim() > 2 + in_blocks:
-                return torch.stack([self.stored(key, expert) for expert in range(len(codes))])
+                return torch.stack([self.stored(key, expert, device) for expert in range(len(codes))])
             if four_bit := read_four_bit(parts):
                 return four_bit.floats().T if in_blocks else four_bit.floats()  # gpt-oss's module holds the transpose
-            return read_eight_bit(parts, self.fp8_block)
+            return read_eight_bit({suffix: part.to(device) for suffix, part in parts.items()}, self.fp8_block)
 
     def _source_keys(self, name: str, expert: int | None) -> tuple[list[str], int | None]:
         """Returns the keys that make one matrix, and the index to read them at."""
@@ -204,15 +205,15 @@ class Weights:
             and not torch.equal(self.read(first).float(), self.read(second).float())
         )
 
-    def read(self, name: str, expert: int | None = None) -> Tensor:
-        """Returns one tensor by its name in memory, or one expert's matrix of it."""
+    def read(self, name: str, expert: int | None = None, device: torch.device | None = None) -> Tensor:
+        """Returns one tensor by its name in memory, or one expert's matrix of it; on `device`, if one is given."""
         shape = self.shapes[name] if expert is None else self.shapes[name][1:]
         if (name, None) in self.sources:
-            tensor = self.stored(self.sources[name, None][0], expert)
+            tensor = self.stored(self.sources[name, None][0], expert, device)
         elif expert is None and self.has(name):
-            tensor = torch.stack([self.read(name, index) for index in range(shape[0])])
+            tensor = torch.stack([self.read(name, index, device) for index in range(shape[0])])
         elif (name, expert) in self.sources:
-            parts = [self.stored(key) for _, key in sorted(self.sources[name, expert].items())]
+            parts = [self.stored(key, None, device).to(device) for _, key in sorted(self.sources[name, expert].items())]
             tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
         else:
             which = name if expert is None else f"expert {expert} of {name}"
@@ -223,4 +224,4 @@ class Weights:
                 "its config. "
                 "Restore the config that belongs to these weights."
             )
-        return tensor
+        return tensor.to(device)

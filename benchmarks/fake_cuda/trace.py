@@ -1,0 +1,191 @@
+"""Counts what a micro-batch does on fake CUDA tensors, and asserts what the real kernels require of their inputs."""
+
+import math
+import sys
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.micro_batch import RANK, Case, build, fill
+from common.ops import triton_kernels
+from common.ops.kernels import Kernel
+
+CUDA = torch.device("cuda", 0)
+FREE = ("empty", "detach", "_unsafe_view", "lift_fresh", "new_empty", "device", "_reshape_alias")
+PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "_grouped_mm")
+OURS = tuple(str(Path(__file__).parents[2] / folder) for folder in ("common", "recipes"))
+
+
+def size_of(tensor: Tensor) -> int:
+    return tensor.element_size() * math.prod(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+
+
+def tensors_in(*trees: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+
+
+def caller() -> str:
+    """Names the nearest function of ours or of a model."""
+    frame: Any = sys._getframe()
+    while frame:
+        if (path := frame.f_code.co_filename).startswith(OURS) or "/transformers/models/" in path:
+            return f"{Path(path).stem}.{frame.f_code.co_name}"
+        frame = frame.f_back
+    return "autograd"
+
+
+class Trace(TorchDispatchMode):
+    """`kinds` has the operations, bytes and flops of each kind of work. `peak` leaves out weights and gradients."""
+
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self.case, self.waits, self.held, self.peak = case, 0, 0, 0
+        self.kinds: dict[str, Counter[str]] = defaultdict(Counter)
+        self.launches: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # with a dtype for each tensor
+        self.slots = 0  # tokens x the experts of each
+        self._storages: dict[int, int] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, inputs = op.overloadpacket.__name__, tensors_in(args, kwargs)
+        self._require(name, args, inputs)
+        if name == "_grouped_mm":  # the fake one refuses all but bf16
+            a, b, ends = args[:3]
+            result = a.new_empty((len(ends), len(a), b.shape[1]) if b.dim() == 2 else (len(a), b.shape[2]))
+        else:
+            result = op(*args, **kwargs or {})
+        outputs, known = tensors_in(result), {tensor.untyped_storage()._cdata for tensor in inputs}
+        for storage in (tensor.untyped_storage() for tensor in outputs if tensor.is_cuda):
+            if storage._cdata not in known and storage._cdata not in self._storages:
+                self._storages[storage._cdata] = storage.nbytes()
+                self.held += storage.nbytes()
+                weakref.finalize(storage, self._release, storage._cdata)
+        self.peak = max(self.peak, self.held)
+        is_free = op.is_view or name.startswith(FREE) or (name == "copy_" and len(known) == 1)
+        if not is_free and any(tensor.is_cuda for tensor in outputs):
+            self._count(name, args, inputs, outputs)
+        return result
+
+    def _release(self, storage: int) -> None:
+        self.held -= self._storages.pop(storage)
+
+    def _require(self, name: str, args: Any, inputs: list[Tensor]) -> None:
+        """Asserts what fake tensors let pass."""
+        if name not in ("copy_", "_to_copy"):
+            assert len({tensor.device.type for tensor in inputs if tensor.dim()}) <= 1, f"{name} mixes devices"
+        if name in PRODUCTS:
+            assert len({x.dtype for x in inputs if x.is_floating_point()}) == 1, f"{name} mixes dtypes"
+        if name == "_grouped_mm":
+            a, b = args[:2]
+            for x in (a, b):
+                steps = x.storage_offset(), max(x.stride()[-2:])
+                assert 1 in x.stride()[-2:] and not any(n * x.element_size() % 16 for n in steps), "not aligned"
+            assert a.stride(-1) != 1 == b.stride(-1) if b.dim() == 2 else a.stride(-1) == 1, "needs groups of 8 rows"
+        if name.startswith("_flash_attention"):
+            assert self.case.capability >= (8, 0), "flash attention needs Ampere"
+            for x in args[1:4] if "backward" in name else args[:3]:
+                assert x.is_cuda and x.dtype == args[0].dtype != torch.float32 and x.stride(-1) == 1
+                assert not any(n % 8 for n in (x.shape[-1], x.stride(0), x.stride(1), x.storage_offset()))
+
+    def _count(self, name: str, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        kind, calls, moved, flops = f"{name} in {caller()}", 1, sum(map(size_of, inputs + outputs)), 0
+        if name in ("index_select", "embedding", "gather"):
+            moved = 2 * size_of(outputs[0])
+        elif name == "copy_":
+            moved = size_of(inputs[0]) + size_of(inputs[1])
+        elif name == "scatter_":
+            moved = 0
+        elif name.startswith(("new_", "zeros", "full", "ones")):
+            moved = size_of(outputs[0])
+        elif name.startswith("_flash_attention"):
+            kind, flops = "attention", (5 if "backward" in name else 2) * args[0].numel() * self.case.length
+        elif name in PRODUCTS:
+            a, b = args[1:3] if "addmm" in name else args[:2]
+            kind = {"_grouped_mm": "expert products", "bmm": "batched products"}.get(name, "dense products and head")
+            kind = "fp32 products" if a.dtype == torch.float32 else kind
+            kind, flops = "LoRA products" if RANK in a.shape[-2:] + b.shape[-2:] else kind, 2 * a.numel() * b.shape[-1]
+        if name == "_grouped_mm" and not (args[0].dtype == torch.bfloat16 and self.case.capability[0] in (9, 10)):
+            calls, self.waits = len(args[2]), self.waits + 1  # a loop on the host
+        self.kinds[kind].update(operations=calls, bytes=moved, flops=flops)
+
+    def launch(self, kernel: Any, grid: Any, *args: Any, again: Any = (), flops: int = 0, **options: Any) -> None:
+        """Stands in for the start of one of our kernels."""
+        tensors, kind = tensors_in(args, again), f"our {kernel.__name__.lstrip('_')}"
+        assert all(tensor.is_cuda for tensor in tensors) and min(grid) > 0 and max(grid[1:], default=0) < 2**16, kind
+        if flops:
+            kind = "LoRA products" if any(RANK in tensor.shape[-2:] for tensor in tensors) else "expert products"
+        self.kinds[kind].update(operations=1, bytes=sum(map(size_of, tensors)), flops=flops)
+        self.launches.append((kernel, tuple(x.dtype if isinstance(x, Tensor) else x for x in args), options))
+
+    def read_counts(self, counts: Tensor) -> list[Any]:
+        """Stands in for `tolist` on the routed rows' counts, as if the routing were even."""
+        self.waits += 1
+        slots, ranks = self.slots, self.case.ep_size
+        busiest = slots * (2 if ranks > 1 else 1)
+        if counts.dim() == 2:
+            return [[slots // ranks] * ranks, [busiest // ranks] * ranks]
+        return [busiest * (index + 1) // len(counts) for index in range(len(counts))]
+
+
+class _FusedNorm(torch.autograd.Function):
+    """Moves the bytes of CUDA's rms_norm, which is one kernel each way. A CPU build would split it up."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.neg()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.ops.aten.hardshrink_backward(grad, ctx.saved_tensors[0], 0.0)
+
+
+@contextmanager
+def fake_gpu(trace: Trace) -> Iterator[None]:
+    def table(*_: Any) -> Tensor:
+        return torch.empty(256, device=CUDA)
+
+    stand_ins = {
+        "torch.cuda._lazy_init": lambda: None,
+        "torch.cuda.current_device": lambda: 0,
+        "torch.cuda.get_device_capability": lambda *_: trace.case.capability,
+        "torch.cuda.is_bf16_supported": lambda **_: True,
+        "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,  # else autocast turns itself off
+        "torch.utils.checkpoint.get_device_states": lambda *_: ([], []),
+        "torch.distributed.all_to_all_single": lambda *_, **__: None,
+        "recipes.qlora_moe.all_to_all": lambda x, received, *_: x[:1].repeat(sum(received), 1),
+        "recipes.qlora_moe.wait_tensor": lambda x: x,
+        "torch.nn.functional.rms_norm": lambda x, *_, **__: _FusedNorm.apply(x),
+        "common.ops.quantized.scale_levels": table,
+    }
+    with ExitStack() as stack:
+        for name, stand_in in stand_ins.items():
+            stack.enter_context(mock.patch(name, stand_in))
+        stack.enter_context(mock.patch.multiple(triton_kernels, launch=trace.launch, _table=table, scale_levels=table))
+        stack.enter_context(mock.patch.object(Kernel, "trial", lambda *_: None))
+        stack.enter_context(mock.patch.object(FakeTensor, "tolist", lambda counts: trace.read_counts(counts)))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(FakeTensorMode())
+        yield
+
+
+def trace_of(case: Case, layers: int) -> Trace:
+    """Runs forward and backward of one micro-batch on this many of the model's layers."""
+    trace, built = Trace(case), build(case, layers)
+    with fake_gpu(trace):
+        fill(built, CUDA, with_values=False)
+        batch = built.batch(CUDA)
+        tokens = len(batch.shared.distinct if batch.shared else batch.input_ids)
+        trace.slots = tokens * getattr(built.model.config, "num_experts_per_tok", 0)
+        with trace:
+            built.loss(batch).backward()
+    return trace

@@ -1,0 +1,121 @@
+"""One micro-batch of a recipe's own model and loss at a real model's size, with no weights read from disk."""
+
+import functools
+import importlib
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from benchmarks.measure import quietly
+from benchmarks.models import LLAMA, QWEN_MOE, config_of
+from common.data.batches import Batch, BatchSampler
+from common.data.rows import IGNORE, Row, Rows
+from common.model import Experts, PackedLM, make_blocks_lean
+from common.model.build import codec_of
+from common.run.plan import Plan, make_plan
+
+RANK = 16  # of the adapters
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    model: str
+    rows: int
+    length: int
+    flags: dict[str, Any] = field(default_factory=dict)
+    shape: dict[str, Any] = field(default_factory=dict)  # changes to the model's config
+    capability: tuple[int, int] = (9, 0)  # of a fake GPU
+    ep_size: int = 1  # of fake ranks
+    shared_tokens: int = 0  # that all rows begin with
+
+    @property
+    def layers(self) -> int:
+        return config_of(self.model, **self.shape).num_hidden_layers
+
+
+DENSE_LORA = {"use_lora": True, "modules_to_save": "none", "lora_rank": RANK, "lora_dropout": 0.0}
+CASES = {
+    "qwen_4k": Case("qlora_moe", QWEN_MOE, 4, 1024),
+    "qwen_16k": Case("qlora_moe", QWEN_MOE, 16, 1024),
+    "qwen_4k_sm80": Case("qlora_moe", QWEN_MOE, 4, 1024, capability=(8, 0)),
+    "dense": Case("coder_sft", LLAMA, 2, 4096, DENSE_LORA),
+}
+
+
+@dataclass
+class Built:
+    case: Case
+    model: PackedLM
+    draft: nn.Module | None
+    loss: Callable[[Batch], Tensor]
+    plan: Plan
+
+    def batch(self, device: torch.device) -> Batch:
+        ids = np.random.default_rng(0).integers(2, self.model.config.vocab_size, (self.case.rows, self.case.length))
+        ids[:, : self.case.shared_tokens] = 7
+        return Batch([Row.of(row, np.r_[IGNORE, row[1:]], "random") for row in ids], 1 / ids.size, device)
+
+
+def build(case: Case, layers: int) -> Built:
+    """Builds the model on the meta device, as its recipe does, and plans its memory for a GPU."""
+    recipe, draft = importlib.import_module(f"recipes.{case.recipe}"), None
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        config_of(case.model, **case.shape | {"num_hidden_layers": layers}).save_pretrained(folder)
+        flags = {"dtype": "bf16", "max_length": case.length, "dry_run": True, "gpu_memory_gb": 80} | case.flags
+        config = recipe.Config(model=folder, **flags)
+        if case.recipe == "eagle_draft":
+            target = recipe.Target(config)
+            model, settings = target.model, recipe.derive_draft_config(config, target.model.config, None)
+            with torch.device("meta"):
+                draft = recipe.Draft(settings, list(range(settings["draft_vocab_size"])))
+            make_blocks_lean(draft, False)
+            for weight in draft.parameters():  # as DeepSpeed would
+                weight.data = weight.data.to(config.compute_dtype)
+        else:
+            model = recipe.build_model(config, *[case.ep_size] * (case.recipe == "qlora_moe"))
+        data = mock.Mock(train=Rows([]), max_tokens=lambda rows, length: rows * length)
+        plan = make_plan(config, model.lm, data, BatchSampler(data.train, 0, case.rows, case.rows, 1, 1), draft=draft)
+    model.checked = True
+    for module in model.modules():
+        if case.ep_size > 1 and isinstance(module, Experts):
+            module.dispatch = functools.partial(recipe.exchange_tokens, mock.Mock(size=lambda: case.ep_size))
+
+    def loss(batch: Batch) -> Tensor:
+        if case.recipe == "eagle_draft":
+            return recipe.compute_loss(config, draft, target, batch)[0]
+        if case.recipe == "qlora_moe":
+            return sum(recipe.compute_loss(config, model, model, batch))
+        return (
+            model(batch).sum() * batch.loss_weight if case.recipe == "coder_sft" else recipe.compute_loss(model, batch)
+        )
+
+    return Built(case, model, draft, loss, plan)
+
+
+def fill(built: Built, device: torch.device, with_values: bool) -> None:
+    """Gives each tensor memory on the device, and each trained one a gradient, as after a step's first micro-batch."""
+    for module in [*built.model.modules(), *(built.draft.modules() if built.draft else [])]:
+        for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            new = torch.empty(old.shape, dtype=old.dtype, device=device)
+            if with_values and (codec := codec_of(module, name)):
+                new.copy_(codec.pack(0.02 * torch.randn(codec.shape, device=device)))  # type: ignore[union-attr]
+            elif with_values and not old.is_meta:
+                new.copy_(old)
+            elif with_values:  # a strong embedding keeps the tokens apart, and so the routing even
+                new.normal_(float(new.dim() == 1), 1 if isinstance(module, nn.Embedding) else 0.02)
+            if isinstance(old, nn.Parameter):
+                new = nn.Parameter(new, old.requires_grad)
+                new.grad = torch.zeros_like(new) if old.requires_grad else None
+            setattr(module, name, new)
+
+
+def planned_working_bytes(plan: Plan) -> int:
+    """Returns what the plan expects a micro-batch to need, beside weights, gradients and optimiser."""
+    return plan.per_rank["activations"] + plan.per_rank["working memory"]

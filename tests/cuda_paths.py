@@ -1,0 +1,78 @@
+"""Traces each recipe on fake CUDA tensors, and compiles the kernels that the traces start. Run it as a script."""
+
+import benchmarks.fake_cuda  # noqa: F401  # isort: skip
+
+import itertools
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from benchmarks.fake_cuda.trace import trace_of
+from benchmarks.micro_batch import CASES, Case
+from benchmarks.models import DEEPSEEK, LLAMA, QWEN_MOE
+from common.ops import triton_kernels
+
+BALANCED = {"lora_r": 4, "lora_dropout": 0.1, "router_aux_loss_coef": 0.1}
+RECIPES = [
+    Case("qlora_moe", QWEN_MOE, 4, 1024, BALANCED, shared_tokens=200),
+    Case("qlora_moe", DEEPSEEK, 2, 1024, ep_size=8),
+    Case("coder_sft", QWEN_MOE, 2, 1024, {"gradient_checkpointing": True}),
+    Case("coder_sft", LLAMA, 2, 1024, {"use_lora": True, "bits": 4}),
+    Case("zero_lora", LLAMA, 2, 2048, {"lora_dim": 8}),
+    Case("lit_lora_pretrain", LLAMA, 2, 2048),
+    Case("eagle_draft", LLAMA, 2, 256, {"loss": "lk", "ttt_steps": 3}, shared_tokens=64),
+]
+POINTERS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.uint8: "u8"}
+POINTERS |= {torch.int8: "i8", torch.int32: "i32", torch.int64: "i64"}
+MOST_SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+
+
+def branches():
+    for case, capability, dtype in itertools.product(RECIPES, ((7, 5), (8, 0), (9, 0)), ("bf16", "fp16")):
+        case = replace(case, capability=capability, flags=case.flags | {"dtype": dtype})
+        print(case, flush=True)
+        trace = trace_of(case, 7 if case.recipe == "eagle_draft" else 1)
+        assert trace.launches and ("attention" in trace.kinds) == (capability >= (8, 0))
+        assert trace.waits == (4 if case.ep_size > 1 else 0)  # the exchange and the chunks, in two passes
+    plain = trace_of(replace(CASES["qwen_4k_sm80"], flags={"kernels": "torch"}), 1)
+    assert not plain.launches and plain.waits > 10
+
+
+def compile_for(architecture, kernel, args, options):
+    signature, constants, hints = {}, {}, {}
+    for index, (parameter, value) in enumerate(zip(kernel.params, args, strict=True)):
+        if parameter.is_constexpr or value is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+            continue
+        signature[parameter.name] = {float: "fp32", int: "i32"}.get(type(value)) or f"*{POINTERS[value]}"
+        if isinstance(value, torch.dtype) or (isinstance(value, int) and value % 16 == 0):  # as the JIT would find
+            hints[index,] = [["tt.divisibility", 16]]
+    source, target = ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", architecture, 32)
+    compiled = triton.compile(source, target=target, options=options)
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/kernel.ptx", "w") as file:
+        print(compiled.asm["ptx"], file=file, flush=True)
+        name = re.search(r"\.target (\w+)", compiled.asm["ptx"])[1]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", f"--gpu-name={name}", file.name, "-o", f"{folder}/kernel.o"]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert " 0 bytes spill stores" in report, (architecture, kernel, args, report)
+    assert compiled.metadata.shared <= MOST_SHARED_BYTES[architecture], (architecture, kernel, args)
+
+
+def compiling():
+    cases = [CASES["qwen_4k_sm80"], CASES["dense"], replace(RECIPES[2], flags={"dtype": "fp16"})]
+    launches = {repr(launch): launch for case in cases for launch in trace_of(case, 2).launches}
+    written = {name for name, value in vars(triton_kernels).items() if isinstance(value, triton.JITFunction)}
+    assert {kernel.__name__ for kernel, _, _ in launches.values()} == written - {"_final_logits"}
+    for architecture, launch in itertools.product(MOST_SHARED_BYTES, launches.values()):
+        compile_for(architecture, *launch)
+
+
+if __name__ == "__main__":
+    {"branches": branches, "compiling": compiling}[sys.argv[1]]()

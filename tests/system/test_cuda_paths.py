@@ -1,0 +1,50 @@
+"""The CUDA code without a GPU. Each test needs a fresh process, since torch and Triton choose their mode at import."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import ROOT, run
+
+
+def python(*words, **environment):
+    done = subprocess.run(
+        [sys.executable, *words], cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def test_every_recipe_runs_on_fake_cuda_tensors():
+    assert python("-m", "tests.cuda_paths", "branches").count("Case(") == 7 * 3 * 2
+
+
+def test_kernels_compile_without_spills(tmp_path):
+    python("-m", "tests.cuda_paths", "compiling", TRITON_CACHE_DIR=str(tmp_path))
+
+
+def test_the_cost_model_meets_its_targets_and_the_plan(tmp_path):
+    output = python("-m", "benchmarks.run", "gpu_model", "--json", tmp_path / "costs.json")
+    costs = json.loads((tmp_path / "costs.json").read_text())
+    assert list(costs) == ["qwen_4k", "qwen_16k", "qwen_4k_sm80", "dense"] and "MISSED" not in output, output
+    # No honest count is below the base products: 2 passes x 2 flops x 7.5 billion weights x 8,192 tokens.
+    assert costs["dense"]["ms"] > 1e3 * 4 * 7.5e9 * 8192 / 600e12
+
+
+@pytest.mark.parametrize("gib", [80, 141])
+def test_deepseek_v3_plans_a_margin(gib, shared, tmp_path):
+    (tmp_path / "config.json").write_bytes((shared / "configs" / "DeepSeek-V3.json").read_bytes())
+    plan = run(
+        "qlora_moe", "--dry_run", model=tmp_path, plan_gpus=8, gpu_memory_gb=gib, output_dir=tmp_path / "run"
+    ).plan
+    assert plan["peak_bytes_per_rank"] <= 0.92 * gib * 2**30
+    assert 1024 < plan["micro_batch_tokens"] < 4096 if gib == 80 else plan["micro_batch_tokens"] is None
+
+
+def test_gpu_check_runs_its_steps_on_the_cpu(tmp_path):
+    python("-m", "benchmarks.gpu_check", "--output_dir", tmp_path, DEVICE="cpu")
+    report = (tmp_path / "report.txt").read_text()
+    assert report.count("PASSED") == 5 and "FAILED" not in report and report.count("trl_sft, padded") == 2, report
