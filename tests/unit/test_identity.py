@@ -14,7 +14,7 @@ from common.flags import Flags, flag
 from common.parser import parse
 from common.run import RunFolder
 from common.run.folder import write_record
-from common.run.identity import FREE, identity_of, refuse_differences, without_secrets
+from common.run.identity import FREE, LATER_FREE, identity_of, refuse_differences, without_secrets
 
 
 def config_of(*words, **own):
@@ -53,7 +53,7 @@ def test_the_released_folder_of_a_copy_with_its_own_flags_is_found_at_every_star
     own = {"bias": 0.5, "stop_token": "</s>"}
     # As the release named it: from every setting, with any `_token` hidden.
     settings = dataclasses.asdict(config_of(**own)) | {"stop_token": "***"}
-    named_from = {name: value for name, value in settings.items() if name not in FREE}
+    named_from = {name: value for name, value in settings.items() if name not in FREE | LATER_FREE}
     folder = Path("runs") / f"mine-SmolLM2-135M-Instruct-chats-{digest([named_from, 4])[:6]}"
     folder.mkdir(parents=True)
     record = {"format_version": 1, "id": "a", "settings": settings}
