@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks import scaling, versus
+from benchmarks import scaling, tokenising, versus
 from benchmarks.techniques import techniques
 from common import ranks
 from common.flags import Flags
 
-WITHOUT_PEER = {"techniques": techniques, "data": scaling.data, "corpus": scaling.corpus, "loading": scaling.loading}
+WITHOUT_PEER = {"techniques": techniques, "data": tokenising.data, "corpus": scaling.corpus, "loading": scaling.loading}
 
 
 def matrix_rate() -> float:

@@ -17,31 +17,6 @@ from common.files import write_json
 WORDS = ["the", "a", "river", "stone", "light", "runs", "over", "under", "old", "green", "and", "quietly", "house"]
 
 
-def data(folder: Path) -> None:
-    """Tokenising 50,000 and 500,000 chats."""
-    results, generator, model = [], random.Random(0), real_or_random(SMOL, folder)
-    for rows in (50_000, 500_000):
-        with (folder / f"{rows}.jsonl").open("w") as file:
-            for number in range(rows):
-                prompt, response = (" ".join(generator.choices(WORDS, k=count)) for count in (8, 16))
-                file.write(json.dumps({"prompt": f"{number}: {prompt}", "response": response}) + "\n")
-        flags = {
-            "model": model,
-            "data": folder / f"{rows}.jsonl",
-            "cache_dir": folder,
-            "output_dir": folder / "run",
-            "dry_run": True,
-        }
-        results.append(measure("recipes/qlora_moe.py", flags))
-        print(f"  {rows:>7,} rows: {results[-1].seconds:6.1f} s, {results[-1].resident_bytes / GB:.2f} GB", flush=True)
-    again = measure("recipes/qlora_moe.py", flags)
-    if "Reusing the token cache" not in again.output:
-        raise SystemExit("The second start did not reuse the cache.")
-    print(f"  second start: {again.seconds:.1f} s")
-    print(f"  time: {verdict(results[1].seconds / results[0].seconds, 12)}")
-    print(f"  memory: {verdict(results[1].resident_bytes / results[0].resident_bytes, 1.5)}")
-
-
 def corpus(folder: Path) -> None:
     """zero_lora on 2 and 20 million tokens. The model is tiny, so that the data path is what shows."""
     tokenizer = AutoTokenizer.from_pretrained(real_or_random(SMOL, folder))

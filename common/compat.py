@@ -9,6 +9,7 @@ import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import io
 import operator
 import sys
 from collections.abc import Sequence
@@ -47,7 +48,16 @@ MOVED_MODULES = {
 # Today's module -> where the names that it had are now -> those names, as `name` or `old=new`.
 MOVED_NAMES = {
     "data.batches": {"data.batches": "deal=make_micro_batches FILLER=DUMMY_ROW Schedule=BatchSampler"},
-    "data.columns": {"masking.chat": "Chat Message"},
+    "data.columns": {"data.messages": "ROLES"},
+    "data.encode": {"data.workers": "BATCH_CHARACTERS=CHUNK_CHARACTERS"},
+    "data.file_formats": {
+        "compat": "decode",
+        "data.json_files": "Decimal MAX_NESTING TOO_DEEP _DECODER",
+        "data.opening": "MAX_ROW_CHARACTERS TOO_LARGE",
+        "data.tables": "DELIMITERS",
+    },
+    "data.prepare": {"compat": "tokenise"},
+    "data.sources": {"data.first_release": "data_files"},
     "engines.ds_config": {
         "engines.ds_config": "adopt=override_flag adopt_settings=override_flags",
         "engines.step": "gradient_norm_reader=guard_optimizer_step step_was_skipped",
@@ -162,6 +172,19 @@ SUPPORTED_LAYOUT |= dict.fromkeys(("has_bias", "is_transposed", "has_post_expert
 
 def unsupported_layout(module: Any) -> list[str]:
     return [] if _module("model.family").expert_layout(module) else ["a layout of its own"]
+
+
+# ---- reading data
+
+
+def decode(path: Any, file: Any) -> Any:
+    encoding = _module("data.opening").encoding_of_text(path, file.read(2**20))
+    file.seek(0)
+    return io.TextIOWrapper(file, "utf-8-sig" if encoding == "utf_8" else encoding, errors="surrogateescape")
+
+
+def tokenise(source: Any, flags: Any, tokenizer: Any, encoding: Any, partition_tokens: int | None = None) -> Any:
+    return _module("data.tokenise").TokenCaches(flags, tokenizer, encoding).rows_of(source, partition_tokens)
 
 
 # ---- functions that `DeepSpeedSetup` has replaced

@@ -16,6 +16,8 @@ from common.errors import UserError
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Which layers are quantised and adapted. Under 1, neither delta nets' outputs nor experts of other layouts were.
 LAYER_RULES = 2
+# How data is read. Under 1, a folder's every file was trained on, and marks in rows were ignored.
+READING = 2
 # Checked wherever a recipe has them. A flag of another name may take any value.
 POSITIVE = """max_samples global_batch_size micro_batch_size num_epochs max_steps save_steps eval_steps keep_checkpoints
     stop_after_steps plan_gpus gpu_memory_gb"""
@@ -68,6 +70,13 @@ class DataFlags:
     max_length: int = flag(1024, "tokens in a row")
     skip_bad_rows: bool = flag(False, "skip and count bad rows instead of stopping")
     cache_dir: str | None = flag(None, "for tokens and quantised weights; without it, ~/.cache/llm-recipes")
+    _: dataclasses.KW_ONLY
+    encoding: str | None = flag(None, "of text files that are not Unicode, such as cp1250 or shift_jis")
+    train_on: Literal["all", "last", "each"] = flag(
+        "all", "all answers of a chat, its last, or each in a row of its own"
+    )
+    chat_template_kwargs: str | None = flag(None, 'JSON for the template, such as {"enable_thinking": false}')
+    keep_control_tokens: bool = flag(False, "control tokens that a message spells out become those tokens, not text")
 
 
 @dataclass
@@ -114,6 +123,8 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
         self.given: set[str] = set()  # the flags that the user set
         self.passed_on: dict[str, Any] = {}  # flags of the engine's own dataclass
         self.layer_rules = LAYER_RULES  # a stored run sets those that it began with
+        self.reading = READING  # likewise
+        self.is_resumed = False
         self.auto_dtype: torch.dtype | None = None  # what `--dtype auto` means, once a file or a run has settled it
         self.may_use_fp16 = False  # whether auto may mean fp16, which needs a loop that scales its loss
         if self.max_steps == -1:  # Trainer's way to leave it unset

@@ -129,15 +129,20 @@ def require_shared(folder: Path, flag: str) -> None:
         return
     probe = folder / all_gather(f".partial-probe-{uuid.uuid4().hex}")[0]
 
-    def touch() -> None:
+    def touch() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
-        probe.touch()
+        try:
+            probe.touch()
+        except OSError:  # read-only, which is enough for a complete cache
+            return folder
+        return probe
 
-    on_main(touch)
+    probe = on_main(touch)
     deadline = time.monotonic() + 10  # network file systems cache directory listings
     while not probe.exists() and time.monotonic() < deadline:
         time.sleep(0.2)
     blind = [index for index, seen in enumerate(all_gather(probe.exists())) if not seen]
-    on_main(probe.unlink)
+    if probe != folder:
+        on_main(probe.unlink)
     if blind:
         raise UserError(f"Ranks {blind} cannot see {folder}. Point {flag} at a file system that all nodes share.")

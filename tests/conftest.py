@@ -69,3 +69,19 @@ def pairs(tmp_path_factory):
         "global_batch_size": 4,
         "dtype": "fp32",
     }
+
+
+@pytest.fixture
+def prepare(model_of, tmp_path):
+    """Reads data as a recipe does."""
+    from common.data import load_tokenizer, prepare_data
+    from common.flags import Flags
+
+    def prepare(data, **flags):
+        flags = Flags(
+            **{"model": str(model_of()), "data": str(data), "eval_fraction": 0, "cache_dir": str(tmp_path / "cache")}
+            | flags
+        )
+        return prepare_data(flags, load_tokenizer(flags))
+
+    return prepare

@@ -1,9 +1,8 @@
 """The token cache: one memory-mapped Arrow file, or parquet partitions for a corpus larger than memory."""
 
-import dataclasses
 import functools
 import itertools
-from collections import Counter
+import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,11 +14,11 @@ import pyarrow.parquet as pq
 from filelock import FileLock
 
 from common import ranks
-from common.console import say
-from common.data.encode import Tally
-from common.data.rows import Partition, Row, Rows
+from common.console import say, warn
+from common.data.rows import IGNORE, Partition, Row, Rows, row_hash
+from common.data.tally import Tally
 from common.errors import UserError
-from common.files import check_format, publish, read_json, stage, write_json
+from common.files import check_format, discard, file_digest, publish, read_json, stage, write_json
 
 FORMAT_VERSION = 1
 GROUP_TOKENS = 2**17
@@ -44,9 +43,8 @@ class ArrowPartition:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.reader = pa.ipc.open_file(pa.memory_map(str(path)))
-        # Kept beside the tokens, so that planning a run touches none of their pages.
-        self._sizes = np.load(path.with_suffix(".sizes.npy"), mmap_mode="r")
+        with pa.memory_map(str(path)) as file:  # the buffer outlives it, so many corpora need no open files
+            self.reader = pa.ipc.open_file(file.read_buffer())
         self.bounds = np.load(path.with_suffix(".groups.npy"))
 
     def __len__(self) -> int:
@@ -62,7 +60,9 @@ class ArrowPartition:
         return _from_groups(indices, self.bounds, reader.get_batch, lambda table, index, _: _row(table, index))
 
     def sizes(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._sizes[0], self._sizes[1]
+        # Kept beside the tokens, so that planning a run touches none of their pages.
+        lengths, trained = np.load(self.path.with_suffix(".sizes.npy"))
+        return lengths, trained
 
 
 def _from_groups(
@@ -126,52 +126,77 @@ class ParquetPartition:
         return table["tokens"].to_numpy(), table["trained_tokens"].to_numpy()
 
 
+def damage_of(folder: Path) -> str | None:
+    """Says what is wrong with a cache, if anything is. The first release wrote sizes, but no checksums."""
+    try:
+        manifest = json.loads((folder / "cache.json").read_bytes())
+        check_format(manifest["format_version"], FORMAT_VERSION, folder)
+        for name, size in manifest["bytes"].items():
+            if (found := (folder / name).stat().st_size) != size:
+                return f"{name} has {found:,} bytes instead of {size:,}"
+            if "checksums" in manifest and file_digest(folder / name) != manifest["checksums"][name]:
+                return f"{name} fails its checksum"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, KeyError, TypeError):
+        return "cache.json is damaged"
+    return None
+
+
 def cached_rows(
-    folder: Path, identity: dict[str, str], rows: Iterable[Row], tally: Tally, partition_tokens: int | None = None
+    folder: Path, identity: dict[str, Any], rows: Iterable[Row], tally: Tally, partition_tokens: int | None = None
 ) -> tuple[Rows, Tally]:
-    """Opens the cache in `folder`. If there is none, rank 0 first writes it from `rows`, which fill `tally`."""
+    """Opens the cache in `folder`. If it is not whole, rank 0 first writes it from `rows`, which fill `tally`."""
 
     def build() -> None:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):  # another run may want the same cache
-            if folder.exists():
-                say(f"Reusing the token cache {folder}")
-                return
-            staging = stage(folder)
-            files = _write_parquet(staging, rows, partition_tokens) if partition_tokens else _write_arrow(staging, rows)
-            summary = {**identity, **vars(tally), "stop_tokens": sorted(tally.stop_tokens)}
-            sizes = {path.name: path.stat().st_size for path in staging.iterdir()}
-            write_json(
-                staging / "cache.json",
-                {"format_version": FORMAT_VERSION, "partitions": files, "bytes": sizes, **summary},
-            )
-            publish(folder)
-            say(f"Wrote the token cache {folder}")
+        if damage_of(folder):  # else it needs no lock, and so may be read-only
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_name(f".{folder.name}.lock")):  # another run may want the same cache
+                if damage := damage_of(folder):
+                    return write(damage)
+        say(f"Reusing the token cache {folder}")
+
+    def write(damage: str) -> None:
+        if folder.exists():
+            warn(f"the token cache {folder} is built again, since {damage}.")
+            discard(folder)
+        staging = stage(folder)
+        files = _write_parquet(staging, rows, partition_tokens) if partition_tokens else _write_arrow(staging, rows)
+        manifest = {"format_version": FORMAT_VERSION, "partitions": files, **identity, **tally.as_json()}
+        manifest["bytes"] = {path.name: path.stat().st_size for path in staging.iterdir()}
+        manifest["checksums"] = {path.name: file_digest(path) for path in staging.iterdir()}
+        write_json(staging / "cache.json", manifest)
+        publish(folder)
+        say(f"Wrote the token cache {folder}")
 
     ranks.on_main(build)
-    return open_cache(folder)
+    return open_whole_cache(folder)
 
 
 def open_cache(folder: Path) -> tuple[Rows, Tally]:
-    """Returns a cache's rows, and the tally of what happened when it was built."""
+    """Returns a cache's rows, and the tally of what happened when it was built. Call it on every rank."""
+    if damage := ranks.on_main(lambda: damage_of(folder)):
+        raise UserError(f"The token cache {folder} is damaged: {damage}. Restore it, or give the raw data again.")
+    return open_whole_cache(folder)
+
+
+def open_whole_cache(folder: Path) -> tuple[Rows, Tally]:
+    """As `open_cache`, for a cache in which `damage_of` has found nothing."""
     manifest = read_json(folder / "cache.json")
-    check_format(manifest.get("format_version"), FORMAT_VERSION, folder)
-    for name, size in manifest["bytes"].items():
-        with reading(folder / name):
-            if (found := (folder / name).stat().st_size) != size:
-                raise OSError(f"{found:,} bytes instead of {size:,}")
     partitions: list[Partition] = [
         (ArrowPartition if name.endswith(".arrow") else ParquetPartition)(folder / name)
         for name in manifest["partitions"]
     ]
-    tally = Tally(Counter(manifest["dropped"]), Counter(manifest["notes"]), manifest["examples"])
-    return Rows(partitions), dataclasses.replace(tally, stop_tokens=set(manifest["stop_tokens"]))
+    return Rows(partitions), Tally.from_json(manifest)
 
 
 def _groups(rows: Iterable[Row], tokens: int) -> Iterator[pa.RecordBatch]:
     def as_batch(group: list[Row]) -> pa.RecordBatch:
-        columns = [(row.input_ids, row.labels, row.origin, len(row), row.trained_tokens) for row in group]
-        return pa.record_batch(list(map(list, zip(*columns, strict=True))), schema=SCHEMA)
+        edges = np.cumsum([0, *map(len, group)], dtype=np.int32)
+        ids, labels = np.concatenate([row.input_ids for row in group]), np.concatenate([row.labels for row in group])
+        trained = np.diff(np.concatenate([[0], np.cumsum(labels != IGNORE)])[edges])
+        lists = [pa.ListArray.from_arrays(edges, values.astype(np.int32, copy=False)) for values in (ids, labels)]
+        return pa.record_batch([*lists, [row.origin for row in group], np.diff(edges), trained], schema=SCHEMA)
 
     group, size = [], 0
     for row in rows:
@@ -184,13 +209,20 @@ def _groups(rows: Iterable[Row], tokens: int) -> Iterator[pa.RecordBatch]:
         yield as_batch(group)
 
 
+def _hashes(group: pa.RecordBatch) -> np.ndarray:
+    ids, edges = group["input_ids"].values.to_numpy(), group["input_ids"].offsets.to_pylist()
+    return np.array([row_hash(ids[start:stop]) for start, stop in itertools.pairwise(edges)], dtype=np.uint64)
+
+
 def _write_arrow(folder: Path, rows: Iterable[Row]) -> list[str]:
     path = folder / "rows.arrow"
-    sizes = [np.zeros((2, 0), dtype=np.int32)]
+    sizes, hashes = [np.zeros((2, 0), dtype=np.int32)], [np.zeros(0, dtype=np.uint64)]
     with pa.ipc.new_file(str(path), SCHEMA) as writer:
         for group in _groups(rows, GROUP_TOKENS):
             writer.write_batch(group)
             sizes.append(np.stack([group["tokens"].to_numpy(), group["trained_tokens"].to_numpy()]))
+            hashes.append(_hashes(group))
+    np.save(path.with_suffix(".hashes.npy"), np.concatenate(hashes))
     np.save(path.with_suffix(".sizes.npy"), np.concatenate(sizes, axis=1))
     np.save(path.with_suffix(".groups.npy"), np.cumsum([part.shape[1] for part in sizes]))
     return [path.name]
@@ -201,9 +233,12 @@ def _write_parquet(folder: Path, rows: Iterable[Row], partition_tokens: int) -> 
     groups = _groups(rows, min(GROUP_TOKENS, partition_tokens))
     for first in groups:
         names.append(f"part-{len(names):05d}.parquet")
+        hashes = []
         with pq.ParquetWriter(folder / names[-1], SCHEMA, compression="zstd", write_page_checksum=True) as writer:
             for group in itertools.chain(
                 [first], itertools.islice(groups, max(partition_tokens // GROUP_TOKENS - 1, 0))
             ):
                 writer.write_batch(group)
+                hashes.append(_hashes(group))
+        np.save((folder / names[-1]).with_suffix(".hashes.npy"), np.concatenate(hashes))
     return names

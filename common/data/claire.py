@@ -13,8 +13,9 @@ from transformers import PreTrainedTokenizerFast
 
 from common import ranks
 from common.console import warn
-from common.data.file_formats import decode, read_table
+from common.data.opening import encoding_of_text, open_text
 from common.data.rows import Row, Rows
+from common.data.tables import read_table
 from common.errors import BadRow, UserError
 from common.files import digest, file_digest, read_json
 from common.weights.hub import model_folder
@@ -179,8 +180,8 @@ def check_tokenizer(folder: Path, model: str, tokenizer: PreTrainedTokenizerFast
 def weights_from_csv(path: Path) -> dict[str, float]:
     """Returns each corpus's weight: a `weight` column as it is, or Lit-Claire's sampling rates, in percent."""
     try:
-        with path.open("rb") as file:
-            text = decode(path, file).read()
+        with open_text(path, encoding_of_text(path, path.read_bytes())) as file:
+            text = file.read()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check --metadata_csv.") from None
     header = re.search(

@@ -1,10 +1,13 @@
 """One record, in any of the usual shapes -> a chat, a text, or ready tokens."""
 
-import json
-import re
+import codecs
+import functools
 from dataclasses import dataclass
 from typing import Any
 
+from common.data.cells import as_json, as_switch, as_text, by_name, column_name, pop_text
+from common.data.messages import MARKS, read_messages, read_tools, refuse_media
+from common.data.rows import IGNORE
 from common.errors import BadRow, UserError
 from common.masking.chat import Chat, Message
 
@@ -19,16 +22,18 @@ PAIRS = (
 )
 PROMPT_COLUMNS = ("prompt", "question", "instruction", "turns")
 ANSWER_COLUMNS = ("code", "response", "completion", "output", "answer", "solution", "summary", "target")
-ROLES = {
-    "system": "system", "developer": "system", "user": "user", "human": "user", "assistant": "assistant",
-    "gpt": "assistant", "model": "assistant", "bot": "assistant", "chatgpt": "assistant",
-    "function_call": "assistant", "tool": "tool", "function": "tool", "observation": "tool",
-}  # fmt: skip
+PREFERENCE = ("chosen", "rejected")
+TOKEN_COLUMNS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+VERDICTS = ("label", "kto_tag", "is_correct", "correct")  # on an answer
 FIELD_ADVICE = "Name the columns with --prompt_field and --response_field, or with --text_field."
 
 
 class UnknownColumns(BadRow):
     """The row's columns are not understood. In a file's first row that means a missing flag, not a row to skip."""
+
+
+class Unwanted(Exception):
+    """The row itself says that it is not to be trained."""
 
 
 @dataclass
@@ -37,11 +42,6 @@ class Tokens:
 
     input_ids: list[int]
     labels: list[int]
-
-
-def column_name(name: str) -> str:
-    """Returns a column's name without differences in case, spaces and hyphens."""
-    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").strip().lower())
 
 
 @dataclass(frozen=True)
@@ -53,20 +53,28 @@ class Layout:
     text_field: str | None = None
     split_text: bool = False
     prompts_suffice: bool = False
+    encoding: str | None = None  # of text files
 
     def __post_init__(self) -> None:
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(
+                f"--encoding {self.encoding} is unknown. Give a name such as cp1250 or shift_jis."
+            ) from None
         if self.text_field and (self.prompt_field or self.response_field):
             raise UserError("Give --text_field, or --prompt_field with --response_field, but not both.")
 
     def knows(self, columns: list[str]) -> bool:
         """Whether a record with these columns can be trained on."""
         try:
-            self._choose({column_name(column) for column in columns})
+            self._choose(frozenset(map(column_name, columns)))
         except UnknownColumns:
             return False
         return True
 
-    def _choose(self, columns: set[str]) -> tuple[str, ...]:
+    @functools.lru_cache(256)  # noqa: B019  (a layout is a few strings)
+    def _choose(self, columns: frozenset[str]) -> tuple[str, ...]:
         """The columns to train on."""
         prompt, response, text = (
             column_name(name) if name else None for name in (self.prompt_field, self.response_field, self.text_field)
@@ -79,6 +87,8 @@ class Layout:
         else:
             options = [("input_ids",), *((name,) for name in CHAT_COLUMNS), *PAIRS]
         found = [option for option in options if columns.issuperset(option)]
+        if not (prompt or response or text) and "chosen" in columns and ("rejected" in columns or not found):
+            return PREFERENCE[:1]
         if len(found) > 1 and found[-1] == ("input", "output") and "instruction" in columns:
             found.pop()
         if len(found) > 1 and len(found[0]) == 2:
@@ -96,151 +106,120 @@ class Layout:
             raise UnknownColumns(f"{problem}; the columns are {sorted(columns)}. {FIELD_ADVICE}")
         return found[0]
 
-    def recognise(self, value: Any) -> Chat | Tokens | str:
-        """Returns the chat, the ready tokens or the text in one record."""
+    def recognise(self, value: Any, unused: set[str] | None = None) -> Chat | Tokens | str:
+        """Returns the chat, the ready tokens or the text in one record, and adds what it leaves aside to `unused`."""
+        unused = set() if unused is None else unused
         if isinstance(value, BadRow):
             raise value
         if isinstance(value, list):
-            return Chat(_messages(value))
+            return Chat(read_messages(value, unused))
         if not isinstance(value, dict):
             raise BadRow(f"a row must be an object or a list of messages, not {str(value)[:40]!r}")
-        row = {column_name(key): item for key, item in value.items()}
-        if len(row) < len(value):
-            raise BadRow(f"two of the keys {list(value)} differ only in case or spaces")
-        chosen = self._choose(set(row))
-        first = chosen[0]
+        row = by_name(value)
+        chosen = self._choose(frozenset(row))
+        example: Chat | Tokens | str
         if self.text_field or (chosen == ("text",) and not self.prompt_field):
-            return as_text(row[first], first)
-        if chosen == ("input_ids",):
-            return _tokens(row)
-        if first in CHAT_COLUMNS:
-            messages = _messages(_decoded(row[first], first))
+            example = as_text(row.pop(chosen[0]), chosen[0])
         else:
-            messages = _exchange(row, *chosen)
-        system = as_text(row.get("system") or row.get("system_prompt") or "", "system")
-        if system.strip() and not (messages[0].role == "system" and messages[0].content == system):
-            messages.insert(0, Message("system", system))
-        return Chat(messages, _tools(row.get("tools") or row.get("functions")))
+            example = _tokens(row) if chosen == ("input_ids",) else _chat(row, chosen, unused)
+        _require_wanted(row, has_answers=isinstance(example, Chat) and not self.prompts_suffice)
+        unused.update(f"column '{name}'" for name in row)
+        return example
 
 
-def as_text(value: Any, name: str) -> str:
-    """Returns a cell as text; a number keeps its spelling. `name` is for the error."""
-    if isinstance(value, bool | int | float):
-        return getattr(value, "spelling", None) or json.dumps(value)
-    if not isinstance(value, str):
-        raise BadRow(f"'{name}' must be text, but is {'null' if value is None else type(value).__name__}")
-    if not value.isascii() and re.search("[\ud800-\udfff]", value):
-        raise BadRow(f"'{name}' holds bytes that are not valid text; save the file as UTF-8")
-    return value
+def _chat(row: dict[str, Any], chosen: tuple[str, ...], unused: set[str]) -> Chat:
+    refuse_media(row, "the row")
+    if chosen == PREFERENCE[:1]:
+        messages = preference_chat(row, chosen[0], unused)
+    elif chosen[0] in CHAT_COLUMNS and len(chosen) == 1:
+        messages = read_messages(as_json(row.pop(chosen[0]), chosen[0]), unused)
+    else:
+        answer = _answer(row[chosen[1]], chosen[1], unused) if chosen[1:] else []
+        for name in set(chosen) - {chosen[0]}:
+            del row[name]
+        messages = _prompt(row, chosen[0], unused) + answer
+    system = pop_text(row, "system", "system_prompt")
+    if system.strip() and not (messages[0].role == "system" and messages[0].content == system):
+        messages.insert(0, Message("system", system))
+    tools = read_tools(row.pop("tools", None) or row.pop("functions", None))
+    return Chat(messages, tools, _template_options(row.pop("chat_template_kwargs", None)))
 
 
-def _decoded(value: Any, name: str) -> Any:
-    """Parses JSON that is held in a string, as in CSV cells and OpenAI's arguments."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(as_text(value, name))
-    except (ValueError, RecursionError):
-        raise BadRow(f"'{name}' must hold JSON, but is {value[:40]!r}") from None
+def _require_wanted(row: dict[str, Any], has_answers: bool) -> None:
+    """Honours a row's marks. Any other value of such a column, as a class's number is, leaves it unused."""
+    marks = [name for name in row if name in MARKS or (has_answers and name in VERDICTS)]
+    for name in marks:
+        wanted = as_switch(row[name])
+        if wanted is not None and (name != "label" or str(row[name]).strip().lower() in ("true", "false")):
+            del row[name]
+            if wanted != MARKS.get(name, True):
+                raise Unwanted(f"row that its '{name}' marks as not to be trained")
 
 
 def _tokens(row: dict[str, Any]) -> Tokens:
-    ids = _decoded(row["input_ids"], "input_ids")
-    labels = _decoded(row.get("labels", ids), "labels")
-    seen = _decoded(row.get("attention_mask"), "attention_mask")
-    for name, values in (("input_ids", ids), ("labels", labels), ("attention_mask", seen or ids)):
-        if not isinstance(values, list) or any(type(item) is not int for item in values):
-            raise BadRow(f"'{name}' must be a list of whole numbers")
+    ids = as_json(row.pop("input_ids"), "input_ids")
+    lists = {"input_ids": ids} | {name: as_json(row.pop(name) or None, name) for name in TOKEN_COLUMNS if name in row}
+    lists = {name: values for name, values in lists.items() if values is not None or name == "input_ids"}
+    for name, values in lists.items():
+        is_mask = name not in ("input_ids", "labels")
+        if not isinstance(values, list) or not all(x in (0, 1) if is_mask else type(x) is int for x in values):
+            raise BadRow(f"'{name}' must be a list of {'zeros and ones' if is_mask else 'whole numbers'}")
         if len(values) != len(ids):
             raise BadRow(f"'{name}' has {len(values)} entries, but 'input_ids' has {len(ids)}")
+    labels, seen = lists.pop("labels", ids), lists.pop("attention_mask", None)
+    for mask in list(lists.values())[1:]:
+        labels = [label if trained else IGNORE for label, trained in zip(labels, mask, strict=True)]
     if seen:
         ids, labels = ([item for item, real in zip(values, seen, strict=True) if real] for values in (ids, labels))
     return Tokens(ids, labels)
 
 
-def _exchange(row: dict[str, Any], prompt: str, response: str | None = None) -> list[Message]:
-    if prompt == "turns" and isinstance(row[prompt], list) and row[prompt]:  # MT-bench: only user turns
-        return [Message("user", as_text(turn, prompt)) for turn in row[prompt]]
-    if isinstance(row[prompt], list):
-        messages = _messages(row[prompt])
-        for message in messages:
-            message.trained = False
-    else:
-        question = as_text(row[prompt], prompt)
-        for extra in ("input", "context") if prompt == "instruction" else ("context",):
-            if extra != response and (more := as_text(row.get(extra) or "", extra)).strip():
-                question += f"\n\n{more}"
-        history = _decoded(row.get("history") or [], "history")
-        if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
-            raise BadRow("'history' must be a list of [prompt, response] pairs")
-        roles = ("user", "assistant")
-        messages = [Message(role, as_text(pair[i], "history")) for pair in history for i, role in enumerate(roles)]
-        messages.append(Message("user", question))
-    if response is None:
-        return messages
-    if isinstance(row[response], list):
-        return messages + _messages(row[response])
-    return [*messages, Message("assistant", as_text(row[response], response))]
+def _untrained(messages: list[Message]) -> list[Message]:
+    for message in messages:
+        message.trained = False
+    return messages
 
 
-def _messages(value: Any) -> list[Message]:
-    if not isinstance(value, list) or not value:
-        raise BadRow("a chat must be a list of at least one message")
-    return [_message(item, number) for number, item in enumerate(value, start=1)]
+def _prompt(row: dict[str, Any], name: str, unused: set[str]) -> list[Message]:
+    value = row.pop(name)
+    if name == "turns" and isinstance(value, list) and value:  # MT-bench: only user turns
+        return [Message("user", as_text(turn, name)) for turn in value]
+    if isinstance(value, list) or name in CHAT_COLUMNS:
+        return _untrained(read_messages(as_json(value, name), unused))
+    question = as_text(value, name)
+    for extra in ("input", "context") if name == "instruction" else ("context",):
+        if (more := pop_text(row, extra)).strip():
+            question += f"\n\n{more}"
+    history = as_json(row.pop("history", None) or [], "history")
+    if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
+        raise BadRow("'history' must be a list of [prompt, response] pairs")
+    roles = ("user", "assistant")
+    earlier = [Message(role, as_text(pair[i], "history")) for pair in history for i, role in enumerate(roles)]
+    return [*earlier, Message("user", question)]
 
 
-def _message(value: Any, number: int) -> Message:
-    if not isinstance(value, dict):
-        raise BadRow(f"message {number} must be an object with a role and content")
-    item = {column_name(key): entry for key, entry in value.items()}
-    if len(item) == 1 and next(iter(item)) in ROLES:  # jllm
-        item = {"role": next(iter(item)), "content": next(iter(item.values()))}
-    speaker = column_name(str(item.get("role", item.get("from"))))
-    if speaker not in ROLES:
-        raise BadRow(f"message {number} has the role '{speaker}'; the known ones are {', '.join(ROLES)}")
-    content = item.get("content", item.get("value"))
-    calls = _decoded(item.get("tool_calls") or item.get("function_call") or [], "tool_calls")
-    if speaker == "function_call":
-        content, calls = "", _decoded(content, "function_call")
-    if content is None and not calls:
-        raise BadRow(f"message {number} has no content")
-    if ROLES[speaker] == "tool" and isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
-    if isinstance(content, list):
-        content = "".join(_part(part, number) for part in content)
-    weight = item.get("weight")
-    if weight not in (None, 0, 1):
-        raise BadRow(f"message {number} has the weight {weight!r}; only 0 and 1 are defined")
-    if calls and ROLES[speaker] != "assistant":
-        raise BadRow(f"message {number} has tool calls, but is not the assistant's")
-    return Message(
-        ROLES[speaker],
-        as_text("" if content is None else content, f"message {number}"),
-        as_text(item.get("reasoning_content") or item.get("thinking") or item.get("reasoning") or "", "reasoning"),
-        [_call(call) for call in (calls if isinstance(calls, list) else [calls])],
-        {key: as_text(item[key], key) for key in ("name", "tool_call_id") if item.get(key)},
-        trained=weight != 0,
-    )
+def _answer(value: Any, name: str, unused: set[str]) -> list[Message]:
+    if isinstance(value, list) or (isinstance(value, dict) and name in PREFERENCE):
+        return read_messages(value if isinstance(value, list) else [value], unused)
+    return [Message("assistant", as_text(value, name))]
 
 
-def _part(part: Any, number: int) -> str:
-    if isinstance(part, dict) and "text" not in part:
-        raise BadRow(f"message {number} has a part of type {part.get('type')!r}; only text can be trained")
-    return as_text(part["text"] if isinstance(part, dict) else part, f"message {number}")
+def preference_chat(row: dict[str, Any], side: str, unused: set[str]) -> list[Message]:
+    """Returns a preference row's chat with its chosen or its rejected answer, which alone is trained."""
+    messages = _answer(row.pop(side), side, unused)
+    if not any(message.role == "user" for message in messages):  # else it holds its own prompt
+        if not (prompt := next((name for name in (*CHAT_COLUMNS, *PROMPT_COLUMNS, "input") if name in row), None)):
+            raise UnknownColumns(
+                f"'{side}' has no prompt beside it; the other columns are {sorted(row)}. {FIELD_ADVICE}"
+            )
+        history = _untrained(_prompt(row, prompt, unused))
+        return history[: -1 if history[-1].role == "assistant" else None] + messages
+    _untrained(messages[: max(index for index, message in enumerate(messages) if message.role == "user")])
+    return messages
 
 
-def _call(value: Any) -> dict[str, Any]:
-    function = value.get("function", value) if isinstance(value, dict) else None
-    if not isinstance(function, dict) or not function.get("name"):
-        raise BadRow("a tool call needs a function name")
-    arguments = _decoded(function.get("arguments") or {}, "arguments")
-    if not isinstance(arguments, dict):
-        raise BadRow("a tool call's arguments must be a JSON object")
-    return {"name": as_text(function["name"], "name"), "arguments": arguments, "id": value.get("id")}
-
-
-def _tools(value: Any) -> list[Any] | None:
-    tools = _decoded(value or [], "tools")
-    if not isinstance(tools, list) or any(not isinstance(tool, dict) for tool in tools):
-        raise BadRow("'tools' must be a list of objects")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+def _template_options(value: Any) -> dict[str, Any]:
+    options = as_json(value or {}, "chat_template_kwargs")
+    if not isinstance(options, dict):
+        raise BadRow("'chat_template_kwargs' must be a JSON object")
+    return options

@@ -14,12 +14,15 @@ import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks
-from common.console import say
+from common.console import say, warn
 from common.data import claire
-from common.data.encode import Tally
-from common.data.prepare import Data, encoding_of, prepare_data, report, tokenise
+from common.data.first_release import first_source, first_split
+from common.data.prepare import ROW_FLAGS, Data, encoding_of, prepare_data, report, warn_of_overlap
 from common.data.rows import Row, Rows, Sizes
-from common.data.sources import Source, find_source
+from common.data.sources import HELD_OUT_SPLITS, Source, find_all_splits
+from common.data.splits import SPLITS, without_split
+from common.data.tally import Tally
+from common.data.tokenise import TokenCaches
 from common.errors import UserError
 from common.files import digest
 from common.flags import Flags
@@ -89,6 +92,8 @@ def _prepared(
 ) -> list[Corpus]:
     vocab_size = encoding_of(flags).vocab_size
     claire.check_tokenizer(folder, flags.model, tokenizer, vocab_size)
+    if ignored := sorted(flags.given & {*ROW_FLAGS, "max_length", "chat_template"}):
+        warn(f"{folder} holds tokens already, which --{' and --'.join(ignored)} cannot change.")
     splits: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for prefix in claire.prefixes(folder):
         name, held_out = claire.corpus_name(prefix)
@@ -111,48 +116,51 @@ def _is_metadata(path: Path) -> bool:
     return bool(re.fullmatch(r"(.*metadata.*|weights)\.csv|claire_data_groups\.json", path.name, re.IGNORECASE))
 
 
-def _raw_splits(name: str, held_out: bool = False) -> dict[str, tuple[list[Source], list[Source]]]:
-    """Returns each corpus's training and held-out sources. A folder is a corpus, and so is each loose file at the top,
-    unless it is named as a split."""
-    source, root = find_source(name, held_out), Path(name).expanduser()
+def _raw_splits(name: str, flags: Flags, held_out: bool) -> dict[str, tuple[list[Path], list[Path]]] | Source:
+    """Returns each corpus's training and held-out files, or the source itself if it is one corpus. A folder is a
+    corpus, and so is each loose file at the top, unless it is named as a split."""
+    root, is_old_run = Path(name).expanduser(), flags.reading == 1
     if (root / "cache.json").is_file():
         raise UserError(f"{root} is a token cache, which holds no corpora to weight. Give the raw data instead.")
+    source = (first_source if is_old_run else find_all_splits)(name, held_out)
     if not source.files or root.is_file():
-        return {Path(name).name.split(".")[0]: ([source], [])}
-    files = [path for path in source.files if not _is_metadata(path)]
-    splits: dict[str, tuple[list[Source], list[Source]]] = defaultdict(lambda: ([], []))
-    for path in files:
-        stem = path.name.split(".")[0]
-        split = re.match(r"(train|full|test|dev|valid|validation|val)(?![a-z])", stem.lower())
-        corpus = path.parent.relative_to(root).as_posix() if root.is_dir() else "."
-        if corpus == ".":
-            corpus = path.parent.resolve().name if split else stem
-        if stem == "full" and any(other.parent == path.parent and other.name.startswith("train") for other in files):
-            say(f"{path}: not read, since the folder has a train file")
-            continue
-        sources = splits[corpus][bool(split and split[1] not in ("train", "full"))]
-        sources[:] = [Source(corpus, [*(sources[0].files if sources else []), path])]
+        return source
+    source.leave_out(list(filter(_is_metadata, source.files)), "the corpora's weights")
+    with_train = {path.parent for path in source.files if path.name.startswith("train")}
+    whole = [path for path in source.files if path.name.split(".")[0] == "full" and path.parent in with_train]
+    source.leave_out(whole, "not read, since the folder has a train file")
+    if flags.eval_data and not held_out and not is_old_run:
+        evaluated = Path(flags.eval_data).expanduser().resolve()
+        inside = [path for path in source.files if path.resolve().is_relative_to(evaluated)]
+        source.leave_out(inside if inside != source.files else [], "in --eval_data, so not trained on")
+    source.show()
+    splits: dict[str, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
+    for path in source.files:
+        split = first_split(path) if is_old_run else source.splits[path]
+        folders, stem = path.parent.relative_to(root).parts if root.is_dir() else (), path.name.split(".")[0]
+        if not is_old_run:  # FR/test/a.txt is held out from FR, and news_test.txt from news
+            folders = tuple(folder for folder in folders if not split or folder.lower() not in SPLITS)
+            stem = "" if stem == "full" or len(folders) + 1 < len(path.parts) - len(root.parts) else stem
+            stem = without_split(stem) if split else stem
+        corpus = "/".join(folders) or (stem if stem and not (is_old_run and split) else "")
+        corpus = corpus or (root if root.is_dir() else path.parent).resolve().name
+        splits[corpus][split in HELD_OUT_SPLITS].append(path)
     return splits
 
 
-def _raw(
-    name: str,
-    flags: Flags,
-    tokenizer: PreTrainedTokenizerFast,
-    language: str | None,
-    tally: Tally,
-    held_out: bool = False,
-) -> list[Corpus]:
-    splits, corpora = _raw_splits(name, held_out), []
-    for corpus in _in_language(list(splits), language, name):
+def _raw(name: str, caches: TokenCaches, language: str | None, tally: Tally, held_out: bool = False) -> list[Corpus]:
+    found, corpora = _raw_splits(name, caches.flags, held_out), []
+    if isinstance(found, Source):
+        sources: dict[str, list[Any]] = {Path(name).name.split(".")[0]: [found, None]}
+    else:
+        sources = {corpus: [files and Source(corpus, files) for files in both] for corpus, both in found.items()}
+    for corpus in _in_language(list(sources), language, name):
         parts = [(Rows([]), ""), (Rows([]), "")]
-        for index, sources in enumerate(splits[corpus]):
-            for source in sources:
-                rows, own_tally, key = tokenise(source, flags, tokenizer, encoding_of(flags))
+        for index, source in enumerate(sources[corpus]):
+            if source:
+                rows, own_tally, key = caches.rows_of(source)
                 report(corpus + " (held out)" * index, rows, own_tally)
-                tally.dropped += own_tally.dropped
-                tally.notes += own_tally.notes
-                tally.stop_tokens |= own_tally.stop_tokens
+                tally.add(own_tally)
                 parts[index] = rows, key
         corpora.append(Corpus(corpus, parts[0][0], parts[1][0], parts[0][1] + parts[1][1]))
     return corpora
@@ -194,11 +202,11 @@ def prepare_corpora(
         return prepare_data(flags, None), {}
     ranks.require_shared(flags.cache, "--cache_dir")
     root, tally = Path(str(flags.data)).expanduser(), Tally()
-    csv = Path(metadata_csv) if metadata_csv else None
+    csv, caches = Path(metadata_csv) if metadata_csv else None, TokenCaches(flags, tokenizer, encoding_of(flags))
     if claire.is_prepared(root):
         corpora = _prepared(root, flags, tokenizer, language, tally)
     else:
-        corpora = _raw(str(flags.data), flags, tokenizer, language, tally)
+        corpora = _raw(str(flags.data), caches, language, tally)
         csv = csv or next((path for path in sorted(root.glob("*.csv")) if _is_metadata(path)), None)
     trained = [corpus for corpus in corpora if len(corpus.train)]
     shares = _given_weights(trained, weights, csv)
@@ -211,7 +219,7 @@ def prepare_corpora(
     held: dict[str, Any] = {corpus.name: corpus.held_out for corpus in corpora if len(corpus.held_out)}
     fingerprints = [corpus.fingerprint for corpus in corpora]
     if flags.eval_data:
-        others = _raw(flags.eval_data, flags, tokenizer, None, Tally(), held_out=True)
+        others = _raw(flags.eval_data, caches, None, Tally(), held_out=True)
         held = {corpus.name: corpus.held_out if len(corpus.held_out) else corpus.train for corpus in others}
         fingerprints += [corpus.fingerprint for corpus in others]
     total = sum(len(corpus.train) for corpus in trained)
@@ -229,6 +237,7 @@ def prepare_corpora(
         for name, rows in held.items()
     }
 
+    ranks.on_main(lambda: warn_of_overlap([corpus.train for corpus in trained], itertools.chain(*held.values())))
     mixture = Mixture([corpus.train for corpus in trained], [shares[corpus.name] for corpus in trained])
     sizes = Sizes()
     say(f"{'corpus':<28} {'rows':>10} {'tokens':>14} {'weight':>8} {'passes an epoch':>16}")

@@ -1,47 +1,33 @@
 """Records -> rows of tokens and labels, with a count of everything that was cut, dropped or changed."""
 
+import bisect
+import dataclasses
 import itertools
-from collections import Counter
+import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from common.console import Progress
-from common.data.columns import Layout, Tokens, UnknownColumns, as_text
-from common.data.file_formats import MAX_ROW_CHARACTERS, TOO_LARGE, Prose, Record
+from common.data.cells import as_text
+from common.data.columns import Layout, Tokens, UnknownColumns, Unwanted
+from common.data.file_formats import Prose
+from common.data.opening import MAX_ROW_CHARACTERS, TOO_LARGE, Record
 from common.data.rows import IGNORE, Row
+from common.data.tally import Tally
+from common.data.token_ids import all_token_ids, first_token_from, leading_tokens
 from common.data.tokenizer import adds_bos
 from common.errors import BadRow, UserError
 from common.files import hashed_fields
 from common.masking.chat import Chat, Message
+from common.masking.outlines import Outlines
 from common.masking.template import Template
-from common.masking.turns import Rendered, render_with_spans
+from common.masking.turns import Rendered
 
-BATCH_CHARACTERS = 2**17
 MAX_MESSAGES = 2000
-
-
-@dataclass
-class Tally:
-    """Counts the rows that were dropped or changed, and keeps the first place of each kind."""
-
-    dropped: Counter[str] = field(default_factory=Counter)  # reason -> rows
-    notes: Counter[str] = field(default_factory=Counter)  # what happened to rows that were kept -> times
-    examples: dict[str, str] = field(default_factory=dict)  # reason or note -> where it first happened
-    stop_tokens: set[int] = field(default_factory=set)
-
-    def drop(self, reason: str, origin: str) -> None:
-        self.dropped[reason] += 1
-        self.examples.setdefault(reason, origin)
-
-    def note(self, what: str, origin: str, count: int = 1) -> None:
-        self.notes[what] += count
-        self.examples.setdefault(what, origin)
 
 
 @dataclass(frozen=True)
@@ -54,6 +40,9 @@ class Encoding:
     system_prompt: str | None = None
     skip_bad_rows: bool = False
     drop_long: bool = False
+    train_on: str = "all"
+    chat_template_kwargs: str | None = None  # JSON
+    keep_control_tokens: bool = False
 
     def hashed(self) -> dict[str, Any]:
         """Returns the settings as they go into a cache's key."""
@@ -62,19 +51,27 @@ class Encoding:
 
     def examples(self, records: Iterable[Record], tally: Tally) -> Iterator[tuple[Record, Chat | Tokens | str]]:
         """Yields each usable record with the chat, tokens or text in it."""
-        understood = False
+        understood, options = False, json.loads(self.chat_template_kwargs or "{}")
         for record in records:
             try:
                 # Text files have no columns, whatever the flags say about the other files.
-                example = record.value if isinstance(record.value, Prose) else self.layout.recognise(record.value)
+                is_prose = isinstance(record.value, Prose)
+                example = record.value if is_prose else self.layout.recognise(record.value, tally.unused)
+            except Unwanted as reason:
+                tally.drop(str(reason), record.origin)
+                continue
             except BadRow as error:
                 if isinstance(error, UnknownColumns) and not (understood or self.skip_bad_rows):
                     raise UserError(f"{record.origin}: {error}") from None
                 self.reject(record, error, tally)
                 continue
             understood = True
-            if isinstance(example, Chat) and self.system_prompt and example.messages[0].role != "system":
-                example.messages.insert(0, Message("system", self.system_prompt))
+            if isinstance(example, Chat):
+                example.options = options | example.options
+                if self.system_prompt and example.messages[0].role != "system":
+                    example.messages.insert(0, Message("system", self.system_prompt))
+            elif (self.system_prompt or options or self.train_on != "all") and not record.continues:
+                tally.note("text or tokens, which flags such as --system_prompt do not change", record.origin)
             yield record, example
 
     def reject(self, record: Record, error: BadRow, tally: Tally) -> None:
@@ -85,134 +82,157 @@ class Encoding:
         tally.drop("bad row", f"{record.origin}: {error}")
 
 
+class Piece(NamedTuple):
+    """A row; or, without labels, a text or a part of one that is still to be cut into rows."""
+
+    ids: np.ndarray
+    labels: np.ndarray | None
+    origin: str
+    continues: bool = False
+
+
 class Encoder:
     """Turns records into rows of tokens and labels, and keeps their tally."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerFast, encoding: Encoding) -> None:
         self.tokenizer, self.encoding, self.tally = tokenizer, encoding, Tally()
-        self.special_ids = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+        self.backend, self.eos, self.eos_id = tokenizer.backend_tokenizer, tokenizer.eos_token, tokenizer.eos_token_id
+        self.special_ids = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
-        self.unfinished: list[int] | None = None  # the end of a text that goes on in the next record
 
     @cached_property
     def template(self) -> Template:
         return Template(self.tokenizer)
 
+    @cached_property
+    def outlines(self) -> Outlines:
+        return Outlines(self.template)
+
     def rows(self, records: Iterable[Record]) -> Iterator[Row]:
-        with Progress("tokenising", None, "rows") as progress:
-            for batch in self._rendered_batches(records):
-                texts = [item.text if isinstance(item, Rendered) else item for _, item in batch]
-                texts = [text if isinstance(text, str) else "" for text in texts]
-                encoded = self.tokenizer.backend_tokenizer.encode_batch(texts, add_special_tokens=False)
-                for (record, item), tokens in zip(batch, encoded, strict=True):
-                    if isinstance(item, str):
-                        yield from self._windows(record, tokens.ids)
-                    elif isinstance(item, Tokens):
-                        yield from self._fit(record, np.array(item.input_ids), np.array(item.labels))
-                    else:
-                        yield from self._fit(record, *self._label(record, item, tokens))
-                progress.advance(len(batch))
+        """Does both halves of the work in this process."""
+        return self.rows_of(self.pieces(records, self.tally))
 
-    def _rendered_batches(self, records: Iterable[Record]) -> Iterator[list[tuple[Record, Rendered | Tokens | str]]]:
-        batch, size = [], 0
-        for record, example in self.encoding.examples(records, self.tally):
+    def pieces(self, records: Iterable[Record], tally: Tally) -> Iterator[Piece]:
+        """The slow half, in which no record depends on another."""
+        for record, example in self.encoding.examples(records, tally):
             try:
-                item = self._render(example)
+                if isinstance(example, str):
+                    ids = all_token_ids(self.backend, as_text(example, "the text"))
+                    yield Piece(ids, None, record.origin, record.continues)
+                elif isinstance(example, Tokens):
+                    yield from self._fit(record.origin, *self._ready_tokens(example), tally)
+                else:
+                    for rendered in self._render(example, record.origin, tally):
+                        yield from self._fit(record.origin, *self._label(rendered, record.origin, tally), tally)
             except BadRow as error:
-                self.encoding.reject(record, error, self.tally)
+                self.encoding.reject(record, error, tally)
+
+    def rows_of(self, pieces: Iterable[Piece]) -> Iterator[Row]:
+        """The quick half, which cuts texts into rows. They overlap by one token, so every token but the very first is
+        predicted once."""
+        limit, unfinished = self.encoding.max_length, None
+        for ids, labels, origin, continues in pieces:
+            if len(ids) and ids.max() >= self.encoding.vocab_size:
+                raise UserError(
+                    f"{origin}: the tokenizer gives the id {ids.max()}, but the model has only "
+                    f"{self.encoding.vocab_size} embeddings. Use the tokenizer that belongs to the model."
+                )
+            if labels is not None:
+                yield Row.of(ids, labels, origin)
                 continue
-            batch.append((record, item))
-            size += 1 + len(item if isinstance(item, str) else item.text if isinstance(item, Rendered) else item.labels)
-            if size >= BATCH_CHARACTERS:
-                yield batch
-                batch, size = [], 0
-        yield batch
+            if unfinished is not None:
+                ids = np.concatenate([unfinished, ids])
+            elif len(ids) and self.bos and ids[0] != self.bos[0]:
+                ids = np.insert(ids, 0, self.bos)
+            if len(ids) and not continues and ids[-1] != self.eos_id:
+                ids = np.insert(ids, len(ids), self.eos_id)
+            if unfinished is None and len(ids) < 2:
+                self.tally.drop("nothing to train", origin)
+            if unfinished is None and len(ids) > limit:
+                self.tally.note("long text split into windows, with nothing lost", origin)
+            while len(ids) >= (limit if continues else 2):
+                yield Row.of(ids[:limit], ids[:limit], origin)
+                ids = ids[limit - 1 :]
+            unfinished = ids if continues else None
 
-    def _render(self, example: Chat | Tokens | str) -> Rendered | Tokens | str:
-        if isinstance(example, Tokens):
-            for token in itertools.chain(example.input_ids, (label for label in example.labels if label != IGNORE)):
-                if not 0 <= token < self.encoding.vocab_size:
-                    raise BadRow(f"the id {token} is outside the model's vocabulary of {self.encoding.vocab_size}")
-            return example
-        if isinstance(example, Chat):
-            if sum(len(message.content) for message in example.messages) > MAX_ROW_CHARACTERS:
-                raise BadRow(TOO_LARGE)
-            if len(example.messages) > MAX_MESSAGES:
-                raise BadRow(f"the chat has more than the limit of {MAX_MESSAGES:,} messages")
-            for message in example.messages:
-                if message.role == "assistant":  # data prepared by hand often ends an answer with the stop token
-                    for stop in (*self.template.stops, self.tokenizer.eos_token):
-                        if stop in self.template.added_tokens and message.content.rstrip().endswith(stop):
-                            message.content = message.content.rstrip().removesuffix(stop)
-                            self.tally.notes["answer that already ended with the stop token"] += 1
-            rendered = render_with_spans(self.template, example)
-            as_text(rendered.text, "the chat")
-            return rendered
-        return as_text(example, "the text")
+    def _ready_tokens(self, example: Tokens) -> tuple[np.ndarray, np.ndarray]:
+        for token in itertools.chain(example.input_ids, (label for label in example.labels if label != IGNORE)):
+            if not 0 <= token < self.encoding.vocab_size:
+                raise BadRow(f"the id {token} is outside the model's vocabulary of {self.encoding.vocab_size}")
+        return np.array(example.input_ids, dtype=np.int32), np.array(example.labels, dtype=np.int32)
 
-    def _label(self, record: Record, rendered: Rendered, tokens: tokenizers.Encoding) -> tuple[np.ndarray, np.ndarray]:
+    def _render(self, chat: Chat, origin: str, tally: Tally) -> Iterator[Rendered]:
+        """Yields the chat's text, or with `--train_on each` that of the chat up to each answer."""
+        if sum(len(message.content) for message in chat.messages) > MAX_ROW_CHARACTERS:
+            raise BadRow(TOO_LARGE)
+        if len(chat.messages) > MAX_MESSAGES:
+            raise BadRow(f"the chat has more than the limit of {MAX_MESSAGES:,} messages")
+        template = self.template.for_chat(chat)
+        tally.unused.update(f"template argument '{key}'" for key in chat.options if not template.reads(key))
+        answers = [index for index, message in enumerate(chat.messages) if message.role == "assistant"]
+        for message in map(chat.messages.__getitem__, answers):  # data prepared by hand often has the stop token
+            for stop in (*template.stops, self.eos):
+                if stop in template.added_tokens and message.content.rstrip().endswith(stop):
+                    message.content = message.content.rstrip().removesuffix(stop)
+                    tally.note("answer that already ended with the stop token", origin)
+            if not message.trained:
+                tally.note("answer that is marked as not to be trained, or is part of the prompt", origin)
+        wanted = [index for index in answers if chat.messages[index].trained]
+        if self.encoding.train_on == "all" or not wanted:
+            yield self.outlines.render(chat)
+            return
+        history = [dataclasses.replace(message, trained=False) for message in chat.messages]
+        if self.encoding.train_on == "last":
+            history[answers[-1]] = chat.messages[answers[-1]]
+            yield self.outlines.render(chat.with_messages(history))
+        for index in wanted if self.encoding.train_on == "each" else ():
+            yield self.outlines.render(chat.with_messages([*history[:index], chat.messages[index]]))
+
+    def _label(self, rendered: Rendered, origin: str, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+        tokens = leading_tokens(self.backend, as_text(rendered.text, "the chat"), self.encoding.max_length)
         for what, count in rendered.notes.items():
-            self.tally.note(what, record.origin, count)
-        ids = np.array(tokens.ids, dtype=np.int64)
-        starts, ends = np.array(tokens.offsets, dtype=np.int64).reshape(-1, 2).T
-        trained = np.zeros(len(ids), dtype=bool)
+            tally.note(what, origin, count)
+        listed = tokens.ids
+        ids, labels = np.array(listed, dtype=np.int32), np.full(len(listed), IGNORE, dtype=np.int32)
         for start, end in rendered.trained:
-            inside = (starts < end) & ((ends > start) | (starts >= start))
-            trained |= inside
-            self.tally.stop_tokens.update(ids[inside][-1:].tolist())
+            first, last = first_token_from(tokens, start), first_token_from(tokens, end)
+            while first and tokens.token_to_chars(first - 1)[1] > start:  # it begins with a space before the answer
+                first -= 1
+            if first == len(ids):  # beyond what was tokenised, and so beyond --max_length
+                labels[-1] = ids[-1]
+            elif first < last:
+                labels[first:last] = ids[first:last]
+                tally.stop_tokens.update(listed[last - 1 : last] if tokens.token_to_chars(last - 1)[1] >= end else ())
         # A control token that the user's text merely spells out must not end a turn or open one.
-        for index in np.flatnonzero(np.isin(ids, self.special_ids))[::-1]:
-            if any(start < ends[index] and starts[index] < end for start, end in rendered.quoted):
-                if ids[index] == self.tokenizer.unk_token_id and self.tokenizer.unk_token not in rendered.text:
-                    self.tally.note("character that the tokenizer does not know", record.origin)
-                    continue
-                spelled = rendered.text[starts[index] : ends[index]]
-                plain = self.tokenizer.encode(spelled, add_special_tokens=False, split_special_tokens=True)
-                self.tokenizer.backend_tokenizer.encode_special_tokens = False  # that call leaves it switched on
-                ids = np.concatenate([ids[:index], plain, ids[index + 1 :]])
-                trained = np.concatenate([trained[:index], [trained[index]] * len(plain), trained[index + 1 :]])
-                self.tally.note("control token in a message, kept as plain text", record.origin)
-        return ids, np.where(trained, ids, IGNORE)
+        quoted, kept, done = sorted(rendered.quoted), [], 0
+        for index in [index for index, token in enumerate(listed) if token in self.special_ids]:
+            start, end = tokens.token_to_chars(index)
+            if not (before := bisect.bisect_left(quoted, (end,))) or quoted[before - 1][1] <= start:
+                continue
+            if listed[index] == self.tokenizer.unk_token_id and self.tokenizer.unk_token not in rendered.text:
+                tally.note("character that the tokenizer does not know", origin)
+            elif not self.encoding.keep_control_tokens:
+                self.backend.encode_special_tokens = True
+                plain = np.array(self.backend.encode(rendered.text[start:end], add_special_tokens=False).ids)
+                self.backend.encode_special_tokens = False
+                plain_labels = plain if labels[index] != IGNORE else np.full_like(plain, IGNORE)
+                kept += [(ids[done:index], labels[done:index]), (plain, plain_labels)]
+                done = index + 1
+                tally.note("control token in a message, kept as plain text", origin)
+        if kept:
+            ids, labels = map(np.concatenate, zip(*kept, (ids[done:], labels[done:]), strict=True))
+        return ids, labels
 
-    def _fit(self, record: Record, ids: np.ndarray, labels: np.ndarray) -> Iterator[Row]:
+    def _fit(self, origin: str, ids: np.ndarray, labels: np.ndarray, tally: Tally) -> Iterator[Piece]:
         limit = self.encoding.max_length
         if not (labels[1:] != IGNORE).any():
-            self.tally.drop("nothing to train", record.origin)
-        elif len(ids) > limit and self.encoding.drop_long:
-            self.tally.drop("longer than --max_length", record.origin)
+            tally.drop("nothing to train", origin)
+        elif len(ids) <= limit:
+            yield Piece(ids, labels, origin)
+        elif self.encoding.drop_long:
+            tally.drop("longer than --max_length", origin)
         elif not (labels[1:limit] != IGNORE).any():
-            self.tally.drop("nothing to train within --max_length", record.origin)
+            tally.drop("nothing to train within --max_length", origin)
         else:
-            if len(ids) > limit:
-                self.tally.note("row cut by --max_length", record.origin)
-            yield self._row(record, ids[:limit], labels[:limit])
-
-    def _windows(self, record: Record, ids: list[int]) -> Iterator[Row]:
-        """Cuts a text into rows. They overlap by one token, so every token but the very first is predicted once."""
-        if self.unfinished is not None:
-            ids = self.unfinished + ids
-        elif not ids:
-            self.tally.drop("nothing to train", record.origin)
-            return
-        elif ids[:1] != self.bos:
-            ids = self.bos + ids
-        if not record.continues and ids[-1] != self.tokenizer.eos_token_id:
-            ids = [*ids, self.tokenizer.eos_token_id]
-        if len(ids) < 2 and self.unfinished is None:
-            self.tally.drop("nothing to train", record.origin)
-        limit, start = self.encoding.max_length, 0
-        if len(ids) > limit and self.unfinished is None:
-            self.tally.note("long text split into windows, with nothing lost", record.origin)
-        while len(ids) - start >= (limit if record.continues else 2):
-            window = np.array(ids[start : start + limit])
-            yield self._row(record, window, window)
-            start += limit - 1
-        self.unfinished = ids[start:] if record.continues else None
-
-    def _row(self, record: Record, ids: np.ndarray, labels: np.ndarray) -> Row:
-        if ids.max() >= self.encoding.vocab_size:
-            raise UserError(
-                f"{record.origin}: the tokenizer gives the id {ids.max()}, but the model has only "
-                f"{self.encoding.vocab_size} embeddings. Use the tokenizer that belongs to the model."
-            )
-        return Row.of(ids, labels, record.origin)
+            tally.note("row cut by --max_length", origin)
+            yield Piece(ids[:limit].copy(), labels[:limit].copy(), origin)

@@ -10,15 +10,16 @@ from transformers import PreTrainedTokenizerFast
 from common import ranks
 from common.console import Progress
 from common.data.cache import ParquetPartition, reading
-from common.data.encode import Tally
 from common.data.rows import IGNORE, Row, Rows
+from common.data.tally import Tally
 from common.errors import UserError
 from common.files import digest, file_digest
 
 
 def is_jllm_cache(folder: Path) -> bool:
-    # Spark also leaves hidden .crc files, named after its parquet files.
-    markers = [path for path in folder.glob(".*.crc") if not re.search(r"\.parquet\.crc$|_SUCCESS", path.name)]
+    # Spark also leaves hidden .crc files, one for each of its files.
+    markers = [path for path in folder.glob(".*.crc") if not (folder / path.name[1:-4]).is_file()]
+    markers = [path for path in markers if not re.search(r"^\.(part-\d|_)|\.parquet\.crc$", path.name)]
     return folder.is_dir() and bool(markers or any(folder.glob("*/*-[0-9][0-9][0-9][0-9][0-9].gzip.parquet")))
 
 

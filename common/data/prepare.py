@@ -1,28 +1,32 @@
 """From the data flags to rows to train on and rows to hold out. Every recipe gets its data here."""
 
-import re
-from collections import Counter
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks
-from common.console import say
-from common.data.cache import cached_rows, open_cache
+from common.console import say, warn
+from common.data.cache import open_cache
 from common.data.columns import Layout
-from common.data.encode import Encoder, Encoding, Tally
+from common.data.encode import Encoding
+from common.data.first_release import first_source
 from common.data.jllm import is_jllm_cache, open_jllm_cache
-from common.data.rows import Row, Rows, Sizes
+from common.data.rows import Row, Rows, Sizes, row_hash
 from common.data.sources import Source, find_source
-from common.data.tokenizer import tokenizer_fingerprint
+from common.data.tally import Tally
+from common.data.tokenise import TokenCaches
 from common.errors import UserError
-from common.files import digest, read_json
+from common.files import read_json
 from common.flags import Flags
 from common.weights.hub import load_config
 
-KEY_VERSION = 1  # a run's identity holds its cache's key, so this stays when the cache's format changes
+ROW_FLAGS = """prompt_field response_field text_field split_text encoding system_prompt train_on chat_template_kwargs
+    keep_control_tokens""".split()
 
 
 @dataclass
@@ -43,64 +47,107 @@ class Data:
 
 def encoding_of(flags: Flags, drop_long: bool = False, prompts_suffice: bool = False) -> Encoding:
     """Collects the flags that shape rows."""
-    layout = Layout(flags.prompt_field, flags.response_field, flags.text_field, flags.split_text, prompts_suffice)
+    fields = flags.prompt_field, flags.response_field, flags.text_field
+    layout = Layout(*fields, flags.split_text, prompts_suffice, flags.common_flag("encoding"))
+    later = {name: flags.common_flag(name) for name in ("train_on", "chat_template_kwargs", "keep_control_tokens")}
+    try:
+        dict(**json.loads(later["chat_template_kwargs"] or "{}"))
+    except (ValueError, TypeError):
+        raise UserError(
+            """--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": false}'."""
+        ) from None
     vocab_size = load_config(flags).get_text_config().vocab_size
-    return Encoding(layout, flags.max_length, vocab_size, flags.system_prompt, flags.skip_bad_rows, drop_long)
+    return Encoding(layout, flags.max_length, vocab_size, flags.system_prompt, flags.skip_bad_rows, drop_long, **later)
 
 
-def tokenise(
-    source: Source,
-    flags: Flags,
-    tokenizer: PreTrainedTokenizerFast,
-    encoding: Encoding,
-    partition_tokens: int | None = None,
-) -> tuple[Rows, Tally, str]:
-    """Returns a source's rows, what happened to them, and their cache's key. Builds the cache if there is none."""
-    shape = KEY_VERSION, tokenizer_fingerprint(tokenizer), encoding.hashed(), partition_tokens
-    key = ranks.on_main(lambda: digest([shape, source.fingerprint()]))
-    name = re.sub(r"[^\w-]+", "_", Path(source.name).name)[:40]
-    folder = flags.cache / "tokens" / f"{name}-{key}"
-    encoder = Encoder(tokenizer, encoding)
-    rows = encoder.rows(source.records(encoding.layout))
-    return *cached_rows(folder, {"key": key, "tokenizer": shape[1]}, rows, encoder.tally, partition_tokens), key
+def source_of(name: str, flags: Flags, held_out: bool = False) -> Source:
+    """Returns the files that this run reads for --data, or for a `held_out` --eval_data."""
+    if flags.reading == 1:
+        return first_source(name, held_out)
+    source = find_source(name, held_out)
+    if source.splits and not held_out and flags.eval_data and Path(flags.eval_data).expanduser().exists():
+        evaluated = {path.resolve() for path in find_source(flags.eval_data, held_out=True).files}
+        if len(both := [path for path in source.files if path.resolve() in evaluated]) < len(source.files):
+            source.leave_out(both, "in --eval_data, so not trained on")
+    return source
 
 
-def _open(
-    name: str,
-    flags: Flags,
-    tokenizer: PreTrainedTokenizerFast,
-    encoding: Encoding,
-    partition_tokens: int | None,
-    held_out: bool,
-) -> tuple[Rows, Tally, str]:
-    path = Path(name).expanduser()
+def check_ready_rows(name: str, flags: Flags, rows: Rows, tally: Tally, made_with: dict[str, Any]) -> None:
+    """Refuses the flags that rows which are tokens already cannot follow, unless they were `made_with` them."""
+    made_with = made_with | made_with.get("layout", {})
+    ignored = [
+        flag
+        for flag in ROW_FLAGS
+        if (value := getattr(flags, flag)) != getattr(Flags, flag) and value != made_with.get(flag)
+        if flag not in ("encoding", "train_on") or flags.is_common(flag)
+    ]
+    longest = max(ranks.on_main(rows.sizes).lengths, default=0)
+    was_cut = any("--max_length" in what or "windows" in what for what in tally.dropped + tally.notes)
+    if longest > flags.max_length + 1 or (was_cut and longest < flags.max_length != made_with.get("max_length")):
+        if "max_length" in flags.given or flags.max_length != type(flags).max_length:
+            ignored.append("max_length")
+        else:
+            say(f"{name}: its rows keep their lengths of up to {longest:,} tokens.")
+    message = f"{name} holds tokens already, which --{' and --'.join(ignored)} cannot change."
+    if ignored and flags.reading > 1:
+        raise UserError(f"{message} Remove that flag, or give the raw data.")
+    if ignored:
+        warn(message)
+
+
+def _open(name: str, caches: TokenCaches, partition_tokens: int | None, held_out: bool) -> tuple[Rows, Tally, str]:
+    path, flags = Path(name).expanduser(), caches.flags
     if (path / "cache.json").is_file():
-        if read_json(path / "cache.json").get("tokenizer") != tokenizer_fingerprint(tokenizer):
+        manifest = read_json(path / "cache.json")
+        if manifest.get("tokenizer") != caches.tokenizer_fingerprint:
             raise UserError(f"{path} was made with another tokenizer or template. Give the raw data instead.")
-        rows, tally = open_cache(path)
-        fingerprint = read_json(path / "cache.json")["key"]
+        (rows, tally), fingerprint = open_cache(path), manifest["key"]
+        check_ready_rows(name, flags, rows, tally, manifest.get("encoding", {}))
     elif is_jllm_cache(path):
-        rows, tally, fingerprint = open_jllm_cache(path, tokenizer, encoding.vocab_size)
+        rows, tally, fingerprint = open_jllm_cache(path, caches.encoder.tokenizer, caches.encoding.vocab_size)
+        check_ready_rows(name, flags, rows, tally, {})
     else:
         if not path.exists():
-            ranks.on_main(lambda: bool(find_source(name, held_out)))  # one rank downloads; the others wait
-        rows, tally, fingerprint = tokenise(find_source(name, held_out), flags, tokenizer, encoding, partition_tokens)
+            ranks.on_main(lambda: bool(source_of(name, flags, held_out)))  # one rank downloads; the others wait
+        (source := source_of(name, flags, held_out)).show()
+        if flags.reading == 1:
+            warn_of_first_choice(source, held_out)
+        rows, tally, fingerprint = caches.rows_of(source, partition_tokens)
     report(name, rows, tally)
     return rows, tally, fingerprint
 
 
+def warn_of_first_choice(source: Source, held_out: bool) -> None:
+    """Warns if a run that the first release began reads files that a new run would not."""
+    try:
+        today = set(find_source(source.name, held_out).files) if source.files else set()
+    except UserError:
+        today = set()
+    if names := [path.name for path in source.files if path not in today]:
+        warn(f"today's reading of {source.name} differs: it leaves out {', '.join(names)}. This run keeps its files.")
+
+
 def report(name: str, rows: Rows, tally: Tally) -> None:
-    """Prints how many rows a source gave, and what was dropped or changed. No rows at all is an error."""
-
-    def lines(counts: Counter[str], verb: str) -> list[str]:
-        first = {what: f" (first: {origin})" for what, origin in tally.examples.items()}
-        return [f"  {verb}{count:,} x {what}{first.get(what, '')}" for what, count in counts.most_common()]
-
-    dropped = lines(tally.dropped, "dropped ")
+    """Prints how many rows a source gave, and what was dropped, changed or unused. No rows at all is an error."""
+    lines = tally.lines(len(rows))
     if not len(rows):
-        fix = "Raise --max_length." if any("--max_length" in reason for reason in tally.dropped) else "Check the file."
-        raise UserError("\n".join([f"{name} has no rows to train on. {fix}", *dropped]))
-    say("\n".join([f"{name}: {len(rows):,} rows", *dropped, *lines(tally.notes, "")]))
+        fix = "" if any(". " in line for line in lines) else " Check the file."
+        raise UserError("\n".join([f"{name} has no rows to train on.{fix}", *lines]))
+    say("\n".join([f"{name}: {len(rows):,} rows", *lines]))
+
+
+def warn_of_overlap(train: list[Rows], held_out: Iterable[Row]) -> None:
+    """Warns if held-out rows also stand in the training data."""
+    origins = {row_hash(row.input_ids): row.origin for row in held_out}
+    wanted, found = np.array(list(origins), dtype=np.uint64), set()
+    for hashes in (hashes for rows in train for hashes in (rows.hashes() if origins else ())):
+        found.update(wanted[np.isin(wanted, hashes)].tolist())
+    if found:
+        first = next(origin for key, origin in origins.items() if key in found)
+        warn(
+            f"{len(found):,} of {len(origins):,} distinct held-out rows also stand in the training data (first: "
+            f"{first}), so the held-out loss is too good. Remove the duplicates."
+        )
 
 
 def prepare_data(
@@ -111,13 +158,14 @@ def prepare_data(
     if tokenizer is None:  # a plan from config.json alone
         return Data(Rows([]), [], Tally(), "", Sizes())
     ranks.require_shared(flags.cache, "--cache_dir")
-    encoding = encoding_of(flags, drop_long)
-    train, tally, fingerprint = _open(str(flags.data), flags, tokenizer, encoding, partition_tokens, held_out=False)
+    caches = TokenCaches(flags, tokenizer, encoding_of(flags, drop_long))
+    train, tally, fingerprint = _open(str(flags.data), caches, partition_tokens, held_out=False)
     train = train.sample(flags.max_samples, flags.seed)
     held_out: Rows | list[Row]
     if flags.eval_data:
-        rows, _, eval_fingerprint = _open(flags.eval_data, flags, tokenizer, encoding, None, held_out=True)
+        rows, _, eval_fingerprint = _open(flags.eval_data, caches, None, held_out=True)
         held_out, fingerprint = rows, fingerprint + eval_fingerprint
     else:
         train, held_out = train.hold_out(flags.eval_fraction, flags.seed)
+    ranks.on_main(lambda: warn_of_overlap([train], held_out))
     return Data(train, held_out, tally, fingerprint, ranks.on_main(train.sizes))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+import xxhash
 
 IGNORE = -100
 MAX_HELD_OUT = 1000
@@ -123,6 +124,15 @@ class Rows:
         wanted = [part for part, count in enumerate(self.counts) if count]
         return [row for part in wanted for row in self.partitions[part].few_rows(self._members(part))]
 
+    def hashes(self) -> Iterator[np.ndarray]:
+        """Yields the `row_hash` of each partition's rows. Our caches store them."""
+        for part in np.flatnonzero(self.counts).tolist():
+            partition, members = self.partitions[part], self._members(part)
+            if (path := getattr(partition, "path", None)) and path.with_suffix(".hashes.npy").exists():
+                yield np.load(path.with_suffix(".hashes.npy"))[members]
+            else:
+                yield np.array([row_hash(partition.row(index).input_ids) for index in members.tolist()], np.uint64)
+
     def sizes(self) -> Sizes:
         """Counts the rows' lengths and trained tokens without reading their tokens."""
         sizes = Sizes()
@@ -132,6 +142,10 @@ class Rows:
             sizes.lengths.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
             sizes.trained_tokens += int(trained.sum())
         return sizes
+
+
+def row_hash(input_ids: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(input_ids, dtype=np.int32).data)
 
 
 def trained_tokens(rows: Iterable[Row]) -> int:

@@ -1,19 +1,29 @@
-"""What `--data` names: files, a folder, a glob, or a hub data set."""
+"""What `--data` names: files, a folder, a glob, or a hub data set; and which of a folder's files are read."""
 
 import glob
+import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
 from typing import Any
 
-from common.console import say
+from common.console import say, warn
 from common.data.columns import Layout
-from common.data.file_formats import Record, read_file, without_nulls
+from common.data.file_formats import COMPRESSED, format_of, read_file, without_nulls
+from common.data.opening import Record, Warn
+from common.data.splits import has_held_out_word, splits_of
 from common.errors import UserError
 from common.files import file_digest
 
-NOT_DATA = re.compile(r"(readme|license|licence)(\..*)?|dataset_infos?\.json|thumbs\.db|desktop\.ini", re.IGNORECASE)
+NOT_DATA = re.compile(
+    r"(readme|licen[sc]es?|copying|changelog)([._-].*)?|(notice|authors|contributing)(\.md)?|requirements.*\.txt"
+    r"|(dataset_infos?|dataset_dict|config|state|.*metadata)\.json|thumbs\.db|desktop\.ini|(md5|sha\d*|check)sums?.*"
+    r"|~\$.*|_success|.*(~|\.(bak|backup|old|orig|tmp|lock|crdownload|part|log))",
+    re.IGNORECASE,
+)
+SCRIPTS = (".sh", ".bat", ".ps1", ".ipynb", ".yaml", ".yml", ".toml")
 HELD_OUT_SPLITS = ("validation", "test")
 
 
@@ -24,21 +34,72 @@ class Source:
     name: str
     files: list[Path]
     dataset: Any = None  # a `datasets.Dataset`
+    left_out: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))  # by reason
+    splits: dict[Path, str | None] = field(default_factory=dict)  # of every data file of a folder or glob
+
+    def _paths(self) -> list[Path]:
+        return self.files or [Path(entry["filename"]) for entry in self.dataset.cache_files]
 
     def fingerprint(self) -> list[str]:
         """Returns digests of the content, so data can be moved but not edited unnoticed."""
-        files = self.files or [Path(entry["filename"]) for entry in self.dataset.cache_files]
-        return [file_digest(path) for path in files]
+        return [file_digest(path) for path in self._paths()]
 
-    def records(self, layout: Layout) -> Iterator[Record]:
+    def times(self) -> list[int]:
+        return [path.stat().st_mtime_ns for path in self._paths()]
+
+    def records(self, layout: Layout, note: Warn = warn) -> Iterator[Record]:
         for path in self.files:
-            yield from read_file(path, layout)
+            yield from read_file(path, layout, note)
         for number, row in enumerate(self.dataset or [], start=1):
             yield Record(f"{self.name}, row {number}", without_nulls(row))
 
+    def leave_out(self, paths: list[Path], reason: str) -> None:
+        gone = set(paths)
+        self.left_out[reason] += [path for path in self.files if path in gone]
+        self.files = [path for path in self.files if path not in gone]
+
+    def show(self) -> None:
+        """Lists which of a folder's or a glob's files are read, and which are not."""
+        if not self.splits:
+            return
+        for title, paths in {"reading": self.files, **self.left_out}.items():
+            names = [str(_inside(path, self.name)) for path in paths]
+            more = f" and {len(names) - 40:,} more" * (len(names) > 40)
+            if names:
+                say(f"{self.name}: {title}: {', '.join(names[:40])}{more}")
+        unsure = [path for path in self.files if not self.splits[path] and has_held_out_word(_stem(path, self.name))]
+        if unsure:
+            say(f"{self.name}: names such as {unsure[0].name} are not taken for held-out splits.")
+
+
+def _inside(path: Path, name: str) -> PurePath:
+    """Returns a path below the folder that `name` is, or that its pattern begins with."""
+    root = Path(name).expanduser()
+    while not root.is_dir():
+        root = root.parent
+    return PurePath(os.path.relpath(path, root))
+
+
+def _stem(path: Path, name: str) -> PurePath:
+    return _inside(path.with_name(COMPRESSED.sub("", path.name)), name).with_suffix("")
+
 
 def find_source(name: str, held_out: bool = False) -> Source:
-    """Resolves a file, folder, glob or hub id. `held_out` chooses among a data set's splits."""
+    """Resolves a file, folder, glob or hub id to its training split, or to its `held_out` one."""
+    source = find_all_splits(name, held_out)
+    splits = set(source.splits.values())
+    if held_out and (wanted := next((split for split in HELD_OUT_SPLITS if split in splits), None)):
+        source.leave_out([path for path, split in source.splits.items() if split != wanted], f"not the {wanted} split")
+    elif not held_out and splits - set(HELD_OUT_SPLITS):
+        paths = [path for path, split in source.splits.items() if split in HELD_OUT_SPLITS]
+        source.leave_out(paths, "held out, so not trained on (see --eval_data)")
+    elif not held_out and splits and not has_held_out_word(PurePath(Path(name).name if glob.has_magic(name) else "")):
+        raise UserError(f"{name} holds only held-out splits. To train on one, name its file: {source.files[0]}")
+    return source
+
+
+def find_all_splits(name: str, held_out: bool = False) -> Source:
+    """As `find_source`, but with the files of every split."""
     path = Path(name).expanduser()
     if path.is_file():
         return Source(name, [path])
@@ -47,12 +108,12 @@ def find_source(name: str, held_out: bool = False) -> Source:
 
         return Source(name, [], _one_split(datasets.load_from_disk(str(path)), name, held_out))
     if path.is_dir():
-        return Source(name, data_files(path))
+        return _data_among(name, visible_files(path))
     if matches := sorted(Path(match) for match in glob.glob(str(path), recursive=True) if Path(match).is_file()):
-        return Source(name, matches)
+        return _data_among(name, matches)
     missing = f"No data at {name}: no such file or folder, and no file matches it."
     hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?", name)
-    if not hub or path.parent.exists() or re.search(r"\.(jsonl?|[ct]sv|txt|parquet|gz)$", name):
+    if not hub or path.parent.exists() or re.search(r"\.(jsonl?|[ct]sv|txt|parquet|xlsx|gz|bz2|xz|zst)$", name):
         raise UserError(f"{missing} Check the path given to --data or --eval_data.")
     import datasets
 
@@ -64,19 +125,42 @@ def find_source(name: str, held_out: bool = False) -> Source:
     return Source(name, [], _one_split(splits, name, held_out))
 
 
-def data_files(folder: Path) -> list[Path]:
-    """Returns the files under a folder that may hold data."""
-    visible = [
+def visible_files(folder: Path) -> list[Path]:
+    """Returns the files under a folder, without hidden ones."""
+    return [
         path
         for path in sorted(folder.rglob("*"))
         if path.is_file() and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
     ]
-    if ignored := [path.name for path in visible if NOT_DATA.fullmatch(path.name)]:
-        say(f"{folder}: not read as data: {', '.join(ignored)}")
-    files = [path for path in visible if not NOT_DATA.fullmatch(path.name)]
-    if not files:
-        raise UserError(f"{folder} holds no data files. Point --data at a file, or at a folder of them.")
-    return files
+
+
+def outputs_among(files: list[Path]) -> list[Path]:
+    """Returns the files that belong to a run folder or a cache of ours."""
+    roots = {path.parent for path in files if path.name in ("run.json", "preview.jsonl")}
+    caches = {path.parents[2] for path in files if path.match("tokens/*/cache.json")}
+    roots |= {cache / part for cache in caches for part in ("tokens", "quantized", "regenerated", "features")}
+    return [path for path in files if not roots.isdisjoint(path.parents)]
+
+
+def _data_among(name: str, files: list[Path]) -> Source:
+    source, root = Source(name, files), Path(name).expanduser()
+    if (root / "run.json").exists():
+        raise UserError(f"{name} is a run folder. Give --output_dir a folder of its own, or name the data's files.")
+    source.leave_out(outputs_among([path for path in files if path.parent != root]), "a run or a cache, not data")
+    scratch = {"_temporary", "_delta_log", "__pycache__", "_metadata"}
+    strays = [path for path in files if NOT_DATA.fullmatch(path.name) or scratch & set(_inside(path, name).parts)]
+    source.leave_out(strays, "not data")
+    # Files of other suffixes, such as Markdown or source code, are data only where there is nothing else.
+    if any(map(format_of, source.files)):
+        source.leave_out([path for path in files if not format_of(path)], "not data")
+    elif root.is_dir():
+        source.leave_out([path for path in files if path.suffix in SCRIPTS], "not data")
+    if not source.files:
+        raise UserError(f"{name} holds no data files. Point --data at a file, or at a folder of them.")
+    is_prose = [format_of(path) in ("text", None) for path in source.files]
+    splits = splits_of([_stem(path, name) for path in source.files], is_prose)
+    source.splits = dict(zip(source.files, splits, strict=True))
+    return source
 
 
 def _one_split(loaded: Any, name: str, held_out: bool) -> Any:

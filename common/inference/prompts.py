@@ -4,9 +4,8 @@ import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from common.console import say
-from common.data.encode import Tally
-from common.data.prepare import encoding_of
-from common.data.sources import find_source
+from common.data.prepare import encoding_of, source_of
+from common.data.tally import Tally
 from common.errors import BadRow, UserError
 from common.flags import Flags
 from common.masking.chat import Chat
@@ -19,7 +18,8 @@ def read_prompts(
     """Returns at most `limit` chats of a file, chosen by the seed. Prompts alone are enough."""
     encoding, tally, template = encoding_of(flags, prompts_suffice=True), Tally(), Template(tokenizer)
     chats = []
-    for record, example in encoding.examples(find_source(name, held_out).records(encoding.layout), tally):
+    (source := source_of(name, flags, held_out)).show()
+    for record, example in encoding.examples(source.records(encoding.layout), tally):
         try:
             if not isinstance(example, Chat) or not any(message.role == "user" for message in example.messages):
                 raise BadRow("there is no prompt in it")
@@ -29,8 +29,7 @@ def read_prompts(
             encoding.reject(record, error, tally)
     if not chats:
         raise UserError(f"{name} has no prompts. Check the file.")
-    for reason, count in tally.dropped.items():
-        say(f"{name}: dropped {count:,} x {reason} (first: {tally.examples[reason]})")
+    say("\n".join([f"{name}: {len(chats):,} prompts", *tally.lines()]))
     chosen = np.sort(np.random.default_rng(flags.seed).permutation(len(chats))[:limit])
     return [chats[index] for index in chosen]
 
@@ -38,7 +37,7 @@ def read_prompts(
 def first_prompt(chat: Chat) -> Chat:
     """Returns the chat up to its first user message."""
     asked = next(index for index, message in enumerate(chat.messages) if message.role == "user")
-    return Chat(chat.messages[: asked + 1], chat.tools)
+    return chat.with_messages(chat.messages[: asked + 1])
 
 
 def first_prompt_ids(flags: Flags, tokenizer: PreTrainedTokenizerFast) -> list[list[int]]:

@@ -1,6 +1,6 @@
 """Has a model rewrite the answers of a chat file: greedily, in batches, resumably, and into the cache."""
 
-import dataclasses
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from common import ranks
 from common.console import Progress, say
-from common.data.prepare import encoding_of
-from common.data.sources import find_source
+from common.data.prepare import encoding_of, source_of
 from common.data.tokenizer import tokenizer_fingerprint
 from common.files import digest, read_json, write_file, write_json
 from common.flags import Flags
@@ -36,7 +35,7 @@ def _rewrite(chats: list[Chat], answer: Answerer) -> dict[str, Any]:
     slots, cut = [_answer_slots(chat) for chat in chats], 0
     for turn in range(max(map(len, slots))):
         waiting = [(chat, places[turn]) for chat, places in zip(chats, slots, strict=True) if turn < len(places)]
-        answers = answer([Chat(chat.messages[:place], chat.tools) for chat, place in waiting])
+        answers = answer([chat.with_messages(chat.messages[:place]) for chat, place in waiting])
         for (chat, place), (text, was_cut) in zip(waiting, answers, strict=True):
             chat.messages[place] = Message("assistant", text, trained=chat.messages[place].trained)
             cut += was_cut
@@ -57,7 +56,7 @@ def regenerate(
         shape += [ranks.on_main(lambda: model_fingerprint(flags.model)), str(flags.compute_dtype)]
 
     def rewritten(name: str, limit: int | None, held_out: bool) -> str:
-        key = digest([shape, find_source(name, held_out).fingerprint(), limit, limit and flags.seed])
+        key = digest([shape, source_of(name, flags, held_out).fingerprint(), limit, limit and flags.seed])
         folder = flags.cache / "regenerated" / key
         if not ranks.on_main((folder / "chats.jsonl").exists):
             _write(folder, read_prompts(name, flags, tokenizer, limit, held_out), answer, batch_size)
@@ -67,7 +66,11 @@ def regenerate(
 
     data = rewritten(str(flags.data), flags.max_samples, held_out=False)
     eval_data = rewritten(flags.eval_data, None, held_out=True) if flags.eval_data else None
-    return dataclasses.replace(flags, data=data, eval_data=eval_data, prompt_field=None, response_field=None)
+    flags = copy.copy(flags)
+    flags.data, flags.eval_data, flags.prompt_field, flags.response_field = data, eval_data, None, None
+    if flags.is_common("encoding"):
+        flags.encoding = None
+    return flags
 
 
 def _write(folder: Path, chats: list[Chat], answer: Answerer, batch_size: int) -> None:

@@ -24,6 +24,7 @@ def server_answerer(url: str, model: str, max_new_tokens: int) -> Answerer:
 
     def ask(chat: Chat) -> tuple[str, bool]:
         body = as_openai_row(chat) | {"model": model, "temperature": 0, "max_tokens": max_new_tokens}
+        body["extra_body"] = {"chat_template_kwargs": body.pop("chat_template_kwargs")} if chat.options else None
         try:
             choice = json.loads(client.chat.completions.with_raw_response.create(**body).content)["choices"][0]
             thought = choice["message"].get("reasoning_content") or choice["message"].get("reasoning")

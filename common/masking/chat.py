@@ -19,6 +19,10 @@ class Message:
 class Chat:
     messages: list[Message]
     tools: list[Any] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # the template's keyword arguments
+
+    def with_messages(self, messages: list[Message]) -> "Chat":
+        return Chat(messages, self.tools, self.options)
 
 
 def as_openai_row(chat: Chat) -> dict[str, Any]:
@@ -33,4 +37,5 @@ def as_openai_row(chat: Chat) -> dict[str, Any]:
             entry = {"id": call["id"] or f"call{number:05d}", "type": "function", "function": function}
             item.setdefault("tool_calls", []).append(entry)
         messages.append(item)
-    return {"messages": messages} | ({"tools": chat.tools} if chat.tools else {})
+    row = {"messages": messages, "tools": chat.tools, "chat_template_kwargs": chat.options}
+    return {key: value for key, value in row.items() if value}

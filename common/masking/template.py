@@ -12,16 +12,38 @@ from common.errors import BadRow, UserError
 from common.masking.chat import Chat, Message
 
 ASKED, ANSWERED, ASKED_AGAIN = "probequestion", "probeanswer", "probefollowup"
+PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": []}
+PROBE_TOOLS = [
+    {"type": "function", "function": {"name": "probe", "description": "Asks", "parameters": PROBE_PARAMETERS}}
+]
+RESERVED = {"messages", "conversations", "tools", "add_generation_prompt", "continue_final_message", "tokenize"}
+MAX_VARIANTS = 256
+
+
+def _source_of(tokenizer: PreTrainedTokenizerFast, name: str | None, with_tools: bool) -> str:
+    named = (
+        tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"default": tokenizer.chat_template}
+    )
+    if name and name not in named:
+        raise BadRow(f"chat_template_kwargs names the template {name!r:.40}, but the tokenizer has {sorted(named)}")
+    order = [name] if name else ["tool_use", "default"] if with_tools else ["default", "tool_use"]
+    if not (source := next(filter(None, map(named.get, order)), None)):
+        raise UserError("The tokenizer has no default chat template. Give one with --chat_template.")
+    return source
 
 
 class Template:
     """A tokenizer's chat template, with its generation prompt, its stop tokens and the form of input that it wants."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        self.tokenizer = tokenizer
-        self.source: str = tokenizer.get_chat_template()
-        self.tool_source: str = tokenizer.get_chat_template(tools=[])
-        self.variables = dict(tokenizer.special_tokens_map)
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, options: dict[str, Any] | None = None, with_tools: bool = False
+    ) -> None:
+        """Probes the template that `apply_chat_template` takes for these keyword `options`, with tools or without."""
+        self.tokenizer, self.options, self.with_tools = tokenizer, options or {}, with_tools
+        self.variables = dict(tokenizer.special_tokens_map) | self.options
+        self.source = _source_of(tokenizer, self.variables.pop("chat_template", None), with_tools)
+        self._variants: dict[str, Template] = {}
+        self._probe_tools: list[Any] | None = None
         self.added_tokens = {
             token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()
         }
@@ -31,9 +53,11 @@ class Template:
 
         exchange = [Message("user", ASKED), Message("assistant", ANSWERED)]
         self.wants_parts = self.wants_json_arguments = False
+        if not self._try(exchange):  # a template for tool use may insist on tools
+            self._probe_tools = PROBE_TOOLS
         self.wants_parts = ANSWERED not in self._try(exchange)
         try:
-            final = self.render(Chat(exchange))
+            final = self._render(Chat(exchange, self._probe_tools), False)
         except BadRow as error:
             raise UserError(f"On a plain question and answer, {error}. Give a working --chat_template.") from None
         if ANSWERED not in final:
@@ -42,14 +66,29 @@ class Template:
         self.generation_prompt = prompted[self.shared_length(asked, prompted) :]
 
         call = Message("assistant", tool_calls=[{"name": "probe", "arguments": {"key": "value"}, "id": None}])
-        with_object = self._try([exchange[0], call])
+        with_object = self._try([exchange[0], call], tools=PROBE_TOOLS if with_tools else None)
         self.wants_json_arguments = "value" not in with_object or "{'key'" in with_object
 
         continued = self._try([*exchange, Message("user", ASKED_AGAIN)]) or final
         self.stops = self._find_stops(final.partition(ANSWERED)[2], continued.partition(ANSWERED)[2])
 
+    def for_chat(self, chat: Chat) -> "Template":
+        """Returns the template as it is for this chat's tools and keyword arguments."""
+        if (chat.options, bool(chat.tools)) == (self.options, self.with_tools):
+            return self
+        if reserved := RESERVED.intersection(chat.options):
+            raise BadRow(f"chat_template_kwargs cannot set '{min(reserved)}'")
+        if (key := repr((chat.options, bool(chat.tools)))) not in self._variants:
+            if len(self._variants) > MAX_VARIANTS:
+                self._variants.clear()
+            self._variants[key] = Template(self.tokenizer, chat.options, bool(chat.tools))
+        return self._variants[key]
+
     def render(self, chat: Chat, prompt: bool = False) -> str:
         """Returns the chat as text; with `prompt`, followed by the header of the next answer."""
+        return self.for_chat(chat)._render(chat, prompt)
+
+    def _render(self, chat: Chat, prompt: bool) -> str:
         messages, unanswered, count = [], [], 0
         for message in chat.messages:
             item: dict[str, Any] = {"role": message.role, "content": message.content, **message.extras}
@@ -63,14 +102,17 @@ class Template:
             elif message.role == "tool" and unanswered:
                 item.setdefault("tool_call_id", unanswered.pop(0))
             messages.append(item)
-        source = self.tool_source if chat.tools else self.source
         try:
             rendered, _ = render_jinja_template(
-                [messages], chat.tools, chat_template=source, add_generation_prompt=prompt, **self.variables
+                [messages], chat.tools, chat_template=self.source, add_generation_prompt=prompt, **self.variables
             )
         except Exception as error:  # a template is a program and can raise anything
             raise BadRow(f"the chat template refuses it ({str(error)[:200]})") from None
         return str(rendered[0])
+
+    def reads(self, option: str) -> bool:
+        """Whether this keyword argument can change the text."""
+        return option == "chat_template" or option in self.source
 
     def prompt_ids(self, chat: Chat) -> list[int]:
         """Returns the tokens after which the model writes its next answer."""
@@ -92,14 +134,15 @@ class Template:
         function = {"name": call["name"], "arguments": arguments}
         return {"type": "function", "id": call["id"] or f"call{number:05d}", "function": function}
 
-    def _try(self, messages: list[Message], prompt: bool = False) -> str:
+    def _try(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:
         try:
-            return self.render(Chat(messages), prompt)
+            return self._render(Chat(messages, tools or self._probe_tools), prompt)
         except BadRow:
             return ""
 
     def _find_stops(self, after_last: str, after_earlier: str) -> list[str]:
-        """Returns the markers that end an answer; none when only the next speaker's header does."""
+        """Returns the marker that ends the last answer, and then any that ends earlier ones instead. There is none when
+        only the next speaker's header ends an answer."""
         own = after_last[: self.shared_length(after_last, after_earlier)].strip()
         if self.tokenizer.eos_token and self.tokenizer.eos_token in own:
             return [self.tokenizer.eos_token]

@@ -7,6 +7,7 @@ where the generation prompt ends, and ends with the template's stop token.
 
 import bisect
 import dataclasses
+import itertools
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from common.masking.template import ASKED_AGAIN, Template
 
 # Templates look for these tags in a message, so the marks go inside them.
 TAGS = re.compile(r"(</?think>|</?tool_response>)")
+WHOLE_CONTEXT = 16  # messages; rendering all before each answer would take quadratic time
 Span = tuple[int, int]
 
 
@@ -40,15 +42,21 @@ class _Piece:
 class _Marks:
     """A copy of a chat with marks around its pieces of text. Mark 2n opens piece n, and mark 2n + 1 closes it."""
 
-    def __init__(self, chat: Chat, text: str) -> None:
-        self.salt = "zq"
+    def __init__(self, chat: Chat, text: str, empty_results: bool) -> None:
+        self.salt, self.empty_results = "zq", empty_results
         while self.salt in text:
             self.salt += "j"
         self.pattern = re.compile(rf"{self.salt}(\d+)x")
         self.pieces: list[_Piece] = []
-        self.chat = Chat([self._message(index, message) for index, message in enumerate(chat.messages)], chat.tools)
+        self.chat = chat.with_messages([self._message(index, message) for index, message in enumerate(chat.messages)])
 
     def _message(self, index: int, message: Message) -> Message:
+        if self.empty_results and message.role == "tool" and not message.content.strip():
+            self.pieces.append(_Piece(index, "text", ""))  # what the template writes around it is not the assistant's
+            number = 2 * len(self.pieces) - 2
+            return dataclasses.replace(
+                message, content=f"{self.salt}{number}x{self.salt}{number + 1}x{message.content}"
+            )
         return dataclasses.replace(
             message,
             reasoning=self._wrap(message.reasoning, index, "reasoning"),
@@ -81,53 +89,79 @@ class _Marks:
 
 def render_with_spans(template: Template, chat: Chat) -> Rendered:
     """Renders the chat, and finds the assistant's turns in the text."""
+    template = template.for_chat(chat)
     try:
-        return _Turns(template, chat).rendered()
-    except BadRow:  # some templates print the date, which may have changed between the two renderings
-        return _Turns(template, chat).rendered()
+        return _Turns(template, chat, mark_empty_results=True).rendered()
+    except BadRow:  # a template may treat an empty result apart, or print a date that has just changed
+        return _Turns(template, chat, mark_empty_results=False).rendered()
 
 
 class _Turns:
-    def __init__(self, template: Template, chat: Chat) -> None:
+    def __init__(self, template: Template, chat: Chat, mark_empty_results: bool) -> None:
         self.template, self.chat = template, chat
         self.text = template.render(chat)
-        self.marks = _Marks(chat, self.text)
+        self.marks = _Marks(chat, self.text, mark_empty_results)
         unmarked, self.places = self.marks.locate(template.render(self.marks.chat))
         if unmarked != self.text:
             raise BadRow("the chat template rewrites this row's text in a way that hides where its turns lie")
         self.openings = sorted(place for mark, place in self.places.items() if mark % 2 == 0)
         self.notes: Counter[str] = Counter()
+        users = (index * (message.role == "user") for index, message in enumerate(chat.messages))
+        self.last_user = list(itertools.accumulate(users, max))
 
     def rendered(self) -> Rendered:
-        kept: dict[int, list[int]] = {}  # message -> its pieces that reached the text
-        quoted, lost = [], set()
+        kept, quoted, lost = [], [], set()
         for number, piece in enumerate(self.marks.pieces):
             if 2 * number in self.places and 2 * number + 1 in self.places:
-                kept.setdefault(piece.message, []).append(number)
+                kept.append(number)
                 quoted.append((self.places[2 * number], self.places[2 * number + 1]))
-            else:
+            elif piece.kind != "reasoning" or self.chat.messages[piece.message].trained:
                 role = self.chat.messages[piece.message].role
                 lost.add((piece.message, f"{role} message" if piece.kind == "text" else piece.kind))
         self.notes.update(f"{what} dropped by the template" for _, what in lost)
         if any(message.role == "user" and not message.content.strip() for message in self.chat.messages):
             self.notes["empty user message"] += 1
-        if self.chat.tools and self.template.render(Chat(self.chat.messages)) == self.text:
+        if self.chat.tools and self._ignores_tools():
             self.notes["tool list dropped by the template"] += 1
 
+        # A message's pieces stand in one run, unless the template writes a tool's result between them.
+        runs: dict[int, list[list[int]]] = {}
+        kept.sort(key=lambda number: self.places[2 * number])
+        for index, run in itertools.groupby(kept, lambda number: self.marks.pieces[number].message):
+            runs.setdefault(index, []).append(list(run))
         trained = []
         for index, message in enumerate(self.chat.messages):
             if message.role != "assistant" or not message.trained:
                 continue
-            if pieces := sorted(kept.get(index, []), key=lambda number: self.places[2 * number]):
-                trained.append((self._start(index, pieces[0]), self._end(index, pieces)))
-            else:  # training its stop token alone would teach the model to say nothing
+            for number, pieces in enumerate(runs.get(index, [])):
+                start = self._own_text(pieces[0]) if number else self._start(index, pieces[0])
+                trained.append((start, self._end(index, pieces, is_last=number + 1 == len(runs[index]))))
+            if index not in runs:  # training its stop token alone would teach the model to say nothing
                 self.notes["assistant turn left empty, so not trained"] += 1
         return Rendered(self.text, trained, quoted, self.notes)
+
+    def _ignores_tools(self) -> bool:
+        try:
+            return self.template.render(dataclasses.replace(self.chat, tools=None)) == self.text
+        except BadRow:
+            return False
+
+    def _context(self, stop: int) -> list[Message]:
+        """Returns the marked messages before `stop`; in a long chat, only those that shape the next turn."""
+        messages = self.marks.chat.messages
+        if stop <= WHOLE_CONTEXT:
+            return messages[:stop]
+        asked = self.last_user[stop - 1]
+        answers = (
+            index for index in range(max(asked + 1, stop - WHOLE_CONTEXT), stop) if messages[index].role != "tool"
+        )
+        system = messages[:1] if asked and messages[0].role == "system" else []
+        return [*system, messages[asked], *messages[next(answers, asked + 1) : stop]]
 
     def _tail(self, messages: list[Message], prompt: bool = False) -> tuple[int, str] | None:
         """Renders a part of the chat: where its last text ends in the whole chat, and what follows that text."""
         try:
-            text, places = self.marks.locate(self.template.render(Chat(messages, self.chat.tools), prompt))
+            text, places = self.marks.locate(self.template.render(self.chat.with_messages(messages), prompt))
         except BadRow:
             return None
         shared = [mark for mark in places if mark in self.places]
@@ -138,7 +172,7 @@ class _Turns:
 
     def _start(self, index: int, first: int) -> int:
         piece, opening = self.marks.pieces[first], self.places[2 * first]
-        if tail := self._tail(self.marks.chat.messages[:index], prompt=True):
+        if tail := self._tail(self._context(index), prompt=True):
             anchor, prompt = tail
             gap, header = self.text[anchor:opening], self.template.generation_prompt
             if anchor <= opening and header and gap.startswith(prompt):
@@ -147,16 +181,21 @@ class _Turns:
             if anchor <= opening and piece.kind == "tool call":
                 header_end = self.template.shared_length(gap, prompt)
                 return anchor + len(gap) - len(gap[header_end:].removeprefix("</think>").lstrip())
-        # The generation prompt does not lead here, so all before the message's own text is header.
-        return opening - len(piece.lead) if self.text.endswith(piece.lead, 0, opening) else opening
+        return self._own_text(first)  # the generation prompt does not lead here, so all before that is header
 
-    def _end(self, index: int, pieces: list[int]) -> int:
+    def _own_text(self, number: int) -> int:
+        lead, opening = self.marks.pieces[number].lead, self.places[2 * number]
+        return opening - len(lead) if self.text.endswith(lead, 0, opening) else opening
+
+    def _end(self, index: int, pieces: list[int], is_last: bool) -> int:
         anchor = self.places[2 * pieces[-1] + 1]
         following = bisect.bisect_left(self.openings, anchor)
         after = self.text[anchor : self.openings[following] if following < len(self.openings) else None]
         calls = self.marks.pieces[pieces[-1]].kind == "tool call"
-        own = 0
-        if calls and (tail := self._tail(self.marks.chat.messages[: index + 1])):
+        own, context = 0, self._context(index + 1) if calls else []
+        if calls and not is_last:
+            context[-1] = dataclasses.replace(context[-1], content="")
+        if calls and (tail := self._tail(context)):
             own = len(after[: self.template.shared_length(after, tail[1])].rstrip())
         # A call's arguments lie between the last mark and the stop token, and may quote that token.
         found = [(after.rfind(stop, 0, own) if own else after.find(stop), stop) for stop in self.template.stops]
@@ -177,7 +216,7 @@ class _Turns:
         return match if match and match[0] in self.template.added_tokens else None
 
     def _append_stop(self, calls: bool, own: int) -> int:
-        tail = self._tail([*self.marks.chat.messages, Message("tool" if calls else "user", ASKED_AGAIN)])
+        tail = self._tail([*self._context(len(self.chat.messages)), Message("tool" if calls else "user", ASKED_AGAIN)])
         header = self._header_token(tail[1][own:]) if tail else None
         self.text += header[0] if header else self.template.tokenizer.eos_token
         self.notes["stop token added, as the template ends the chat with none"] += 1

@@ -43,6 +43,7 @@ class RunFolder:
         # It goes on with the model, the layers and the dtype that it began with.
         if self.record and checkpoint_folders(self.path):
             config.layer_rules, recorded_dtype = self.record.get("layer_rules", 1), self.record["identity"]["dtype"]
+            config.reading, config.is_resumed = self.record.get("reading", 1), True
             if all(self.record["settings"].get(name) == getattr(config, name) for name in ("model", "revision")):
                 pin_revision(config.model, self.record.get("model_commit"), again=True)
         config.settle_dtype(recorded_dtype)
@@ -70,15 +71,17 @@ class RunFolder:
             sampler.fix_count(data.sizes.lengths, planned_ranks(config))
         return sampler
 
-    def claim(self, identity: dict[str, Any], steps: int, trained_on_chats: bool) -> tuple[bool, Path | None]:
+    def claim(self, identity: dict[str, Any], plan: dict[str, Any], trained_on_chats: bool) -> tuple[bool, Path | None]:
         """Locks the folder, checks that any run in it is this one, and writes the record. Call it on rank 0.
         Returns whether the run is finished, and its newest whole checkpoint."""
-        path, completed = self.path, self.path / "completed"
+        path, completed, steps = self.path, self.path / "completed", plan["steps"]
         self._lock = lock(path)
         before = read_record(path)
         # Until there is a checkpoint nothing can be lost, so a failed start may be repeated with other settings.
         if before and (checkpoint_folders(path) or completed.exists()):
             refuse_differences(path, before["identity"], identity, self.config)
+            if not (completed.exists() and (path / "final").exists() and steps == before["steps"]):
+                refuse_other_rows(path, plan)
             warn_if_edited(path, self.recipe)
             if steps < before["steps"]:
                 raise UserError(
@@ -102,6 +105,7 @@ class RunFolder:
             say(f"The earlier result is now {set_aside(path / 'final', 'final-' + str(before['steps']))}")
         facts = {"steps": steps, "identity": identity, "trained_on_chats": trained_on_chats}
         facts |= {"model_commit": commit_of(self.config.model), "layer_rules": self.config.layer_rules}
+        facts["reading"] = self.config.reading
         self.record = write_record(path, self.config, self.recipe, before, facts)
         return False, newest
 
@@ -133,6 +137,17 @@ def read_record(folder: Path) -> dict[str, Any] | None:
         raise UserError(f"{folder / 'run.json'} was not written by these recipes. Choose another --output_dir.")
     check_format(record["format_version"], FORMAT_VERSION, folder / "run.json")
     return record
+
+
+def refuse_other_rows(folder: Path, plan: dict[str, Any]) -> None:
+    """Stops if the same files no longer give the rows that the run's plan.json counted."""
+    before = read_json(folder / "plan.json") if (folder / "plan.json").exists() else plan
+    counts = ("rows", "held_out_rows", "tokens", "trained_tokens")
+    if changes := [f"{key} {before[key]:,}, now {plan[key]:,}" for key in counts if before[key] != plan[key]]:
+        raise UserError(
+            f"The token cache of the run in {folder} is gone, and today's reading of the same data gives other rows "
+            f"({'; '.join(changes)}). Restore that cache or its --cache_dir, or choose another --output_dir."
+        )
 
 
 def warn_if_edited(folder: Path, recipe: Path) -> None:

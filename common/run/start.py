@@ -42,7 +42,7 @@ def start_run(
         "dtype": str(config.compute_dtype),
     }
     identity = identity_of(config, resolved | (identity or {}))
-    finished, newest = ranks.on_main(lambda: folder.claim(identity, sampler.steps, bool(data.tally.stop_tokens)))
+    finished, newest = ranks.on_main(lambda: folder.claim(identity, facts, bool(data.tally.stop_tokens)))
     if finished:
         say(
             f"This run is finished; its result is in {folder.path / 'final'}. To train further, raise "

@@ -1,6 +1,7 @@
 """Talks to a run's result in the template that it was trained with. Each line of input is one message."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,7 @@ def main() -> None:
     )
     template = Template(tokenizer) if record["trained_on_chats"] else None
     opening = [Message("system", settings["system_prompt"])] if settings["system_prompt"] else []
+    options = json.loads(settings.get("chat_template_kwargs") or "{}")
     histories = {name: list(opening) for name in models}
     print(
         "Type a message; Ctrl-D ends."
@@ -90,7 +92,11 @@ def main() -> None:
         for name, model in models.items() if line.strip() else ():
             histories[name].append(Message("user", line.strip()))
             try:
-                text = template.render(Chat(histories[name]), prompt=True) if template else line.rstrip("\n")
+                text = (
+                    template.render(Chat(histories[name], None, options), prompt=True)
+                    if template
+                    else line.rstrip("\n")
+                )
             except BadRow as error:
                 raise UserError(f"This chat cannot go on: {error}. Start a new one.") from None
             prompt = [tokenizer.bos_token_id] * (not template and adds_bos(tokenizer)) + tokenizer.encode(

@@ -1,13 +1,14 @@
 """Run folders, checkpoints and caches that the release wrote go on, under today's recipes and under a user's copies."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
-from tests.harness import ROOT, run
+from tests.harness import ROOT, refused, run
 from tests.reference import assert_same_weights
 
 RELEASED = Path(__file__).parent / "released"
@@ -70,3 +71,31 @@ def test_a_run_keeps_its_own_targets_where_the_defaults_have_changed(tmp_path):
     assert_ends_as_released("qlora_moe", result, tmp_path, "changed_")
     assert "x out_proj" not in result.output
     assert "x out_proj" in run("qlora_moe", *flags, output_dir=tmp_path / "new", cwd=tmp_path).output
+
+
+@pytest.fixture
+def misread(tmp_path):
+    """A stored run whose cache holds a row that today's reading does not give, as the release's could."""
+    unpack(tmp_path)
+    drops_a_row = (
+        "from common.data.sources import Source; import itertools; records = Source.records\n"
+        "Source.records = lambda *args: itertools.islice(records(*args), 1, None)"
+    )
+    return lambda launch: launch("qlora_moe", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path, before=drops_a_row)
+
+
+def test_a_run_goes_on_from_its_cache_where_todays_reading_differs(misread, tmp_path):
+    result = misread(run)
+    assert "differs from this run's token cache" in result.output
+    assert_ends_as_released("qlora_moe", result, tmp_path)
+
+
+def test_without_its_cache_a_run_goes_on_only_with_the_same_rows(misread, tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.glob("runs/**/[!.]*") if path.is_file()}
+
+    before = files()
+    shutil.rmtree(tmp_path / "cache" / "tokens")
+    assert "is gone, and today's reading of the same data gives other rows" in misread(refused) and files() == before
+    shutil.rmtree(tmp_path / "cache" / "tokens")
+    assert_ends_as_released("qlora_moe", run("qlora_moe", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path), tmp_path)

@@ -1,10 +1,10 @@
 """Files, rows and the token cache."""
 
+import bz2
 import gzip
-import io
 import json
+import lzma
 import os
-from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -13,7 +13,6 @@ import pytest
 
 from common.data import file_formats
 from common.data.columns import Layout
-from common.data.prepare import prepare_data
 from common.data.sources import find_source
 from common.data.tokenizer import load_tokenizer
 from common.errors import BadRow, UserError
@@ -48,24 +47,15 @@ SAVED_AS = {
     "utf-16-be": lambda text: text.encode("utf-16-be"),
     "windows": lambda text: text.encode("cp1252"),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "bz2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: b"".join(pa.compress(part.encode(), "zstd", asbytes=True) for part in (text[:9], text[9:])),
 }
 
 
 def read_pairs(name):
     chats = [Layout().recognise(record.value) for record in find_source(str(name)).records(Layout())]
     return [tuple(message.content for message in chat.messages) for chat in chats]
-
-
-@pytest.fixture
-def prepare(model_of, tmp_path):
-    def prepare(data, **flags):
-        flags = Flags(
-            **{"model": str(model_of()), "data": str(data), "eval_fraction": 0, "cache_dir": str(tmp_path / "cache")}
-            | flags
-        )
-        return prepare_data(flags, load_tokenizer(flags))
-
-    return prepare
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
@@ -298,12 +288,16 @@ def test_a_row_that_is_no_object_is_bad():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("lead", range(4))
-def test_a_large_file_is_decoded_wherever_its_head_ends(encoding, lead):
+def test_a_large_file_is_decoded_wherever_its_head_ends(encoding, lead, tmp_path):
     text = " " * lead + "a hello there x😀 Привет 😀😀\n" * 40_000
-    assert file_formats.decode(Path("book.txt"), io.BytesIO(text.encode(encoding))).read() == text
+    (tmp_path / "book.txt").write_bytes(text.encode(encoding))
+    assert "".join(record.value for record in file_formats.read_file(tmp_path / "book.txt", Layout())) == text.rstrip()
 
 
 def test_another_code_page_is_refused(prepare, tmp_path):
     (tmp_path / "book.txt").write_bytes("Привет, как дела? Это длинный текст.\n".encode("cp1251") * 20)
-    with pytest.raises(UserError, match="UTF-8"):
+    with pytest.raises(UserError, match="--encoding"):
         prepare(tmp_path / "book.txt")
+    assert "Привет" in make_tokenizer().decode(
+        next(iter(prepare(tmp_path / "book.txt", encoding="cp1251").train)).input_ids
+    )

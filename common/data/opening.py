@@ -1,0 +1,67 @@
+"""Opens a user's file as bytes or as text, and defines the record that every format yields."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+from charset_normalizer import from_bytes
+
+from common.console import warn
+
+MAX_ROW_CHARACTERS = 16 * 2**20
+HEAD_CHARACTERS = 2**16
+TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+# By a file's first bytes, since browsers unpack a download and keep its name.
+DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd": lambda path: io.BufferedReader(pa.input_stream(path, "zstd")),  # type: ignore[type-var]
+}
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]  # any other needs --encoding
+WHOLE_LINES = re.compile(rb"(?s)(?:....)*(?:...\n|..\n\0|\n\0\0\0)")  # in each of those
+Warn = Callable[[str], None]
+
+
+@dataclass
+class Record:
+    """One entry of a file, before its columns are understood."""
+
+    origin: str  # file and line, for messages
+    value: Any  # a BadRow where the file is broken
+    continues: bool = False  # a piece of a long text that goes on in the next record
+
+
+def open_bytes(path: Path) -> IO[bytes]:
+    """Opens a file, which may be compressed."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    opener = next((opener for magic, opener in DECOMPRESSORS.items() if re.match(magic, start)), None)
+    return opener(path) if opener else path.open("rb")
+
+
+def encoding_of_text(path: Path, head: bytes, note: Warn = warn) -> str:
+    """Returns the encoding of a file that begins with `head`."""
+    lines = WHOLE_LINES.match(head) if len(head) >= 2**20 else None
+    match = from_bytes(lines[0] if lines else head, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
+    encoding = match.encoding if match else "utf_8"
+    if encoding == "cp1252":
+        note(f"{path} is not UTF-8, so it is read as Windows-1252. If its accents are wrong, give its --encoding.")
+    return encoding
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
+    """Opens a file as text. Stray bytes survive as surrogates, so that the row that holds them can be named."""
+    encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    with io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape") as file:
+        yield file
