@@ -20,7 +20,7 @@ RELEASE = "0e743ff"
 
 
 def timed(side: str, tree: Path, model: str, file: Path) -> tuple[float, int, int]:
-    """Returns the seconds, the tokens, and the peak memory of all processes together, with shared pages counted once."""
+    """Returns the seconds, the tokens, and the peak memory of all processes, with shared pages counted once."""
     cache, log, peak = file.with_name("cache"), file.with_name("log"), 0
     command = [sys.executable, "-P", str(ROOT / "benchmarks/peers/tokenise.py"), side, model, str(file), str(cache)]
     with log.open("w") as output:
@@ -75,6 +75,5 @@ def data(folder: Path) -> None:
     large = text(MAX_ROW_CHARACTERS - 2**20).encode("ascii", "replace").decode()  # the rest is for JSON's escapes
     for kind, row in (("text", {"text": large}), ("chat", {"prompt": "Go on.", "response": large})):
         (folder / "row.jsonl").write_text(json.dumps(row))
-        print(
-            f"  GB for one {kind} near the size limit: {verdict(timed('recipes', ROOT, model, folder / 'row.jsonl')[2] / GB, 1.5)}"
-        )
+        peak = timed("recipes", ROOT, model, folder / "row.jsonl")[2]
+        print(f"  GB for one {kind} near the size limit: {verdict(peak / GB, 1.5)}")
