@@ -114,6 +114,5 @@ def stop_tokens(model: str, tokenizer: PreTrainedTokenizerFast) -> list[int]:
     stated = read_json(path).get("eos_token_id") if path.exists() else None
     stops = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
     with contextlib.suppress(UserError):  # a run on plain text needs no working template
-        template = Template(tokenizer)  # what ends only earlier answers also ends gpt-oss's reasoning
-        stops += [tokenizer.convert_tokens_to_ids(stop) for stop in template.stops[:1] if stop in template.added_tokens]
+        stops += tokenizer.convert_tokens_to_ids(Template(tokenizer).turn_stops)
     return [token for token in dict.fromkeys(stops) if token is not None]

@@ -110,6 +110,13 @@ class Template:
             raise BadRow(f"the chat template refuses it ({str(error)[:200]})") from None
         return str(rendered[0])
 
+    @property
+    def turn_stops(self) -> list[str]:
+        """The stops at which generating ends. Some end the reasoning too, as gpt-oss's <|end|> does."""
+        thinking = self._try([Message("user", ASKED), Message("assistant", ANSWERED, reasoning=ASKED_AGAIN)])
+        between = thinking.partition(ASKED_AGAIN)[2].partition(ANSWERED)[0]
+        return [stop for stop in self.stops if stop in self.added_tokens and stop not in between]
+
     def reads(self, option: str) -> bool:
         """Whether this keyword argument can change the text."""
         return option == "chat_template" or option in self.source
