@@ -26,11 +26,13 @@ def by_name(value: dict[str, Any]) -> dict[str, Any]:
 
 def as_text(value: Any, name: str) -> str:
     """Returns a cell as text; a number keeps its spelling. `name` is for the error."""
+    if isinstance(value, str) and value.isascii():
+        return value
     if isinstance(value, bool | int | float):
         return getattr(value, "spelling", None) or json.dumps(value)
     if not isinstance(value, str):
         raise BadRow(f"'{name}' must be text, but is {'null' if value is None else type(value).__name__}")
-    if not value.isascii() and re.search("[\ud800-\udfff]", value):
+    if re.search("[\ud800-\udfff]", value):
         raise BadRow(f"'{name}' holds bytes that are not valid text; save the file as UTF-8, or give its --encoding")
     return value
 

@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,6 +98,8 @@ class Encoder:
         self.tokenizer, self.encoding, self.tally = tokenizer, encoding, Tally()
         self.backend, self.eos, self.eos_id = tokenizer.backend_tokenizer, tokenizer.eos_token, tokenizer.eos_token_id
         self.special_ids = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.control_ids = self.special_ids - {tokenizer.unk_token_id}
+        self._opening = lru_cache(16)(self._tokenise_opening)
         self.bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
 
     @cached_property
@@ -188,13 +190,29 @@ class Encoder:
         for index in wanted if self.encoding.train_on == "each" else ():
             yield self.outlines.render(chat.with_messages([*history[:index], chat.messages[index]]))
 
+    def _tokenise_opening(self, text: str) -> tuple[int, tuple[np.ndarray, np.ndarray]]:
+        """Takes what the template writes before the first message, which most rows share. Returns the characters,
+        ids and labels before its last control token, where the tokenizer starts afresh."""
+        tokens = self.backend.encode(text, add_special_tokens=False)
+        count = max((index for index, token in enumerate(tokens.ids) if token in self.control_ids), default=0)
+        end = tokens.token_to_chars(count)[0] if count else 0
+        if self.backend.encode(text[end:], add_special_tokens=False).ids != tokens.ids[count:]:
+            count = end = 0
+        return end, (np.array(tokens.ids[:count], dtype=np.int32), np.full(count, IGNORE, dtype=np.int32))
+
     def _label(self, rendered: Rendered, origin: str, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
-        tokens = leading_tokens(self.backend, as_text(rendered.text, "the chat"), self.encoding.max_length)
+        as_text(rendered.text, "the chat")
+        skipped, opening = self._opening(rendered.text[: min(rendered.quoted + rendered.trained, default=(0,))[0]])
+        text = rendered.text[skipped:]
+        trained, quoted = (
+            [(a - skipped, b - skipped) for a, b in spans] for spans in (rendered.trained, rendered.quoted)
+        )
+        tokens = leading_tokens(self.backend, text, self.encoding.max_length)
         for what, count in rendered.notes.items():
             tally.note(what, origin, count)
         listed = tokens.ids
         ids, labels = np.array(listed, dtype=np.int32), np.full(len(listed), IGNORE, dtype=np.int32)
-        for start, end in rendered.trained:
+        for start, end in trained:
             first, last = first_token_from(tokens, start), first_token_from(tokens, end)
             while first and tokens.token_to_chars(first - 1)[1] > start:  # it begins with a space before the answer
                 first -= 1
@@ -204,7 +222,7 @@ class Encoder:
                 labels[first:last] = ids[first:last]
                 tally.stop_tokens.update(listed[last - 1 : last] if tokens.token_to_chars(last - 1)[1] >= end else ())
         # A control token that the user's text merely spells out must not end a turn or open one.
-        quoted, kept, done = sorted(rendered.quoted), [], 0
+        quoted, kept, done = sorted(quoted), [opening], 0
         for index in [index for index, token in enumerate(listed) if token in self.special_ids]:
             start, end = tokens.token_to_chars(index)
             if not (before := bisect.bisect_left(quoted, (end,))) or quoted[before - 1][1] <= start:
@@ -213,19 +231,18 @@ class Encoder:
                 tally.note("character that the tokenizer does not know", origin)
             elif not self.encoding.keep_control_tokens:
                 self.backend.encode_special_tokens = True
-                plain = np.array(self.backend.encode(rendered.text[start:end], add_special_tokens=False).ids)
+                plain = np.array(self.backend.encode(text[start:end], add_special_tokens=False).ids)
                 self.backend.encode_special_tokens = False
                 plain_labels = plain if labels[index] != IGNORE else np.full_like(plain, IGNORE)
                 kept += [(ids[done:index], labels[done:index]), (plain, plain_labels)]
                 done = index + 1
                 tally.note("control token in a message, kept as plain text", origin)
-        if kept:
-            ids, labels = map(np.concatenate, zip(*kept, (ids[done:], labels[done:]), strict=True))
+        ids, labels = map(np.concatenate, zip(*kept, (ids[done:], labels[done:]), strict=True))
         return ids, labels
 
     def _fit(self, origin: str, ids: np.ndarray, labels: np.ndarray, tally: Tally) -> Iterator[Piece]:
         limit = self.encoding.max_length
-        if not (labels[1:] != IGNORE).any():
+        if labels[1:].max(initial=IGNORE) == IGNORE:
             tally.drop("nothing to train", origin)
         elif len(ids) <= limit:
             yield Piece(ids, labels, origin)

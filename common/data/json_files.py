@@ -43,9 +43,9 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=Decimal,
 
 def _checked(value: Any) -> Any:
     """Returns the value, or the BadRow that says what is wrong with it."""
-    level = [value]
+    level, containers = [value], (dict, list)
     for _ in range(MAX_NESTING + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
+        level = [item for item in level if isinstance(item, containers)]
         if not level:
             return value
         for item in level:

@@ -84,7 +84,8 @@ def _message(value: Any, number: int, unused: set[str]) -> tuple[Message, str]:
     if calls and message.role != "assistant":
         raise BadRow(f"message {number} has tool calls, but is not the assistant's")
     message.content = as_text("" if content is None else content, f"message {number}")
-    message.tool_calls = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if calls:
+        message.tool_calls = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message, speaker
 
 

@@ -1,5 +1,6 @@
 """Tokenises on every core. Finished chunks stay on disk until the cache is whole, so no interruption loses them."""
 
+import gc
 import itertools
 import json
 import multiprocessing
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -75,8 +77,8 @@ def _start_worker(encoder: Encoder, parent: int) -> None:
     stop.follow(parent)  # an orphan would keep the cache locked
 
 
-def _work(records: list[Record]) -> bytes:
-    return _encode(_encoder, records)
+def _work(records: list[tuple[str, Any, bool]]) -> bytes:
+    return _encode(_encoder, list(itertools.starmap(Record, records)))
 
 
 def tokenise_on_all_cores(encoder: Encoder, records: Iterable[Record], folder: Path | None) -> Iterator[Piece]:
@@ -86,6 +88,7 @@ def tokenise_on_all_cores(encoder: Encoder, records: Iterable[Record], folder: P
     if len(first := list(itertools.islice(chunks, 2))) < 2:
         yield from encoder.pieces(first[0][1] if first else [], encoder.tally)
         return
+    gc.freeze()  # else each collection walks, and so copies, all that the workers inherit
     waiting: deque[tuple[Path | None, int, bytes | Future[bytes]]] = deque()
     pool = ProcessPoolExecutor(cores(), multiprocessing.get_context("fork"), _start_worker, (encoder, os.getpid()))
 
@@ -105,7 +108,8 @@ def tokenise_on_all_cores(encoder: Encoder, records: Iterable[Record], folder: P
                 path = folder and folder / name
                 stored = path.read_bytes() if path and path.exists() else b""
                 is_whole = stored[:8] == xxhash.xxh3_64_digest(stored[8:])
-                waiting.append((path, len(chunk), stored if is_whole else pool.submit(_work, chunk)))
+                plain = [(record.origin, record.value, record.continues) for record in chunk]  # quicker to send
+                waiting.append((path, len(chunk), stored if is_whole else pool.submit(_work, plain)))
                 if len(waiting) > 2 * cores():
                     yield from finish_oldest()
             while waiting:
