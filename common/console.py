@@ -1,12 +1,44 @@
 """What the user sees: one rank speaks, and progress is a bar on a terminal and plain lines in a log."""
 
+import contextlib
+import io
 import os
 import sys
 import time
+from collections.abc import Callable
+from typing import Any, ClassVar, TextIO
 
 from tqdm import tqdm
 
 SECONDS_BETWEEN_LINES = 10
+
+
+class _Forgiving:
+    """An output stream that drops what it cannot write."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            self.stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self.stream.flush()
+
+
+def outlive_the_output() -> None:
+    """Lets the run go on, and save, when its terminal or the reader of its pipe is gone."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name) or open(os.devnull, "w")
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a row's accents must not end a run in an ASCII locale
+            setattr(sys, name, _Forgiving(stream))
 
 
 def speaks() -> bool:
@@ -32,6 +64,8 @@ def gib(size: float) -> str:
 class Progress:
     """Shows the work done so far, with the time left when the total is known. Short jobs stay silent."""
 
+    listeners: ClassVar[list[Callable[[], None]]] = []  # told of any progress
+
     def __init__(self, title: str, total: int | None, unit: str, done: int = 0) -> None:
         self.title, self.total, self.unit = title, total, unit
         self.done = self.done_at_start = done
@@ -50,6 +84,8 @@ class Progress:
         )
 
     def advance(self, amount: int = 1, note: str = "", always: bool = False) -> None:
+        for listener in self.listeners:
+            listener()
         self.done += amount
         self.bar.set_postfix_str(note, refresh=False)
         self.bar.update(amount)

@@ -3,7 +3,6 @@
 import atexit
 import errno
 import gc
-import io
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +12,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from common import heap, ranks, stop, workarounds
+from common import heap, network, ranks, stall, stop, workarounds
+from common.console import Progress, outlive_the_output
 from common.errors import UserError, is_out_of_memory
 from common.parser import ConfigT, parse
 
@@ -32,7 +32,10 @@ def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_fl
     """Parses the command line into a `config_type` and runs `main` with it. See `parse` for `engine_flags`."""
     with clear_errors():
         stop.follow_launcher()
-        main(parse(config_type, sys.argv[1:], engine_flags))
+        config = parse(config_type, sys.argv[1:], engine_flags)
+        network.choose_interface()
+        main(config)
+        stall.allow(None)
         if dist.is_initialized():
             dist.destroy_process_group()
         workarounds.let_other_nodes_leave_first()
@@ -57,12 +60,14 @@ def clear_errors() -> Iterator[None]:
             stop.fail(DISK_FULL.format(error=text))
         if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
             stop.fail(f"{text}. Check that path, or choose another --output_dir or --cache_dir.")
+        if isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO):
+            stop.fail(f"{text}. Check the file system; the same command then goes on from the last checkpoint.")
         raise
 
 
 def _prepare_process() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a row's accents must not end a run in an ASCII locale
+    outlive_the_output()
+    Progress.listeners.append(stall.beat)
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # every micro-batch has new shapes, which would fragment fixed segments
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if ranks.on_gpu() else "cpu")

@@ -1,5 +1,6 @@
 """Files and folders that appear under their name only when they are whole."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -89,7 +90,11 @@ def stage(folder: Path) -> Path:
 def publish(folder: Path) -> None:
     """Gives the staged folder its real name, once all its files are on the disk."""
     staging = staging_path(folder)
+    mode = staging.stat().st_mode & 0o666  # as the umask allows; safetensors writes for the owner alone
     for path in [*staging.rglob("*"), staging]:
+        if path.is_file():
+            with contextlib.suppress(OSError):  # a file system without modes
+                path.chmod(mode)
         sync(path)
     staging.rename(folder)
     sync(folder.parent)

@@ -105,6 +105,9 @@ class RunFlags:
     plan_gpus: int | None = flag(None, "with --dry_run: plan for this many GPUs")
     gpu_memory_gb: float | None = flag(None, "with --dry_run: plan for GPUs of this many GiB")
     local_rank: int = flag(-1, "set by DeepSpeed's launcher")
+    _: dataclasses.KW_ONLY
+    stall_minutes: float | None = flag(None, "end a run in which no step finishes for so long; without it, 30 or more")
+    rewind_to: int | None = flag(None, "go on from this step's checkpoint, where settings such as the rate may change")
 
 
 @dataclass
@@ -114,6 +117,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
     sample: ClassVar[str] = "chat.jsonl"  # under common/data/samples; used without --data
     sample_settings: ClassVar[dict[str, Any]] = {}  # defaults that suit only that sample
     free_on_resume: ClassVar[set[str]] = set()  # the recipe's own flags that cannot change the result
+    free_on_rewind: ClassVar[set[str]] = set()  # those that --rewind_to may change, beside the optimiser's
     trackers: ClassVar[set[str]] = {"none", "wandb"}  # what --report_to takes
     memory_advice: ClassVar[str] = (
         "use more GPUs, LoRA, or ZeRO-3 with offload (see --help)"  # if the weights don't fit
@@ -130,7 +134,9 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
         if self.max_steps == -1:  # Trainer's way to leave it unset
             self.max_steps = None
         self.require_not_negative(*(name for name in NOT_NEGATIVE.split() if hasattr(self, name)))
-        self.require_positive(*POSITIVE.split())
+        self.require_positive(*POSITIVE.split(), *filter(self.is_common, ("stall_minutes", "rewind_to")))
+        if self.seed >= 2**63:
+            raise UserError(f"--seed is {self.seed}; it must be below 2**63.")
         for name in ("eval_fraction", "lora_dropout"):
             if getattr(self, name, 0) >= 1:
                 raise UserError(f"--{name} is a share; give a value below 1, such as 0.05.")

@@ -64,6 +64,10 @@ def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type |
     return config
 
 
+def _is_flat(value: object) -> bool:
+    return all(isinstance(item, str) for item in (value if isinstance(value, list) else [value]))
+
+
 def _with_yaml_defaults(arguments: list[str]) -> list[str]:
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
@@ -75,7 +79,7 @@ def _with_yaml_defaults(arguments: list[str]) -> list[str]:
         settings = yaml.load(Path(found.config).read_bytes(), Loader=yaml.BaseLoader) or {}
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"Cannot read --config {found.config}: {error}") from None
-    if not isinstance(settings, dict) or any(isinstance(value, dict) for value in settings.values()):
+    if not isinstance(settings, dict) or not all(map(_is_flat, settings.values())):
         raise UserError(f"--config {found.config} must hold lines such as `learning_rate: 1e-4`, without nesting.")
     settings = {name: ",".join(value) if isinstance(value, list) else value for name, value in settings.items()}
     return [f"--{name}={value}" for name, value in settings.items() if value not in ("", "null", "~")] + arguments

@@ -1,9 +1,11 @@
 """Stop requests and failures, between the ranks and the launcher.
 
 launch/common.sh names a folder in RECIPES_SIGNALS. It writes `stop` there; a rank writes `pid-N` when it starts,
-`training` once a stop is worth waiting for, and `error` with a user's mistake.
+`training` once a stop is worth waiting for, and `error` with a user's mistake. stall.py writes the other files.
 """
 
+import contextlib
+import faulthandler
 import os
 import signal
 import sys
@@ -18,19 +20,31 @@ import psutil
 from common.console import speaks
 from common.files import write_file
 
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _received: list[int] = []
 
 
 def _mailbox() -> Path | None:
-    """Returns the launcher's folder; None without a launcher, and on the nodes that DeepSpeed reaches over ssh."""
+    """Returns the launcher's folder, if there is a launcher."""
     folder = os.environ.get("RECIPES_SIGNALS")
     return Path(folder) if folder and os.path.isdir(folder) else None
 
 
+def tell_launcher(name: str, text: str = "") -> bool:
+    """Writes a file in the launcher's folder. Returns whether that could be done."""
+    with contextlib.suppress(OSError):  # a full disk
+        if mailbox := _mailbox():
+            write_file(mailbox / name, f"{text}\n".encode(errors="backslashreplace"), durable=False)
+            return True
+    return False
+
+
 def follow_launcher() -> None:
     """Ends this rank when its launcher is killed, so that no orphan keeps the run folder locked."""
-    if mailbox := _mailbox():
-        (mailbox / f"pid-{os.getpid()}").touch()
+    if _mailbox():
+        tell_launcher(f"pid-{os.getpid()}", os.environ.get("RANK", "0"))
+        faulthandler.register(signal.SIGUSR2, 2)  # the launcher asks a stalled rank for its stack
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # they were blocked for the engine's launcher
         follow(int(os.environ["RECIPES_LAUNCHER"]))
 
 
@@ -55,10 +69,10 @@ def listen() -> None:
             raise KeyboardInterrupt
         _received.append(number)
 
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
-        signal.signal(number, note)
-    if mailbox := _mailbox():
-        (mailbox / "training").touch()
+    for number in SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, note)
+    tell_launcher("training")
 
 
 def requested() -> bool:
@@ -70,13 +84,8 @@ def requested() -> bool:
 def fail(message: str) -> NoReturn:
     """Ends the run with status 2 and this message."""
     sys.stdout.flush()
-    if mailbox := _mailbox():
-        try:
-            write_file(mailbox / "error", f"error: {message}\n".encode(), durable=False)
-            # The launcher prints it and ends all ranks. Exiting here would add the engine's traceback.
-            time.sleep(10)
-        except OSError:
-            pass  # a full disk: print it below
+    if tell_launcher("error", f"error: {message}"):
+        time.sleep(10)  # it prints that and ends all ranks; exiting here would add the engine's traceback
     elif not speaks():
         time.sleep(2)  # rank 0 most likely has the same to say, and its exit ends this rank
     print(f"error: {message}", file=sys.stderr, flush=True)

@@ -73,3 +73,17 @@ def clear_stale_build_locks() -> None:
 def _is_open(path: Path) -> bool:
     files = (file for process in psutil.process_iter(["open_files"]) for file in process.info["open_files"] or [])
     return str(path.resolve()) in (file.path for file in files)
+
+
+def collectives_begun() -> int:
+    """Counts the collectives that this rank has begun in all its groups (torch 2.13 has no public way)."""
+    import torch.distributed as dist
+
+    with contextlib.suppress(AttributeError, RuntimeError):
+        groups = list(dist.distributed_c10d._world.pg_map)
+        return sum(
+            group._get_backend(device)._get_sequence_number_for_group()
+            for group in groups
+            for device in group._device_types
+        )
+    return 0

@@ -1,13 +1,7 @@
 #!/usr/bin/env bash
 # [NODES=1 GPUS=8 DEVICE=cpu ...] bash launch/deepspeed.sh RECIPE [flags]      See docs/launching.md.
-# Run it on every node, or give HOSTFILE on the first one and let DeepSpeed reach the others over ssh.
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
-if [[ -n ${HOSTFILE:-} ]]; then
-  [[ -f $HOSTFILE ]] || refuse "No HOSTFILE at $HOSTFILE. It lists one node a line, as in: node1 slots=8"
-  supervise "$python" -m deepspeed.launcher.runner --hostfile "$HOSTFILE" --num_nodes "$NODES" \
-    --num_accelerators "$GPUS" ${MASTER_ADDR:+--master_addr "$MASTER_ADDR"} --master_port "$MASTER_PORT" "$@"
-fi
 if ((RECIPES_WORLD_SIZE == 1)); then supervise "$python" "$@"; fi
 
 # DeepSpeed's per-node launcher, called directly: `deepspeed --num_gpus` would ignore CUDA_VISIBLE_DEVICES.

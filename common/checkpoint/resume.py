@@ -6,7 +6,10 @@ whole, except that expert-parallel ranks each write their own run of experts. No
 """
 
 import contextlib
+import json
+import os
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,7 +18,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from common import ranks
+from common import ranks, stall
 from common.console import warn
 from common.errors import UserError
 from common.files import check_format, discard, file_digest, publish, read_json, set_aside, stage, write_json
@@ -78,6 +81,7 @@ def save_checkpoint(folder: Path, step: int, state: State, notes: dict[str, Any]
         save_file(pending, staging / name)
         files[name] = file_digest(staging / name)
         pending.clear()
+        stall.beat()
 
     for key, first, tensor in state.own_tensors():
         if not tensor.isfinite().all():
@@ -98,7 +102,8 @@ def save_checkpoint(folder: Path, step: int, state: State, notes: dict[str, Any]
         for rank_places, rank_files, rank_broken in written:
             if rank_broken:
                 raise UserError(
-                    f"Step {step} left {rank_broken[0]} not finite; nothing was saved. Lower --learning_rate."
+                    f"Step {step} left {rank_broken[0]} not finite; nothing was saved. Lower --learning_rate. "
+                    f"{rewind_advice(folder.parent)}"
                 )
             manifest["files"] |= rank_files
             for key, place in rank_places:
@@ -118,27 +123,49 @@ def checkpoint_folders(run_folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), path) for match, path in named.items() if match and path.is_dir()))
 
 
+def damaged_file(folder: Path) -> str | None:
+    """Names a checkpoint's file that is not as it was written. A file that cannot be read just now is an error."""
+    try:
+        present = set(os.listdir(folder))
+        try:
+            manifest = json.loads((folder / MANIFEST).read_bytes()) if MANIFEST in present else {}
+            version, files = manifest["format_version"], dict(manifest["files"])
+        except (KeyError, TypeError, ValueError):
+            return MANIFEST
+        check_format(version, FORMAT_VERSION, folder)
+        return next((name for name in files if name not in present or file_digest(folder / name) != files[name]), None)
+    except OSError as error:
+        raise UserError(f"Cannot read {folder} ({error}). Nothing was changed; run the same command again.") from None
+
+
 def newest_whole(run_folder: Path) -> Path | None:
     """Returns the newest checkpoint whose checksums hold. Damaged newer ones are renamed and reported."""
+    damaged, whole = {}, None
     for folder in reversed(checkpoint_folders(run_folder).values()):
-        try:
-            checkpoint = Checkpoint(folder)
-            version, files = checkpoint.manifest["format_version"], checkpoint.manifest["files"]
-            damage = next((name for name, digest in files.items() if file_digest(folder / name) != digest), None)
-        except (UserError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
-            version, damage = FORMAT_VERSION, getattr(error, "filename", None) or MANIFEST
-        check_format(version, FORMAT_VERSION, folder)
-        if damage is None:
-            return folder
+        if not (name := damaged_file(folder)):
+            whole = folder
+            break
+        damaged[folder] = name
+    for folder, name in damaged.items():
         moved = set_aside(folder, f"damaged-{folder.name}")
-        warn(f"{folder} is damaged ({Path(damage).name}). It is now {moved.name}; going on from the state before it.")
-    return None
+        warn(f"{folder} is damaged ({name}). It is now {moved.name}; going on from the state before it.")
+    return whole
+
+
+def rewind_advice(run_folder: Path) -> str:
+    """Returns how to go on from a checkpoint with other settings."""
+    if not (steps := list(checkpoint_folders(run_folder))):
+        return ""
+    return (
+        f"To go on with changed settings, add: --output_dir {shlex.quote(str(run_folder))} --rewind_to {steps[-1]} "
+        f"(there are checkpoints of the steps {steps})."
+    )
 
 
 def prune(run_folder: Path, keep: int, protected: int | None) -> None:
     """Deletes all but the newest `keep` checkpoints, that of step `protected`, and any that a user put files into."""
     for step, folder in list(checkpoint_folders(run_folder).items())[:-keep]:
-        with contextlib.suppress(UserError):  # without a manifest, nothing says which files are ours
+        with contextlib.suppress(UserError, OSError):  # without a manifest, nothing says which files are ours
             ours = {MANIFEST, *read_json(folder / MANIFEST)["files"]}
             if step != protected and {path.name for path in folder.iterdir()} <= ours:
                 discard(folder)

@@ -8,7 +8,7 @@ MAX_NAMED = 60
 MUCH = 0.05  # of the rows
 ANOTHER_TEMPLATE = "To keep it, give a template that has a place for it with --chat_template."
 HINTS = {
-    "reasoning dropped": "--train_on each keeps that of earlier answers. If none is kept, give another --chat_template.",
+    "reasoning dropped": "--train_on each keeps that of earlier answers. If none is kept, change --chat_template.",
     "tool call dropped": "The template drops tool calls. Give one that writes them with --chat_template.",
     "dropped by the template": ANOTHER_TEMPLATE,
     "control token": "If these are meant as control tokens, add --keep_control_tokens.",

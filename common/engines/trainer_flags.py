@@ -132,7 +132,7 @@ def training_arguments(
         "deepspeed": ds_config,
         "bf16": flags.compute_dtype == torch.bfloat16,
         "fp16": flags.compute_dtype == torch.float16,
-        "seed": flags.seed,
+        "seed": flags.seed % 2**32,  # its limit; the run seeds each step itself
         "learning_rate": flags.learning_rate,
         "max_steps": schedule.steps,
         "per_device_train_batch_size": schedule.micro_batch_size,

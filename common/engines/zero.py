@@ -89,7 +89,9 @@ class ZeroState:
     def restore(self, checkpoint: Checkpoint) -> None:
         from deepspeed import utils
 
-        vars(self.zero.loss_scaler).update(checkpoint.manifest["scalars"].get("zero_scaler", {}))
+        scaler = checkpoint.manifest["scalars"].get("zero_scaler", {})
+        if scaler.keys() == self.scalars()["zero_scaler"].keys():  # else the run has changed to or from fp16
+            vars(self.zero.loss_scaler).update(scaler)
         first = next(iter(self.parameters))
         has_moments = MOMENTS[0] in checkpoint.fields[first]
         if has_moments:

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from common import ranks
-from common.checkpoint.resume import Checkpoint
-from common.console import say
+from common import ranks, stall
+from common.checkpoint.resume import Checkpoint, damaged_file
+from common.console import say, warn
+from common.errors import UserError
 from common.export.model_card import write_model_card
 from common.files import publish, stage, write_file
 from common.run.curves import plot_curves
 from common.run.metrics import read_metrics
 from common.run.training import TrainingRun
+from common.weights.hub import model_fingerprint
 
 
 def finish_run(
@@ -18,6 +20,7 @@ def finish_run(
 ) -> None:
     """Has rank 0 write `final/` from the checkpoint of `step`, by default the last, unless the run was stopped.
     Call it on every rank. `then` is the command to suggest next."""
+    stall.allow(None)
     run.metrics.close()
     run.progress.bar.close()
     if run.stopping and not run.ended_early:
@@ -28,16 +31,36 @@ def finish_run(
     say(f"The result is in {run.folder / 'final'}\nNext: {then or f'make chat RUN={run.folder}'}")
 
 
+def _require_same_model(run: TrainingRun) -> None:
+    if model_fingerprint(run.config.model) != run.record["identity"]["model (fingerprint)"]:
+        raise UserError(
+            f"{run.config.model} has changed since this run began, so no result was written. The checkpoints are "
+            "intact: restore that model, or give a copy of it as --model with the same --output_dir."
+        )
+
+
 def _write_final(run: TrainingRun, write_result: Callable[[Path, Checkpoint], None], step: int) -> None:
+    if step != run.step and not (run.folder / f"checkpoint-{step}").exists() and not (run.folder / "final").exists():
+        warn(f"the checkpoint of the best step, {step}, is gone, so the result is that of the last step.")
+        step = run.step
     lines = read_metrics(run.folder)
     held_out = [line["eval/loss"] for line in lines if "eval/loss" in line and line["step"] <= step]
     result = f"{step:,} steps, with no held-out rows."
     if held_out:
-        result = f"{step:,} steps took the held-out loss from {held_out[0]:.4f} to {held_out[-1]:.4f}."
+        last = max(line["step"] for line in lines if "eval/loss" in line and line["step"] <= step)
+        result = f"{step:,} steps took the held-out loss from {held_out[0]:.4f} to {held_out[-1]:.4f}"
+        result += "." if last == step else f", as last measured at step {last:,}."
     final = run.folder / "final"
     if not final.exists():  # else a kill came between publishing it and the mark below
+        if name := damaged_file(checkpoint := run.folder / f"checkpoint-{step}"):
+            raise UserError(
+                f"{checkpoint / name} is damaged, so no result was written. Restore it and run the same command; or "
+                "delete that checkpoint, and the same command ends with the last step's weights."
+            )
+        _require_same_model(run)
         staging = stage(final)
-        write_result(staging, Checkpoint(run.folder / f"checkpoint-{step}"))
+        write_result(staging, Checkpoint(checkpoint))
+        _require_same_model(run)
         write_model_card(staging, run.record, result)
         publish(final)
     plot_curves({"": lines}, run.folder / "curves.png")

@@ -18,8 +18,9 @@ from common.errors import UserError
 from common.files import check_format, digest, read_json, set_aside, write_file, write_json
 from common.flags import Flags
 from common.model.family import Family
-from common.run.identity import command_line, default_folder, refuse_differences, settings_of
+from common.run.identity import command_line, default_folder, differences, refuse_differences, settings_of
 from common.run.plan import planned_ranks
+from common.run.rewind import rewind
 from common.weights.hub import commit_of, pin_revision
 
 FORMAT_VERSION = 1
@@ -40,6 +41,8 @@ class RunFolder:
         self.record = read_record(self.path)
         self._lock: IO[bytes] | None = None
         recorded_dtype = None
+        if config.common_flag("rewind_to") and not (self.record and checkpoint_folders(self.path)):
+            raise UserError(f"--rewind_to finds no checkpoint in {self.path}. Name the run's folder with --output_dir.")
         # It goes on with the model, the layers and the dtype that it began with.
         if self.record and checkpoint_folders(self.path):
             config.layer_rules, recorded_dtype = self.record.get("layer_rules", 1), self.record["identity"]["dtype"]
@@ -76,18 +79,26 @@ class RunFolder:
         Returns whether the run is finished, and its newest whole checkpoint."""
         path, completed, steps = self.path, self.path / "completed", plan["steps"]
         self._lock = lock(path)
-        before = read_record(path)
+        before, rewind_to = read_record(path), self.config.common_flag("rewind_to")
+        rewinds = before.get("rewinds", []) if before else []
         # Until there is a checkpoint nothing can be lost, so a failed start may be repeated with other settings.
         if before and (checkpoint_folders(path) or completed.exists()):
             refuse_differences(path, before["identity"], identity, self.config)
             if not (completed.exists() and (path / "final").exists() and steps == before["steps"]):
                 refuse_other_rows(path, plan)
             warn_if_edited(path, self.recipe)
-            if steps < before["steps"]:
+            reached = rewind_to or max(checkpoint_folders(path), default=before["steps"])
+            if steps < reached:
                 raise UserError(
-                    f"{path} holds a run of {before['steps']} steps, which cannot be shortened to {steps}. "
-                    "Use --stop_after_steps to stop it sooner."
+                    f"The run in {path} has reached step {reached}, so it cannot be shortened to {steps}. "
+                    "Give at least that many steps, or go back with --rewind_to."
                 )
+            if rewind_to:
+                rewinds = rewind(path, rewind_to, differences(before["identity"], identity, self.config), rewinds)
+                if steps < max(checkpoint_folders(path), default=0):  # it was rewound before, and has come further
+                    raise UserError(
+                        f"The run in {path} has passed step {steps}. Give more steps, or another --rewind_to."
+                    )
             if steps == before["steps"] and completed.exists() and (path / "final").exists():
                 return True, None
         newest = newest_whole(path)
@@ -100,12 +111,16 @@ class RunFolder:
                     "Start a new run in another --output_dir, with a later limit or from this one's result."
                 )
             say(f"Extending the run from {before['steps']} to {steps} steps; the learning rate follows the new length.")
+        if before and newest and steps < before["steps"]:
+            say(
+                f"Shortening the run from {before['steps']} to {steps} steps; the learning rate follows the new length."
+            )
         completed.unlink(missing_ok=True)
-        if before and steps > before["steps"] and (path / "final").exists():
+        if before and steps != before["steps"] and (path / "final").exists():
             say(f"The earlier result is now {set_aside(path / 'final', 'final-' + str(before['steps']))}")
         facts = {"steps": steps, "identity": identity, "trained_on_chats": trained_on_chats}
         facts |= {"model_commit": commit_of(self.config.model), "layer_rules": self.config.layer_rules}
-        facts["reading"] = self.config.reading
+        facts |= {"reading": self.config.reading, "rewinds": rewinds}
         self.record = write_record(path, self.config, self.recipe, before, facts)
         return False, newest
 

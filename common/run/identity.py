@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from common.checkpoint.resume import rewind_advice
 from common.errors import UserError
 from common.files import digest, read_json
 from common.flags import Flags, RunFlags
@@ -19,7 +20,12 @@ from common.flags import Flags, RunFlags
 FREE = {field.name for field in dataclasses.fields(RunFlags)}
 FREE |= {"cache_dir", "micro_batch_size", "gradient_checkpointing", "trust_remote_code"}
 # Later flags of that kind, unless a recipe has its own of the same name.
-LATER_FREE = {"kernels", "micro_batch_tokens"}
+LATER_FREE = {"kernels", "micro_batch_tokens", "stall_minutes", "rewind_to"}
+FREE -= LATER_FREE
+# These change neither the steps' rows nor what the saved tensors mean, so --rewind_to lets them change.
+FREE_ON_REWIND = """learning_rate dtype weight_decay grad_clip max_grad_norm gradient_clipping warmup_steps warmup_ratio
+    num_warmup_steps lr_scheduler_type lr_scheduler_kwargs adam_beta1 adam_beta2 adam_epsilon optimizer scheduler
+    lora_dropout router_aux_loss_coef loss early_stopping max_checkpoints""".split()
 # These are compared by what they lead to: files by their content, the batch by its size, the length by its steps.
 RESOLVED = {"model", "data", "eval_data", "chat_template", "global_batch_size", "num_epochs", "max_steps", "dtype"}
 # The first release named a folder from these flags even at their defaults. Never add to them.
@@ -121,15 +127,26 @@ def identity_of(config: Flags, resolved: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in training_settings(config).items() if name not in RESOLVED} | resolved
 
 
-def refuse_differences(folder: Path, before: dict[str, Any], now: dict[str, Any], config: Flags) -> None:
-    """Stops with a list of the settings in which the identity `now` differs from that of the stored run."""
-    unused, lines = _unused(config), []
+def differences(before: dict[str, Any], now: dict[str, Any], config: Flags) -> dict[str, list[Any]]:
+    """Returns the old and the new value of each setting in which the identity `now` differs from a stored run's."""
+    unused, found = _unused(config), {}
     for name in before | now:
         was, value = before.get(name), now.get(name)
+        if name == "draft" and was and value:  # its dtype is compared as the run's
+            was = was | {"torch_dtype": value.get("torch_dtype")}
         hidden = HIDDEN in (was, value) and (was is None or value is None or str(value).startswith(HIDDEN))
         if (name in before or name not in unused) and not hidden and digest(was) != digest(value):
-            lines.append(f"  {name}: was {was}, is now {value}\n")
-    if lines:
-        raise UserError(
-            f"{folder} holds a run with other settings:\n{''.join(lines)}Restore them, or choose another --output_dir."
-        )
+            found[name] = [was, value]
+    return found
+
+
+def refuse_differences(folder: Path, before: dict[str, Any], now: dict[str, Any], config: Flags) -> None:
+    """Stops with a list of the `differences`, except those that --rewind_to allows if it is given."""
+    found, may_change = differences(before, now, config), {*FREE_ON_REWIND, *config.free_on_rewind}
+    if config.common_flag("rewind_to"):
+        found = {name: values for name, values in found.items() if name not in may_change}
+    if found:
+        lines = "".join(f"  {name}: was {was}, is now {value}\n" for name, (was, value) in found.items())
+        advice = rewind_advice(folder) if found.keys() <= may_change else ""
+        fix = f"Restore them, or choose another --output_dir. {advice}".strip()
+        raise UserError(f"{folder} holds a run with other settings:\n{lines}{fix}")

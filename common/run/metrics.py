@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from common import ranks
-from common.console import say
+from common.console import say, warn
 from common.errors import UserError
 from common.files import sync, write_file
 
@@ -58,8 +58,12 @@ class Metrics:
         if ranks.is_main():
             with self.path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
-        if self.wandb:
-            self.wandb.log(line)
+        try:
+            if self.wandb:
+                self.wandb.log(line)
+        except Exception as error:  # a signal to every process ends its service, and must not cost the save
+            self.wandb = None
+            warn(f"W&B has failed ({error!r}), so later steps are only in {self.path}.")
 
     def flush(self) -> None:
         """Writes the current line and begins the next."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from common import ranks
+from common import ranks, stall
 from common.checkpoint.resume import Checkpoint
 from common.console import gib, say
 from common.data.batches import BatchSampler
@@ -16,7 +16,7 @@ from common.run.folder import RunFolder
 from common.run.identity import identity_of
 from common.run.plan import Plan
 from common.run.training import TrainingRun
-from common.weights.hub import model_fingerprint
+from common.weights.hub import model_fingerprint, weight_files
 
 
 def start_run(
@@ -35,6 +35,8 @@ def start_run(
     if config.dry_run:
         ranks.on_main(lambda: _dry_run(folder, data, plan, tokenizer, facts))
         return None
+    weight_files(config.model)  # each node downloads now, while the others can wait without a time limit
+    ranks.barrier()
     resolved = {
         "model (fingerprint)": ranks.on_main(lambda: model_fingerprint(config.model)),
         "data, tokenizer and template (fingerprint)": data.fingerprint,
@@ -58,6 +60,7 @@ def start_run(
     if config.stop_after_steps and config.stop_after_steps <= run.step < sampler.steps and not run.ended_early:
         say(f"This run is at step {run.step} already. Remove or raise --stop_after_steps to go on.")
         return None
+    stall.watch(folder.path)
     say(f"Going on from {newest}" if newest else f"Starting in {folder.path}")
     if "wandb" in config.report_to.split(","):
         ranks.on_main(lambda: run.metrics.report_to_wandb(run.record["id"], run.record["settings"]))

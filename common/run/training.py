@@ -10,8 +10,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import set_seed
 
-from common import heap, ranks, stop
-from common.checkpoint.resume import Checkpoint, State, prune, save_checkpoint
+from common import heap, ranks, stall, stop
+from common.checkpoint.resume import Checkpoint, State, prune, rewind_advice, save_checkpoint
 from common.console import Progress
 from common.data.batches import Batch, BatchSampler
 from common.errors import UserError
@@ -41,6 +41,7 @@ class TrainingRun:
         self.print_every: int | None = None  # steps between progress lines in a log
         self.after_first_step: Callable[[], None] | None = None  # on rank 0
         self.step_seconds = self.seconds_since_save = 0.0  # by rank 0's clock
+        self._stall_seconds = 60 * (self.config.common_flag("stall_minutes") or stall.MINUTES)
         self._step_started: float | None = None
         self._last_save = time.monotonic()
 
@@ -54,6 +55,7 @@ class TrainingRun:
             for _ in range(self.step - self.notes.get("skipped_steps", 0)):
                 scheduler.step()
         stop.listen()
+        stall.allow(self._stall_seconds if self.config.common_flag("stall_minutes") else stall.SETUP_SECONDS)
         self.progress.started = self._last_save = time.monotonic()
 
     def steps(self) -> Iterator[int]:
@@ -68,6 +70,7 @@ class TrainingRun:
             missing = "run.restore before the first step" if self.state is None else "run.end_step in every step"
             raise UserError(f"The recipe must call {missing}, or the run could not be saved and resumed.")
         self.metrics.flush()
+        stall.beat()
         self.step, self._step_started = step, time.monotonic()
         set_seed(zlib.crc32(f"{self.config.seed} {step} {ranks.rank()}".encode()))
 
@@ -79,7 +82,8 @@ class TrainingRun:
                 listed = "\n  ".join(rows[:64]) + (f"\n  and {len(rows) - 64} more" if len(rows) > 64 else "")
                 raise UserError(
                     f"The {name.replace('_', ' ')} of step {step} is {float(value)}, so the run stops; no checkpoint "
-                    f"holds that step. Lower --learning_rate, use --dtype bf16 or fp32, or check its rows:\n  {listed}"
+                    f"holds that step. Lower --learning_rate, use --dtype bf16 or fp32, or check its rows:\n"
+                    f"  {listed}\n{rewind_advice(self.folder)}".strip()
                 )
 
     def end_step(
@@ -101,6 +105,8 @@ class TrainingRun:
         clocks, self._step_started = (now - (self._step_started or self._last_save), now - self._last_save), None
         counts, requests, all_clocks = zip(*ranks.all_gather((own_tokens, stop.requested(), clocks)), strict=True)
         tokens, (self.step_seconds, self.seconds_since_save) = sum(counts), all_clocks[0]
+        self._stall_seconds = max(self._stall_seconds, stall.STEPS * self.step_seconds)
+        stall.allow(self._stall_seconds)
         self.stopping = (any(requests) or step == self.config.stop_after_steps) and step < self.sampler.steps
 
         if self.after_first_step and ranks.is_main():

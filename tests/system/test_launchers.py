@@ -1,5 +1,7 @@
 """The real launchers and make targets. Every process here imports the libraries anew, so these tests are few."""
 
+import contextlib
+import json
 import os
 import shlex
 import signal
@@ -98,6 +100,7 @@ def test_fabric_starts_its_own_ranks(model_of, pairs, tmp_path):
         ("torchrun.sh recipes/qlora_moe.py", {"GPUS": 64, "DEVICE": None}, "add DEVICE=cpu"),
         ("torchrun.sh recipes/nothing.py", {}, "No recipe at"),
         ("torchrun.sh recipes/qlora_moe.py", {"NODES": 2}, "needs MASTER_ADDR"),
+        ("deepspeed.sh recipes/qlora_moe.py", {"HOSTFILE": "README.md"}, "README.md, line 3: cannot read"),
         ("accelerate.sh recipes/qlora_moe.py --bogus 1", {"GPUS": 2}, "Unknown flag --bogus"),
         ("deepspeed.sh recipes/eagle_draft.py --model /no/model --data x", {"GPUS": 2}, "No model folder at /no/model"),
     ],
@@ -121,6 +124,84 @@ def assert_saved_at_its_last_step(output, folder):
     step = Result(0, output, folder).metrics[-1]["step"]
     assert f"Stopped and saved after step {step}." in output and (folder / f"checkpoint-{step}").exists()
     assert "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("launcher", "number"), [("torchrun", signal.SIGTERM), ("deepspeed", signal.SIGUSR1)], ids=["TERM", "USR1"]
+)
+def test_a_signal_to_every_process_saves(launcher, number, model_of, pairs, tmp_path):
+    shell = endless(tmp_path, f"launch/{launcher}.sh", recipe="qlora_moe", model=model_of(), pairs=pairs)
+    for process in [psutil.Process(shell.process.pid), *psutil.Process(shell.process.pid).children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+    assert_saved_at_its_last_step(shell.wait(), tmp_path / "run")
+
+
+@pytest.mark.parametrize("ending", ["Ctrl-C", "closing"])
+def test_a_terminal_with_make_and_tee_saves(ending, model_of, pairs, tmp_path):
+    text = 'Pay $USD, $50, `id` and $(id) "now"'
+    flags = {"model": model_of(), **pairs, "max_steps": 10**6, "save_steps": 10**5, "system_prompt": text}
+    command = f'make qlora-moe OUT="$0" ARGS="$1" 2>&1 | tee {tmp_path}/log'
+    terminal, device = os.openpty()
+    arguments = ["setsid", "--ctty", "bash", "-c", command, tmp_path / "run", shlex.join(as_arguments(flags))]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), device)
+    shell = subprocess.Popen(
+        arguments, cwd=ROOT, **streams, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    os.close(device)
+    seen = b""
+    while b"training:" not in seen:
+        seen += os.read(terminal, 4096)
+    processes = psutil.Process(shell.pid).children(recursive=True)
+    os.write(terminal, b"\x03") if ending == "Ctrl-C" else os.close(terminal)
+    shell.wait(100)
+    assert_all_end(processes)
+    last = Result(0, "", tmp_path / "run").metrics[-1]["step"]
+    assert (tmp_path / "run" / f"checkpoint-{last}").exists()
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["settings"]["system_prompt"] == text
+
+
+def assert_all_end(processes, seconds=60):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while alive := list(filter(is_alive, processes)):
+        assert time.monotonic() < deadline, alive
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize("redirection", [">&-", "| head -1"])
+def test_a_closed_output_does_not_end_the_run(redirection, flags, tmp_path):
+    command = f'set -o pipefail; bash launch/torchrun.sh recipes/qlora_moe.py "$@" {redirection}'
+    output = Shell(
+        tmp_path / "log", "bash", "-c", command, "_", *as_arguments(flags), "--output_dir", tmp_path / "run"
+    ).wait()
+    assert "Traceback" not in output and (tmp_path / "run" / "completed").exists()
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_frozen_rank_ends_the_run(count, model_of, pairs, tmp_path):
+    shell = endless(
+        tmp_path,
+        "launch/torchrun.sh",
+        recipe="qlora_moe",
+        model=model_of(),
+        pairs=pairs | {"stall_minutes": 0.1},
+        GPUS=count,
+    )
+    processes = psutil.Process(shell.process.pid).children(recursive=True)
+    (victim,) = [
+        p
+        for p in processes
+        if "recipes/qlora_moe.py" in p.cmdline()[:3] and p.environ().get("RANK", "0") == str(count - 1)
+    ]
+    victim.suspend()
+    shell.process.terminate()  # a stop request does not buy GRACE_SECONDS
+    output = shell.wait(1, seconds=66)
+    assert f"rank {count - 1} (process {victim.pid}) does not answer" in output and 'qlora_moe.py", line' in output
+    assert_all_end(processes, 5)
 
 
 @pytest.mark.parametrize(

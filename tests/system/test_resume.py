@@ -158,7 +158,8 @@ def test_other_settings_are_refused_and_listed(setup, model_of, tmp_path):
         "data, ",
     ):
         assert words in message
-    assert "cannot be shortened" in start(refused, tmp_path / "run", max_steps=3)
+    assert "cannot be shortened" in start(refused, tmp_path / "run", max_steps=1)
+    assert start(run, tmp_path / "run", max_steps=3).series("step")[-1] == 3
 
 
 def test_a_run_and_its_data_can_move_and_a_finished_run_can_grow(setup, pairs, tmp_path):
@@ -200,7 +201,7 @@ def test_a_gradient_that_is_not_finite_stops_the_run(name, setup, tmp_path):
         at_call("common.stop.fail", "True", check),
     )
     message = start(refused, tmp_path, before="\n".join(f"exec({hook!r}, {{}})" for hook in hooks))
-    assert "gradient norm of step 3" in message and "train.jsonl, line " in message
+    assert "gradient norm of step 3" in message and "train.jsonl, line " in message and "--rewind_to 2" in message
     assert not (tmp_path / "checkpoint-3").exists()
     assert_identical(start(run, tmp_path), unbroken)
 

@@ -1,7 +1,9 @@
-"""SIGKILL at seeded random moments. Only `make soak` runs it."""
+"""Signals of every kind at seeded random moments. Only `make soak` runs it."""
 
+import contextlib
 import os
 import random
+import signal
 import time
 
 import pytest
@@ -28,6 +30,16 @@ def test_random_kills_change_nothing(name, model_of, pairs, tmp_path):
                 job.wait()
                 duration *= 0.9
                 break
-            job.kill()
+            number = generator.choice(
+                [signal.SIGKILL] * 2 + [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP]
+            )
+            for process in generator.choice([job.processes, job.processes[-1:]]):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
+            deadline = time.monotonic() + 120
+            while job.running() and not any(process.exitcode for process in job.processes):
+                assert time.monotonic() < deadline, job.output
+                time.sleep(0.05)
+            job.kill()  # the others, as a launcher would
             kills += 1
         assert_identical(start(run, folder, cache_dir=cache), unbroken)
