@@ -80,7 +80,7 @@ def whole_model(name: str) -> None:
         print(
             f"{line}; peak {peak / GB:.2f} GB, planned {planned_working_bytes(built.plan) / GB:.2f}" if peak else line
         )
-    if not np.allclose(*results, rtol=[0.01, 0.08]):
+    if not np.allclose(results[0], results[1], rtol=np.array([0.01, 0.08])):
         raise SystemExit("The kernels change the loss or the gradients.")
     faults = [fault for kernel in Kernel.all for fault in kernel.faults.values() if fault]
     if wrong := [fault for fault in faults if not fault.startswith("takes")]:

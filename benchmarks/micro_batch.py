@@ -91,7 +91,7 @@ def build(case: Case, layers: int) -> Built:
         if case.recipe == "eagle_draft":
             return recipe.compute_loss(config, draft, target, batch)[0]
         if case.recipe == "qlora_moe":
-            return sum(recipe.compute_loss(config, model, model, batch))
+            return torch.add(*recipe.compute_loss(config, model, model, batch))
         return (
             model(batch).sum() * batch.loss_weight if case.recipe == "coder_sft" else recipe.compute_loss(model, batch)
         )

@@ -6,6 +6,7 @@ import os
 import time
 import warnings
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -80,7 +81,7 @@ def collectives_begun() -> int:
     import torch.distributed as dist
 
     with contextlib.suppress(AttributeError, RuntimeError):
-        groups = list(dist.distributed_c10d._world.pg_map)
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
         return sum(
             group._get_backend(device)._get_sequence_number_for_group()
             for group in groups

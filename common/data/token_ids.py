@@ -1,20 +1,21 @@
 """Tokenises a text of any length in bounded memory. The library keeps over a hundred bytes for each token."""
 
 import bisect
+from typing import Any
 
 import numpy as np
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Tokenizer
 
 PIECE_CHARACTERS = 2**19
 OVERLAP_TOKENS = 512
 
 
-def first_token_from(tokens: Encoding, character: int) -> int:
+def first_token_from(tokens: Any, character: int) -> int:
     """Returns the index of the first token that begins at or after this character."""
     return bisect.bisect_left(range(len(tokens)), character, key=lambda index: tokens.token_to_chars(index)[0])
 
 
-def leading_tokens(backend: Tokenizer, text: str, count: int) -> Encoding:
+def leading_tokens(backend: Tokenizer, text: str, count: int) -> Any:
     """Returns a text's tokens. Of a long text, only the first `count` are sure to be there and right."""
     size = PIECE_CHARACTERS
     while len(tokens := backend.encode(text[:size], add_special_tokens=False)) < count + OVERLAP_TOKENS and size < len(
@@ -29,7 +30,7 @@ def all_token_ids(backend: Tokenizer, text: str) -> np.ndarray:
     parts: list[np.ndarray] = []
     start = seam = 0
     while len(text) > PIECE_CHARACTERS:
-        tokens = backend.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
+        tokens: Any = backend.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
         ids, first = np.array(tokens.ids, dtype=np.int32), first_token_from(tokens, seam - start) if parts else 0
         if parts and (first == len(ids) or tokens.token_to_chars(first)[0] != seam - start):
             break
