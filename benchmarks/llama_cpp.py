@@ -22,9 +22,10 @@ from typing import Any
 
 from common.data.tokenizer import load_tokenizer, stop_tokens
 from common.inference.prompts import first_prompt, read_prompts
+from common.inference.speculative import decode
 from common.masking.template import Template
 from common.weights.hub import weight_files
-from recipes.eagle_draft import Config, Target, decode, load_draft
+from recipes.eagle_draft import Config, Target, load_draft
 
 CHAIN = 3
 
@@ -47,10 +48,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--threads", type=int, default=2)
     flags = parser.parse_args()
-    config = Config(model=flags.model, dtype="fp32")
+    config = Config(model=flags.model, dtype="fp32", measure=str(flags.draft))
     tokenizer, target, base = load_tokenizer(config), Target(config), weight_files(flags.model)[0].parent
     draft, template, stops = (
-        load_draft(flags.draft, target.model.config, tokenizer),
+        load_draft(config, target, tokenizer),
         Template(tokenizer),
         stop_tokens(flags.model, tokenizer),
     )

@@ -14,15 +14,20 @@ if TYPE_CHECKING:
     from common.entry import start
     from common.errors import UserError
     from common.files import digest, read_json, write_json
-    from common.flags import Flags, RecipeFlags, flag
+    from common.flags import Flags, Optim, RecipeFlags, Schedule, TuningFlags, flag
+    from common.hints import hint
 
 __all__ = [
     "Flags",
+    "Optim",
     "Progress",
     "RecipeFlags",
+    "Schedule",
+    "TuningFlags",
     "UserError",
     "digest",
     "flag",
+    "hint",
     "read_json",
     "say",
     "start",
@@ -35,7 +40,7 @@ compat.install()
 
 def __getattr__(name: str) -> Any:
     """Imports these names on first use, so that `make doctor` and `make new` work before torch is installed."""
-    for module in ("errors", "console", "files", "flags", "entry") if name in __all__ else ():
+    for module in ("errors", "hints", "console", "files", "flags", "entry") if name in __all__ else ():
         if found := getattr(importlib.import_module(f"common.{module}"), name, None):
             return found
     raise AttributeError(f"module 'common' has no attribute {name!r}")

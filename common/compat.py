@@ -49,6 +49,7 @@ MOVED_MODULES = {
 MOVED_NAMES = {
     "data.batches": {"data.batches": "deal=make_micro_batches FILLER=DUMMY_ROW Schedule=BatchSampler"},
     "data.columns": {"data.messages": "ROLES"},
+    "data.corpora": {"data.mixture": "DRAWS_IN_BLOCK"},
     "data.encode": {"data.workers": "BATCH_CHARACTERS=CHUNK_CHARACTERS"},
     "data.file_formats": {
         "compat": "decode",
@@ -60,10 +61,11 @@ MOVED_NAMES = {
     "data.sources": {"data.first_release": "data_files"},
     "engines.ds_config": {
         "engines.ds_config": "adopt=override_flag adopt_settings=override_flags",
-        "engines.step": "gradient_norm_reader=guard_optimizer_step step_was_skipped",
+        "engines.step": "gradient_norm_reader step_was_skipped",
         "compat": "read_ds_config result_shaping sharding_of stated_rows_per_rank",
     },
     "engines.trainer_flags": {"compat": "settle_flags"},
+    "export.adapter": {"export.peft_reader": "Adapter"},
     "export.merged": {
         "export.adapter": "PEFT_EXPERT_PATHS PEFT_PREFIX save_adapter",
         "export.result": "result_writer save_tokenizer",
@@ -85,17 +87,38 @@ MOVED_NAMES = {
     "ranks": {"ranks": "gather=all_gather total=all_reduce_sum", "workarounds": "wait_for_gloo_threads"},
     "run": {"compat": "Run", "run.training": "MAX_SKIPPED_IN_A_ROW SECONDS_BETWEEN_SAVES"},
     "run.folder": {
+        "compat": "finished_run",
         "export.model_card": "write_model_card",
+        "run.record": "FORMAT_VERSION LIBRARIES",
         "run.identity": """FREE RESOLVED SECRET=CREDENTIAL SWITCH command_line default_folder identity_of
             refuse_differences settings_of training_settings without_secrets""",
     },
     "run.metrics": {"run.curves": "plot_curves"},
+    "tools.chat": {"compat": "load load_models"},
     "weights.reader": {"compat": "SCALE", "weights.quantized_formats": "dequantize_fp8"},
 }
 
 
 def _check_head(self: Any) -> None:
     self.check(together=False)
+
+
+def _factors(self: Any, name: str) -> list[str]:
+    prefix = f"{name.removesuffix('weight')}lora_" if name.endswith(".weight") else f"{name}_lora_"
+    return [prefix + letter for letter in "AB" if prefix + letter in self.fields]
+
+
+def _update(self: Any, name: str, expert: int | None, base: Any, as_stored: bool = True) -> Any:
+    path, skeleton = name.rpartition(".")[0], self.weights.skeleton
+    weights = skeleton.state_dict(keep_vars=True) if self.whole else {}
+    tied = [other for other in self.whole if weights[other] is weights.get(name)]
+    base = self.read(name if name in tied else tied[0]) if tied else base
+    if not (factors := _factors(self, name)):
+        return base
+    down, up = (self.read(key) if expert is None else self.tensors[key][expert] for key in factors)
+    module = skeleton.get_submodule(path)
+    transposed = getattr(module, "is_transposed", as_stored and type(module).__name__ == "Conv1D")
+    return _module("export.adapter").merge_lora(base, down, up, self.loras[path].scale, transposed)
 
 
 # Today's module -> (class, old attribute, today's attribute or a method).
@@ -106,6 +129,7 @@ RENAMED_ATTRIBUTES: dict[str, list[tuple[str, str, Any]]] = {
         ("BatchSampler", "fullest", "max_tokens"),
     ],
     "data.prepare": [("Data", "fullest", "max_tokens")],
+    "export.peft_reader": [("Adapter", "factors", _factors), ("Adapter", "update", _update)],
     "model.packed_lm": [("PackedLM", "head_checked", "checked"), ("PackedLM", "check_head", _check_head)],
     "ops.attention": [("RowBounds", "offsets", "cu_seqlens")],
 }
@@ -185,6 +209,30 @@ def decode(path: Any, file: Any) -> Any:
 
 def tokenise(source: Any, flags: Any, tokenizer: Any, encoding: Any, partition_tokens: int | None = None) -> Any:
     return _module("data.tokenise").TokenCaches(flags, tokenizer, encoding).rows_of(source, partition_tokens)
+
+
+# ---- functions that `open_result` has replaced
+
+
+def finished_run(name: str) -> tuple[Any, dict[str, Any]]:
+    result = _module("run.result").open_result(name)
+    if result.folder.name != "final" or not result.record:
+        raise _module("errors").UserError(f"'{name}' is not the folder of a finished run.")
+    return result.folder.parent, result.record
+
+
+def load(flags: Any, adapter_folder: Any = None) -> Any:
+    result = _module("run.result").Result(None, {}, flags, _module("model.layers").Layers())
+    if adapter_folder:
+        result = _module("run.result").open_result(str(adapter_folder), model=flags.model, dtype=flags.dtype)
+    return result.load(quantized=False)["tuned"].model.lm
+
+
+def load_models(final: Any, settings: dict[str, Any], with_base: bool) -> dict[str, Any]:
+    result = _module("run.result").open_result(str(final))
+    models = {"target" if result.is_draft else "tuned": result.load(quantized=False)["tuned"].model.lm}
+    base = _module("flags").Flags(model=settings["model"], trust_remote_code=settings["trust_remote_code"])
+    return models | ({"base": load(base)} if with_base and not result.is_draft else {})
 
 
 # ---- functions that `DeepSpeedSetup` has replaced

@@ -71,6 +71,7 @@ def _prepare_process() -> None:
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # every micro-batch has new shapes, which would fragment fixed segments
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if ranks.on_gpu() else "cpu")
+    os.environ.setdefault("RECIPES_USER_PATH", os.environ.get("PATH", ""))
     # DeepSpeed compiles with the ninja beside this interpreter, whether or not the environment is activated.
     os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     atexit.register(workarounds.wait_for_gloo_threads)

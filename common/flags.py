@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from common import ranks
-from common.console import say
+from common.console import say, warn
 from common.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -23,6 +23,14 @@ POSITIVE = """max_samples global_batch_size micro_batch_size num_epochs max_step
     stop_after_steps plan_gpus gpu_memory_gb"""
 NOT_NEGATIVE = """learning_rate seed eval_fraction weight_decay grad_clip lora_dropout lora_dim warmup_steps
     warmup_ratio num_warmup_steps router_aux_loss_coef devices"""
+
+
+Schedule = Literal[
+    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
+]
+Optim = Literal[
+    "adamw_torch", "adamw_torch_fused", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"
+]
 
 
 def flag(default: Any, help: str = "", aliases: str = "") -> Any:
@@ -46,11 +54,11 @@ class ModelFlags:
 
     def common_flag(self, name: str) -> Any:
         """Returns a flag that is newer than the first release; or its default, if a recipe has its own of that name."""
-        return getattr(self, name) if self.is_common(name) else RecipeFlags.__dataclass_fields__[name].default
+        return getattr(self, name) if self.is_common(name) else TuningFlags.__dataclass_fields__[name].default
 
     def is_common(self, name: str) -> bool:
         """Whether this config has the common flag of that name, and not one of its own."""
-        return self.__dataclass_fields__.get(name) is RecipeFlags.__dataclass_fields__[name]
+        return self.__dataclass_fields__.get(name) is TuningFlags.__dataclass_fields__[name]
 
 
 @dataclass
@@ -118,7 +126,9 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
     sample_settings: ClassVar[dict[str, Any]] = {}  # defaults that suit only that sample
     free_on_resume: ClassVar[set[str]] = set()  # the recipe's own flags that cannot change the result
     free_on_rewind: ClassVar[set[str]] = set()  # those that --rewind_to may change, beside the optimiser's
+    engine_aliases: ClassVar[dict[str, str]] = {}  # further names for flags of the engine's own dataclass
     trackers: ClassVar[set[str]] = {"none", "wandb"}  # what --report_to takes
+    memory_savers: ClassVar[list[dict[str, Any]]] = []  # flags that save memory; those that change the result last
     memory_advice: ClassVar[str] = (
         "use more GPUs, LoRA, or ZeRO-3 with offload (see --help)"  # if the weights don't fit
     )
@@ -129,6 +139,9 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
         self.layer_rules = LAYER_RULES  # a stored run sets those that it began with
         self.reading = READING  # likewise
         self.is_resumed = False
+        self.asked_checkpoint: str | None = None  # Trainer's --resume_from_checkpoint
+        self.first_stage: Any = None  # the `Layers` of --init_adapter, once the run's folder has read them
+        self.added_tokens: dict[int, list[int]] = {}  # each new token's id, and the ids that used to spell it
         self.auto_dtype: torch.dtype | None = None  # what `--dtype auto` means, once a file or a run has settled it
         self.may_use_fp16 = False  # whether auto may mean fp16, which needs a loop that scales its loss
         if self.max_steps == -1:  # Trainer's way to leave it unset
@@ -212,3 +225,29 @@ class RecipeFlags(Flags):
         super().__post_init__()
         self.require_positive("micro_batch_tokens")
         self.may_use_fp16 = True
+
+
+@dataclass(kw_only=True)
+class TuningFlags(RecipeFlags):
+    """tuning"""
+
+    mix: list[str] | None = flag(None, "several data sets, instead of --data")
+    mix_weights: str | None = flag(None, "their shares of the rows, such as 3,1; without it, every row once")
+    init_adapter: str | None = flag(None, "start from a peft adapter, or from a run or checkpoint with adapters")
+    add_tokens: str | None = flag(None, "new tokens, with commas; their rows in the embedding and the head are trained")
+    use_rslora: bool = flag(False, "scale adapters by alpha / sqrt(rank)")
+    eval_samples: int = flag(0, "held-out prompts to answer at each evaluation, for eval/exact_match")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_not_negative("eval_samples")
+        if self.mix and self.data:
+            raise UserError("--mix takes the place of --data. Name all the data sets after --mix.")
+        if self.mix_weights and not self.mix:
+            raise UserError("--mix_weights needs the data sets that it weights: add --mix A B.")
+
+    def warn_of_unused_lora_flags(self, fix: str) -> None:
+        """Names the given flags that only LoRA reads. Call it in a run without LoRA."""
+        others = {"trainable", "modules_to_save", "use_rslora"}
+        if names := sorted(name for name in self.given - {"lora_dim"} if name.startswith("lora_") or name in others):
+            warn(f"this run trains all weights, so it does not use --{', --'.join(names)}. {fix}")

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import inspect
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -12,9 +13,9 @@ from typing import NoReturn, TypeVar
 import yaml
 from transformers import HfArgumentParser
 
-from common.console import say
+from common.console import say, warn
 from common.errors import UserError
-from common.flags import DataFlags, Flags, ModelFlags, RecipeFlags, RunFlags, ScheduleFlags
+from common.flags import DataFlags, Flags, ModelFlags, RecipeFlags, RunFlags, ScheduleFlags, TuningFlags
 
 ConfigT = TypeVar("ConfigT", bound=Flags)
 SAMPLES = Path(__file__).parent / "data" / "samples"
@@ -40,6 +41,9 @@ def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type |
         say(help_text(config_type))
         sys.exit(0)
     parsers = [_Parser(config_type), *([_Parser(engine_flags)] if engine_flags else [])]
+    actions = parsers[-1]._option_string_actions
+    actions |= {alias: actions[name] for alias, name in config_type.engine_aliases.items()}
+    _check_repeats(parsers, arguments, strict=issubclass(config_type, TuningFlags))
     arguments = _with_yaml_defaults(arguments)
     parsed = []
     for parser in parsers:
@@ -52,9 +56,10 @@ def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type |
         raise UserError(f"Unknown flag {unknown}. " + (f"Did you mean {close[0]}? " if close else "") + "See --help.")
 
     given, defaults = parsed[0], {}
-    if "data" not in given and given.keys() & {"plan_gpus", "gpu_memory_gb"}:
+    has_data = "data" in given or ("mix" in given and issubclass(config_type, TuningFlags))
+    if not has_data and given.keys() & {"plan_gpus", "gpu_memory_gb"}:
         defaults = {"data": str(SAMPLES / config_type.sample)}  # the plan is for a real run's settings
-    elif "data" not in given:
+    elif not has_data:
         defaults = {"data": str(SAMPLES / config_type.sample), **config_type.sample_settings}
         settings = " ".join(f"--{k} {v}" for k, v in config_type.sample_settings.items() if k not in given)
         say(f"No --data given: using the bundled, model-written sample {config_type.sample}. {settings}")
@@ -62,6 +67,25 @@ def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type |
     config.given = set(given)
     config.passed_on = parsed[1] if engine_flags else {}
     return config
+
+
+def _check_repeats(parsers: list[_Parser], arguments: list[str], strict: bool) -> None:
+    """Says when a later flag drops an earlier value. Under two names that is a mistake, which `strict` refuses."""
+    actions = {name: action for parser in reversed(parsers) for name, action in parser._option_string_actions.items()}
+    seen: dict[str, tuple[str, object]] = {}
+    starts = [place for place, word in enumerate(arguments) if word.partition("=")[0] in actions]
+    for start, end in itertools.pairwise([*starts, len(arguments)]):
+        words, name = arguments[start:end], arguments[start].partition("=")[0]
+        parser = next(parser for parser in parsers if name in parser._option_string_actions)
+        dest = actions[name].dest
+        value = getattr(parser.parse_known_args(words)[0], dest)
+        earlier_name, earlier = seen.get(dest, (name, value))
+        if earlier != value and strict and earlier_name.replace("-", "_") != name.replace("-", "_"):
+            raise UserError(f"{earlier_name} and {name} are the same setting, with different values. Keep one.")
+        if earlier != value and dest in ("data", "eval_data", "mix"):
+            fix = "To train on several data sets, give them after one --mix." if strict else "Give a folder or a glob."
+            warn(f"{name} is given again, so {earlier} is not read. {fix}")
+        seen[dest] = name, value
 
 
 def _is_flat(value: object) -> bool:
@@ -81,20 +105,26 @@ def _with_yaml_defaults(arguments: list[str]) -> list[str]:
         raise UserError(f"Cannot read --config {found.config}: {error}") from None
     if not isinstance(settings, dict) or not all(map(_is_flat, settings.values())):
         raise UserError(f"--config {found.config} must hold lines such as `learning_rate: 1e-4`, without nesting.")
+    mix = ["--mix", *settings.pop("mix")] if isinstance(settings.get("mix"), list) else []
     settings = {name: ",".join(value) if isinstance(value, list) else value for name, value in settings.items()}
-    return [f"--{name}={value}" for name, value in settings.items() if value not in ("", "null", "~")] + arguments
+    defaults = [f"--{name}={value}" for name, value in settings.items() if value not in ("", "null", "~")]
+    return defaults + mix + arguments
 
 
 def help_text(config_type: type[Flags]) -> str:
     """Returns --help: the recipe's docstring, and its flags by group."""
     fields = {field.name: field for field in dataclasses.fields(config_type)}
     base = Flags.__dataclass_fields__
-    shared = RecipeFlags.__dataclass_fields__ if issubclass(config_type, RecipeFlags) else base
+    shared = next(
+        kind for kind in (TuningFlags, RecipeFlags, Flags) if issubclass(config_type, kind)
+    ).__dataclass_fields__
     groups = {"this recipe": [name for name in fields if name not in shared]}
     for group in (ModelFlags, DataFlags, ScheduleFlags, RunFlags):
         groups[str(group.__doc__)] = [field.name for field in dataclasses.fields(group)]
     if issubclass(config_type, RecipeFlags):
         groups["schedule"] += [field.name for field in dataclasses.fields(RecipeFlags) if field.name not in base]
+    if issubclass(config_type, TuningFlags):
+        groups["tuning"] = [name for name in shared if name not in RecipeFlags.__dataclass_fields__]
     lines = [inspect.getdoc(sys.modules[config_type.__module__]) or ""]
     for title, names in groups.items():
         lines.append(f"\n{title}:")

@@ -16,6 +16,7 @@ NOISY_WARNINGS = (
     r"`broadcast_buffers` is deprecated",  # torch 2.13, of accelerate 1.16.0's call
     r"FSDP2-wrapped module \(FSDPPackedLM\) returned a view",  # torch 2.13; nothing writes to the token losses
     r"Detected call of `lr_scheduler\.step\(\)` before",  # a resumed run replays its schedule
+    r"Experiment logs directory .* exists",  # lightning 2.6.6; a resumed run writes its metrics.csv anew
 )
 NOISY_LOGGERS = (
     "accelerate bitsandbytes datasets DeepSpeed huggingface_hub lightning lightning.fabric torch transformers"

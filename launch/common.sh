@@ -42,7 +42,6 @@ request_stop() {
     exit "$1"
   fi
   : >"$RECIPES_SIGNALS/stop"
-  [[ -n $deadline || -n ${HOSTFILE:-} ]] || tell "Stopping: the ranks save at the end of this step."
   deadline=${deadline:-$((SECONDS + ${GRACE_SECONDS:-900}))}
 }
 
@@ -72,7 +71,7 @@ end_stalled_run() {
 }
 
 supervise() {
-  RECIPES_SIGNALS=$(mktemp -d) deadline= last_pulse= last_look=0 quiet=0
+  RECIPES_SIGNALS=$(mktemp -d) deadline= told=${HOSTFILE:-} last_pulse= last_look=0 quiet=0
   export RECIPES_SIGNALS RECIPES_LAUNCHER=$$
   trap 'rm -rf "$RECIPES_SIGNALS"' EXIT
   set -m
@@ -90,6 +89,9 @@ os.execvp(sys.argv[1], sys.argv[1:])' "$@" </dev/null &
       end_ranks
       tell "error: The ranks did not save within GRACE_SECONDS=${GRACE_SECONDS:-900}. The last checkpoint stands."
       exit 1
+    fi
+    if [[ -n $deadline && -z $told ]]; then # not in the trap, which may run while stderr is redirected
+      told=yes && tell "Stopping: the ranks save at the end of this step."
     fi
     watch_pulse
     { sleep 0.1; } 2>/dev/null || true

@@ -6,7 +6,7 @@
         ARGS='--deepspeed ds_configs/zero3_offload.json --learning_rate 2e-5'
 
 Besides the flags below it takes those of TrainingArguments, such as --optim, --weight_decay, --warmup_steps,
---lr_scheduler_type and --max_grad_norm. The result is a whole model, or a peft adapter.
+--lr_scheduler_type and --max_grad_norm (or --grad_clip). The result is a whole model, or a peft adapter.
 """
 
 from collections.abc import Iterator
@@ -24,18 +24,18 @@ from transformers import (
     TrainingArguments,
 )
 
-from common import RecipeFlags, UserError, flag, ranks, start
-from common.data import Batch, Data, load_tokenizer, prepare_data, show_rows
+from common import TuningFlags, UserError, flag, ranks, start
+from common.data import Batch, BatchSampler, Data, load_tokenizer, prepare_data, show_rows
 from common.engines import DeepSpeedSetup
 from common.engines.trainer import CheckpointingTrainer
 from common.engines.trainer_flags import settle_trainer_flags, trainer_sharding, training_arguments
 from common.export import result_writer
-from common.inference import held_out_loss
+from common.inference import held_out_metrics
 from common.model import (
     Lora,
     PackedLM,
     Quantization,
-    add_lora,
+    adapt,
     block_linears,
     empty_model,
     ends_with,
@@ -44,8 +44,9 @@ from common.model import (
     routed_experts,
     set_precision,
     warn_of_untrained_stop,
+    warn_of_whole_modules,
 )
-from common.run import RunFolder, TrainingRun, finish_run, make_plan, start_run
+from common.run import Plan, RunFolder, TrainingRun, finish_run, make_plan, start_run
 
 # ---- config
 
@@ -54,7 +55,7 @@ EMBEDDINGS = "embed_tokens,lm_head"
 
 
 @dataclass
-class Config(RecipeFlags):
+class Config(TuningFlags):
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", aliases="--model_name_or_path")
     data: str | None = flag(None, aliases="--data_path")
     max_length: int = flag(512, aliases="--model_max_length")
@@ -68,7 +69,9 @@ class Config(RecipeFlags):
         None, "chat, or instruction; chat if there is a template"
     )
     use_lora: bool = flag(False, "train adapters instead of all weights")
-    trainable: str = flag(ALL_PROJECTIONS, "modules to adapt; the default follows the family's own names")
+    trainable: str = flag(
+        ALL_PROJECTIONS, "modules to adapt; the default follows the family's own names", "--lora_targets"
+    )
     lora_rank: int = flag(8, "rank of each adapter", "--lora_r")
     lora_alpha: float = flag(32.0, "adapters are scaled by alpha / rank")
     lora_dropout: float = flag(0.1, "dropout on the adapters' input")
@@ -87,6 +90,11 @@ class Config(RecipeFlags):
 
     sample: ClassVar = "code.jsonl"
     sample_settings: ClassVar = {"num_epochs": 2.0, "eval_fraction": 0.125}
+    engine_aliases: ClassVar = {"--grad_clip": "--max_grad_norm"}
+    memory_savers: ClassVar = [
+        {"deepspeed": "ds_configs/zero3.json"}, {"use_lora": True, "modules_to_save": "none"}, {"bits": 4},
+        {"deepspeed": "ds_configs/zero3_offload.json"},
+    ]  # fmt: skip
     trackers: ClassVar = {"none", "wandb", "tensorboard"}
     free_on_resume: ClassVar = {
         "per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size", "deepspeed",
@@ -97,6 +105,7 @@ class Config(RecipeFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("lora_rank", "lora_alpha", "per_device_train_batch_size", "gradient_accumulation_steps")
+        self.use_lora |= bool(self.init_adapter)
         if self.bits < 16 and not self.use_lora:
             raise UserError(f"Weights in {self.bits} bits cannot be trained. Add --use_lora, or remove --bits.")
         self.micro_batch_size = self.micro_batch_size or self.per_device_train_batch_size
@@ -121,9 +130,13 @@ def build_model(config: Config) -> PackedLM:
             targets = block_linears(lm) + routed_experts(lm)
         else:
             targets = match_modules(lm, config.trainable, "--trainable")
-        add_lora(lm, targets, Lora(config.lora_rank, config.lora_alpha, config.lora_dropout))
-        for module in modules_to_save(config, lm):
-            module.requires_grad_(True)
+        adapt(lm, config, targets, Lora(config.lora_rank, config.lora_alpha, config.lora_dropout))
+        if not config.init_adapter or "modules_to_save" in config.given:
+            for module in modules_to_save(config, lm):
+                module.requires_grad_(True)
+            warn_of_whole_modules(lm, "To train only those, give --modules_to_save none.")
+    else:
+        config.warn_of_unused_lora_flags("Add --use_lora.")
     set_precision(lm, config.compute_dtype)
     return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing, config.attn_implementation)
 
@@ -185,11 +198,8 @@ class SftTrainer(CheckpointingTrainer):
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         size = self.run.config.passed_on.get("per_device_eval_batch_size", self.args.per_device_train_batch_size)
         engine = self.model_wrapped if self.is_deepspeed_enabled else self.model
-        loss = held_out_loss(engine, self.eval_dataset, replace(self.run.sampler.limits, rows=size))
-        self.run.metrics.log(self.run.step, {"eval/loss": loss})
-        self.log({"eval_loss": loss})
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, {"eval_loss": loss})
-        return {"eval_loss": loss}
+        metrics = held_out_metrics(engine, self.eval_dataset, replace(self.run.sampler.limits, rows=size))
+        return self.report_evaluation(metrics | self.run.answer_samples(engine, self.eval_dataset))
 
     def get_train_dataloader(self) -> MicroBatches:
         return self.batches
@@ -259,7 +269,8 @@ def main(config: Config) -> None:
     # With several GPUs and no group, Trainer would fall back on DataParallel.
     ranks.connect(even_alone=bool(config.deepspeed) or torch.cuda.device_count() > 1)
     if config.warmup_ratio:
-        config.passed_on["warmup_steps"] = config.warmup_ratio  # its name since transformers 5
+        if config.passed_on.setdefault("warmup_steps", config.warmup_ratio) != config.warmup_ratio:
+            raise UserError("--warmup_ratio and --warmup_steps are the same setting, with different values. Keep one.")
     zero = settle_trainer_flags(config, config.deepspeed)
     rows_per_rank = config.per_device_train_batch_size * config.gradient_accumulation_steps
     folder = RunFolder(config, __file__, zero.rows_per_rank(rows_per_rank))
@@ -268,7 +279,12 @@ def main(config: Config) -> None:
     model = build_model(config)
     sampler = folder.batch_sampler(data, config.micro_batch_size or 1, model.family, fixed_count=True)
     plan = make_plan(config, model.lm, data, sampler, trainer_sharding(config, zero))
-    run = start_run(folder, data, sampler, plan, tokenizer, zero.resume_identity)
+
+    def replan(config: Config, sampler: BatchSampler) -> Plan:
+        sharding = trainer_sharding(config, DeepSpeedSetup(config, config.deepspeed))
+        return make_plan(config, build_model(config).lm, data, sampler, sharding)
+
+    run = start_run(folder, data, sampler, plan, tokenizer, zero.resume_identity, replan)
     if run is None:
         return
     show_rows(data.train, tokenizer)

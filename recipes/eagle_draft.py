@@ -2,6 +2,7 @@
 
     bash launch/deepspeed.sh recipes/eagle_draft.py     # a small real target on the bundled sample
     GPUS=8 bash launch/deepspeed.sh recipes/eagle_draft.py --model Qwen/Qwen3-8B --data chats.jsonl --regenerate
+    make eagle-draft MODEL=runs/tuned DATA=prompts.jsonl ARGS='--regenerate --init_draft PUBLISHED_DRAFT'
     .venv/bin/python recipes/eagle_draft.py --model Qwen/Qwen3-8B --data prompts.jsonl --measure runs/NAME/final
 
 The draft is one Llama-style layer. From three of the target's hidden states at position t, and the token at t + 1,
@@ -12,7 +13,6 @@ The result is a folder for vLLM, SGLang and llama.cpp's converter.
 import functools
 import json
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -22,42 +22,32 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import DynamicCache, LlamaConfig, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import LlamaConfig, PreTrainedConfig, PreTrainedTokenizerFast
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
-from common import Progress, RecipeFlags, UserError, digest, flag, ranks, read_json, say, start, warn, write_json
-from common.checkpoint import Checkpoint
-from common.data import (
-    IGNORE,
-    Batch,
-    BatchSampler,
-    Data,
-    RowStore,
-    load_tokenizer,
-    prepare_data,
-    stop_tokens,
-    trained_tokens,
-)
+from common import RecipeFlags, UserError, digest, flag, hint, ranks, read_json, say, start
+from common.data import IGNORE, Batch, BatchSampler, Data, RowStore, load_tokenizer, prepare_data, trained_tokens
 from common.engines import DeepSpeedSetup, engine_state, guard_optimizer_step, read_ds_file, step_was_skipped
-from common.export import save_tokenizer
-from common.inference import evaluation_batches, first_prompt_ids, model_answerer, regenerate, server_answerer
-from common.model import PackedLM, blocks_of, empty_model, load_weights, make_blocks_lean, set_precision
+from common.export.draft import NORMS, TAPS, StoredDraft, draft_writer, flat_settings, read_draft
+from common.inference import evaluation_batches, model_answerer, regenerate, server_answerer
+from common.inference.speculative import measure, replay
+from common.model import PackedLM, Quantization, blocks_of, load_weights, make_blocks_lean, set_precision
 from common.ops import CHUNK_LOGITS, RowBounds, attend
-from common.run import RunFolder, TrainingRun, finish_run, make_plan, start_run
+from common.run import RunFolder, TrainingRun, finish_run, locate, make_plan, open_model, start_run
 from common.weights import model_fingerprint
 
 # ---- config
 
 ROWS_PER_RANK = 2
 STEP_WEIGHT = 0.8  # unroll step i counts STEP_WEIGHT ** i
-TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
 @dataclass
 class Config(RecipeFlags):
-    model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", "the target: hub id or folder", "--basepath")
+    model: str = flag(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "the target: hub id, folder, or a run with its adapter", "--basepath"
+    )
     data: str | None = flag(None, aliases="--trainpath")
     eval_data: str | None = flag(None, aliases="--testpath")
     output_dir: str | None = flag(None, aliases="--savedir")
@@ -68,9 +58,12 @@ class Config(RecipeFlags):
     save_steps: float | None = flag(None, "steps between checkpoints (below 1: share of the run); else each epoch")
 
     model_type: Literal["llama", "qwen3"] | None = flag(None, "only checked against the target's own type")
+    bits: Literal[4, 8, 16] | None = flag(None, "4 or 8 quantise the target; without it, as a run has trained it")
+    init_draft: str | None = flag(None, "start from this draft: ours, the EAGLE authors', SpecForge's or speculators'")
     deepspeed_config: str = flag("ds_configs/eagle.json", "DeepSpeed file; the numbers that it states win over flags")
     draft_config: str | None = flag(None, "JSON file that overrides the config derived from the target")
     draft_vocab_size: int = flag(32000, "most frequent trained tokens that the draft can propose")
+    draft_norms: str | None = flag(None, f"further norms, with commas: {', '.join(NORMS)}")
     ttt_steps: int = flag(7, "unroll steps in training")
     loss: Literal["ce", "lk"] = flag("ce", "ce, cross-entropy to the target; or lk, which aims at acceptance")
     grad_clip: float = flag(0.5, "largest global gradient norm; 0 for no clipping")
@@ -78,6 +71,7 @@ class Config(RecipeFlags):
     regenerate_url: str | None = flag(None, "an OpenAI-compatible server that does the rewriting")
     regenerate_batch_size: int = flag(64, "prompts answered at a time")
     max_new_tokens: int = flag(512, "longest answer, for --regenerate and --measure")
+    temperature: float = flag(0.0, "of --regenerate, --measure and test/acceptance_length; 0 is greedy")
     cache_features: bool = flag(False, "keep the target's states on disk, so that later epochs skip it")
     measure: str | None = flag(None, "do not train: decode --data speculatively with this draft folder")
     chain: int = flag(3, "tokens drafted at a time, for --measure and test/acceptance_length")
@@ -92,13 +86,21 @@ class Config(RecipeFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_positive("draft_vocab_size", "ttt_steps", "regenerate_batch_size", "max_new_tokens", "chain")
+        self.require_not_negative("temperature")
+        if unknown := set((self.draft_norms or NORMS[0]).split(",")) - set(NORMS):
+            raise UserError(f"--draft_norms does not know {min(unknown)}. Choose from {', '.join(NORMS)}.")
+        if self.init_draft and (self.draft_config or self.draft_norms):
+            raise UserError("--init_draft brings its own shapes and norms. Remove --draft_config and --draft_norms.")
 
 
-def derive_draft_config(config: Config, target: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
+def derive_draft_config(
+    config: Config, target: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast, first: StoredDraft | None = None
+) -> dict[str, Any]:
     """Returns the config.json to export. The draft is built from this dict, so training and serving cannot differ."""
     if config.model_type and not target.model_type.startswith(config.model_type):
         raise UserError(f"--model_type is {config.model_type}, but the target is {target.model_type}. Remove the flag.")
-    layers, rope = target.num_hidden_layers, dict(getattr(target, "rope_parameters", None) or {})
+    layers, rope = target.num_hidden_layers, getattr(target, "rope_parameters", None) or {}
+    rope = dict(rope.get("full_attention") or rope)  # Gemma has one for each kind of layer
     scaled = rope.get("rope_type") in ("llama3", "linear", "yarn") and not hasattr(target, "qk_rope_head_dim")
     draft = {
         "architectures": ["LlamaForCausalLMEagle3"],
@@ -124,29 +126,25 @@ def derive_draft_config(config: Config, target: PreTrainedConfig, tokenizer: Pre
         TAPS: [2, layers // 2, layers - 3],  # inputs of these blocks
         "target_vocabulary": digest(tokenizer.get_vocab()) if tokenizer else None,
     }
-    given = read_json(Path(config.draft_config)) if config.draft_config else {}
-    if newer := given.pop("rope_parameters", None):  # transformers 5 writes both under this key
-        given |= {
-            "rope_theta": newer.pop("rope_theta"),
-            "rope_scaling": None if newer.get("rope_type", "default") == "default" else newer,
-        }
+    draft |= dict.fromkeys(config.draft_norms.split(",") if config.draft_norms else (), True)
+    source = config.init_draft or config.draft_config
+    given = first.settings if first else flat_settings(read_json(Path(source))) if source else {}
     fixed = {key: draft[key] for key in ("hidden_size", "vocab_size", "num_hidden_layers", "attention_bias")}
-    fixed |= dict.fromkeys(("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual"), False)
     fixed |= {"draft_vocab_size": config.draft_vocab_size} if "draft_vocab_size" in config.given else {}
     for key, value in fixed.items():
         if given.get(key, value) != value:
-            raise UserError(
-                f"{config.draft_config} has {key} {given[key]}, but this run needs {value}. Remove that key."
-            )
-    free = set(draft) - {"architectures", "model_type", "tie_word_embeddings", "torch_dtype", "target_vocabulary"}
-    if unused := sorted(set(given) - free):
-        say(f"{config.draft_config}: not used: {', '.join(unused)}")
-    draft |= {key: value for key, value in given.items() if key in free}
+            raise UserError(f"{source} has {key} {given[key]}, but this run needs {value}. Remove that key or flag.")
+    free = set(draft) - {"architectures", "model_type", "tie_word_embeddings", "torch_dtype"}
+    if unused := sorted(set(given) - free - set(NORMS)):
+        say(f"{source}: not used: {', '.join(unused)}")
+    draft |= {key: value for key, value in given.items() if key in free or (key in NORMS and value)}
+    if draft.get("fc_norm") and draft.get("norm_before_fc"):
+        raise UserError("Engines take fc_norm or norm_before_fc, but not both. Keep one.")
     if draft["draft_vocab_size"] > target.vocab_size:
         say(f"The draft's vocabulary is the target's whole one, {target.vocab_size:,} tokens.")
         draft["draft_vocab_size"] = target.vocab_size
     taps = draft[TAPS]
-    if len(taps) != 3 or not 0 <= taps[0] < taps[1] < taps[2] < layers:
+    if (len(taps) != 3 and not first) or taps != sorted(set(taps) & set(range(layers))):
         raise UserError(
             f"The target has {layers} layers, so {taps} are not three rising layers of it. The default needs 7 or "
             f'more; else name three in --draft_config, as in {{"{TAPS}": [1, 2, 3]}}.'
@@ -178,7 +176,10 @@ class Target:
     """The frozen model, as far as the draft sees it."""
 
     def __init__(self, config: Config) -> None:
-        lm = empty_model(config).requires_grad_(False).eval()
+        self.name, self.result = config.model, open_model(config)
+        if config.bits:
+            self.result.layers.quantization = Quantization(config.bits) if config.bits < 16 else None
+        lm = self.result.skeleton(self.result.layers.quantization).requires_grad_(False).eval()
         set_precision(lm, config.compute_dtype)
         self.config, self.model, self.head = config, PackedLM(lm, config.compute_dtype), lm.get_output_embeddings()
         self.store: RowStore | None = None
@@ -189,7 +190,7 @@ class Target:
         return self.model
 
     def embed(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.model.lm.get_input_embeddings().weight)
+        return F.embedding(ids, self.model.lm.get_input_embeddings().weight).to(self.config.compute_dtype)
 
     @contextmanager
     def tapped(self, taps: list[int]) -> Iterator[list[Tensor]]:
@@ -228,11 +229,12 @@ class Target:
     def teach(self, states: dict[str, Tensor], vocabulary: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """For a chunk of trained tokens at a time: the distribution over `vocabulary`, and the best of all tokens."""
         last, size = states["last"], self.chunk(states["last"], self.config.ttt_steps * len(vocabulary))
-        if "best" in states:
-            weight, bias = self.head.weight[vocabulary], None if self.head.bias is None else self.head.bias[vocabulary]
+        if knows_best := "best" in states and not self.head.lora:
+            weight = self.head.weight[vocabulary].to(last.dtype)
+            bias = None if self.head.bias is None else self.head.bias[vocabulary]
         for first in range(0, len(last), size):
             rows = slice(first, first + size)
-            if "best" in states:
+            if knows_best:
                 logits, best = F.linear(last[rows], weight, bias), states["best"][rows]
             else:
                 logits = self.head(last[rows])
@@ -259,6 +261,7 @@ class Layer(nn.Module):
         self.post_attention_layernorm = LlamaRMSNorm(width, config.rms_norm_eps)
         self.mlp = LlamaMLP(config)
         self.rope = LlamaRotaryEmbedding(config)
+        self.norms_residual = getattr(config, "norm_before_residual", False)
 
     def project(self, embedded: Tensor, state: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Query, key and value, each [tokens, heads, head size]."""
@@ -268,6 +271,7 @@ class Layer(nn.Module):
         return query * cos + rotate_half(query) * sin, key * cos + rotate_half(key) * sin, value
 
     def finish(self, state: Tensor, attended: Tensor) -> Tensor:
+        state = self.hidden_norm(state) if self.norms_residual else state
         state = state + self.self_attn["o_proj"](attended.flatten(1))
         return state + self.mlp(self.post_attention_layernorm(state))
 
@@ -316,13 +320,23 @@ class Draft(nn.Module):
     def __init__(self, settings: dict[str, Any], vocabulary: list[int]) -> None:
         super().__init__()
         config = LlamaConfig.from_dict(json.loads(json.dumps(settings)))  # a copy: it rewrites what it is given
-        self.taps, self.recompute = settings[TAPS], False
+        self.taps, self.feeds_normed, self.recompute = settings[TAPS], settings.get("norm_output"), False
+        width, eps = config.hidden_size, config.rms_norm_eps
         # EDIT: what is trained. Engines load only these tensors, under these names.
-        self.fc = nn.Linear(3 * config.hidden_size, config.hidden_size, bias=False)
+        self.fc = nn.Linear(len(self.taps) * width, width, bias=False)
         self.midlayer = Layer(config)
-        self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = nn.Linear(config.hidden_size, settings["draft_vocab_size"], bias=False)
+        self.norm = LlamaRMSNorm(width, eps)
+        self.lm_head = nn.Linear(width, settings["draft_vocab_size"], bias=False)
+        self.input_norm = LlamaRMSNorm(self.fc.in_features, eps) if settings.get("norm_before_fc") else nn.Identity()
+        self.fc_norm = nn.ModuleList(LlamaRMSNorm(width, eps) for _ in self.taps if settings.get("fc_norm"))
         self.register_buffer("vocabulary", torch.tensor(vocabulary), persistent=False)
+
+    def fuse(self, features: Tensor) -> Tensor:
+        """Turns the target's tapped states into the draft's first state."""
+        if self.fc_norm:
+            taps = features.chunk(len(self.taps), dim=-1)
+            features = torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=-1)
+        return self.fc(self.input_norm(features))
 
     def unroll(self, batch: Batch, features: Tensor, embedded: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """At step k, position t reads token t + 1 + k and is held to the target's output at that token.
@@ -340,7 +354,7 @@ class Draft(nn.Module):
             for x in (needed, reader.reshape(steps, -1), distance <= depth)
         )
 
-        state = self.fc(features)
+        state = self.fuse(features)
         query, key, value = self.midlayer.project(embedded.roll(-1, 0), state, batch.position_ids)
         attention = UnrollAttention(key, value, batch, active)
         state, query, positions = (x.index_select(0, active) for x in (state, query, batch.position_ids))
@@ -354,7 +368,9 @@ class Draft(nn.Module):
                 query, key, value = self.midlayer.project(tokens, state, positions + step)
                 attention.own.append((key, value))
             state = finish(state, attention(query))
-            outputs.append(self.norm(state).index_select(0, readers[step]))
+            normed = self.norm(state)
+            outputs.append(normed.index_select(0, readers[step]))
+            state = normed if self.feeds_normed else state
         return torch.stack(outputs), exists
 
     def forward(self, batch: Batch, target: Target, steps: int, loss: str) -> tuple[Tensor, ...]:
@@ -366,14 +382,15 @@ class Draft(nn.Module):
         return *HeadLoss.apply(outputs, self.lm_head.weight, *settings), exists
 
     def decode(self, embedded: Tensor, state: Tensor, cache: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """Plain causal drafting, as an engine does it. Extends `cache`; returns the last state and its best token."""
+        """Plain causal drafting, as an engine does it. Extends `cache`; returns the last state and its logits."""
         seen = len(cache[0]) if cache else 0
         positions = torch.arange(seen, seen + len(state), device=state.device)
         query, *new = self.midlayer.project(embedded, state, positions)
         cache[:] = [torch.cat(pair) for pair in zip(cache, new, strict=True)] if cache else new
         query, key, value = (x.transpose(0, 1)[None] for x in (query[-1:], *cache))
         state = self.midlayer.finish(state[-1:], F.scaled_dot_product_attention(query, key, value, enable_gqa=True))
-        return state, self.vocabulary[self.lm_head(self.norm(state)).argmax(-1)]
+        normed = self.norm(state)
+        return normed if self.feeds_normed else state, self.lm_head(normed)
 
 
 # ---- loss
@@ -441,22 +458,14 @@ class HeadLoss(torch.autograd.Function):
 
 
 def compute_loss(config: Config, engine: nn.Module, target: Target, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Returns this micro-batch's part of the step's loss, and [4, steps] sums: loss, hits, chances, runs of hits."""
+    """Returns this micro-batch's part of the step's loss, and [3, steps] sums: loss, hits and chances."""
     loss, sums, hits, exists = engine(batch, target, config.ttt_steps, config.loss)
-    # A draft that starts at one trained token meets its step k at the token k places on.
-    unbroken, runs = torch.ones_like(hits[0]), []
-    for step, step_hits in enumerate(hits):
-        unbroken = (
-            unbroken & step_hits.roll(-step) & (batch.label_positions.roll(-step) == batch.label_positions + step)
-        )
-        runs.append(unbroken.sum())
-    tally = torch.stack([sums, hits.sum(1), exists.sum(1), torch.stack(runs)])
-    return loss * batch.loss_weight, tally * bool(batch.loss_weight)
+    return loss * batch.loss_weight, torch.stack([sums, hits.sum(1), exists.sum(1)]) * bool(batch.loss_weight)
 
 
 def summarise(tally: Tensor, prefix: str) -> tuple[float, dict[str, float]]:
     """Returns a tally's weighted loss, and each unroll step's loss and accuracy as metrics."""
-    sums, hits, chances, _ = tally.tolist()
+    sums, hits, chances = tally.tolist()
     losses = [value / chances[0] for value in sums]  # every trained token has a step 0
     metrics = {f"{prefix}ploss_{step}": value for step, value in enumerate(losses)}
     metrics |= {f"{prefix}acc_{step}": value / max(chances[step], 1) for step, value in enumerate(hits)}
@@ -485,16 +494,14 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, data: 
 
     @torch.no_grad()
     def evaluate(step: int) -> None:
-        batches = evaluation_batches(data.held_out, sampler.limits)
-        tally = ranks.all_reduce_sum(
-            torch.stack([compute_loss(config, engine, target, batch)[1] for batch in batches]).sum(0)
-        )
-        loss, metrics = summarise(tally, "test/epoch")
-        acceptance = 1 + float(tally[3, : config.chain].sum() / tally[2, 0])
+        tallies, replays = [], []
+        for batch in evaluation_batches(data.held_out, sampler.limits):
+            tallies.append(compute_loss(config, engine, target, batch)[1])
+            replays.append(replay(target, draft, batch, config.chain, config.temperature))
+        tally, (tokens, passes) = (ranks.all_reduce_sum(torch.stack(parts).sum(0)) for parts in (tallies, replays))
+        (loss, metrics), acceptance = summarise(tally, "test/epoch"), float(tokens / passes.clamp(min=1))
         run.metrics.log(step, {"eval/loss": loss, **metrics, "test/acceptance_length": acceptance})
-        say(
-            f"step {step}: estimated acceptance length {acceptance:.3f}, chain of {min(config.chain, config.ttt_steps)}"
-        )
+        say(f"step {step}: estimated acceptance length {acceptance:.3f}, chain of {config.chain}")
 
     if run.evaluation_due(0):
         evaluate(0)
@@ -502,7 +509,7 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, data: 
         batches, learning_rate = sampler.batches(step), engine.get_lr()[0]
         if target.store:
             target.store.prefetch(sampler.own_rows(step + 1))
-        tally = torch.zeros(4, config.ttt_steps, device=ranks.device())
+        tally = torch.zeros(3, config.ttt_steps, device=ranks.device())
         for batch in batches:
             loss, batch_tally = compute_loss(config, engine, target, batch)
             tally += batch_tally
@@ -513,7 +520,7 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, data: 
         step_loss, metrics = summarise(tally, "train/")
         run.end_step(batches, step_loss, gradient_norm(), learning_rate, step_was_skipped(engine))
         run.metrics.log(step, metrics)
-        tally += torch.tensor(run.notes.pop("epoch_tally", 0), dtype=tally.dtype)
+        tally += torch.tensor(run.notes.pop("epoch_tally", [0])[:3], dtype=tally.dtype)
         if step % sampler.steps_per_epoch:
             run.notes["epoch_tally"] = tally.tolist()
         if step % sampler.steps_per_epoch == 0 or run.is_last(step):
@@ -524,160 +531,65 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, data: 
             run.save(step)
 
 
-# ---- export and measure
-
-
-def export(folder: Path, checkpoint: Checkpoint, settings: dict[str, Any], dtype: torch.dtype) -> None:
-    """Writes the draft as engines load it: without the embedding, since they borrow the target's."""
-    vocabulary = torch.tensor(checkpoint.notes["vocabulary"])
-    tensors = {name: checkpoint.read(name).to(dtype) for name in checkpoint.fields}
-    tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))  # offsets, not ids
-    tensors["t2d"] = torch.zeros(settings["vocab_size"], dtype=torch.bool).index_fill(0, vocabulary, True)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    write_json(folder / "config.json", settings)
-
-
-def load_draft(folder: Path, target_config: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast) -> Draft:
-    folder = folder / "final" if (folder / "final").is_dir() else folder
-    settings, layers = read_json(folder / "config.json"), target_config.num_hidden_layers
-    settings.setdefault(TAPS, [2, layers // 2, layers - 3])
-    tensors = load_file(folder / "model.safetensors") if (folder / "model.safetensors").exists() else {}
-    if not {"d2t", "t2d"} <= set(tensors):
-        raise UserError(f"{folder} is not an EAGLE-3 draft with d2t and t2d. Give --measure the final/ of a run.")
-    ours = {
-        "vocab_size": target_config.vocab_size,
-        "hidden_size": target_config.hidden_size,
-        "target_vocabulary": digest(tokenizer.get_vocab()),
-    }
-    differing = [key for key, value in ours.items() if settings.get(key, value) != value]
-    if max(settings[TAPS]) >= layers:
-        differing.append(TAPS)
-    if differing:
-        raise UserError(
-            f"{folder} was trained for another target ({differing[0]} differs). Give that target as --model."
-        )
-    offsets, members = tensors.pop("d2t"), tensors.pop("t2d")
-    vocabulary = (offsets + torch.arange(len(offsets))).tolist()
-    if vocabulary != members.nonzero()[:, 0].tolist() or len(vocabulary) != settings["draft_vocab_size"]:
-        raise UserError(
-            f"In {folder}, d2t, t2d and draft_vocab_size disagree: the vocabulary is stale. Export it again."
-        )
-    tensors.pop("embed_tokens.weight", None)
-    draft = Draft(settings, vocabulary)
-    draft.load_state_dict(tensors)
-    return draft
-
-
-@torch.no_grad()
-def decode(
-    target: Target, draft: Draft, prompt: list[int], chain: int, stops: list[int], limit: int
-) -> tuple[list[int], int]:
-    """Returns greedy tokens, and the target's passes after the prompt's. A `chain` of 0 is plain decoding."""
-    target_cache, draft_cache, passes = DynamicCache(), [], 0  # type: ignore[var-annotated]
-
-    def ask_target(ids: Tensor, keep: int) -> tuple[Tensor, Tensor]:
-        with target.tapped(draft.taps) as tapped:
-            logits = target.model.lm(
-                input_ids=ids[None], cache=target_cache, use_cache=True, logits_to_keep=keep
-            ).logits
-        return logits[0].argmax(-1), torch.cat(tapped, dim=-1)[0]
-
-    ids = torch.tensor(prompt, device=ranks.device())
-    best, features = ask_target(ids, 1)
-    following, tokens = torch.cat([ids[1:], best]), best.tolist()  # for each feature, the token after it
-    while len(tokens) < limit and not set(stops) & set(tokens):
-        proposal = [following[-1:]]
-        for step in range(chain):
-            if step == 0:
-                state, token = draft.decode(target.embed(following), draft.fc(features), draft_cache)
-                guessing_cache = list(draft_cache)  # what is built on guesses must not stay
-            else:
-                state, token = draft.decode(target.embed(token), state, guessing_cache)
-            proposal.append(token)
-        ids = torch.cat(proposal)
-        best, features = ask_target(ids, len(ids))
-        accepted = int((ids[1:] == best[:-1]).cumprod(0).sum())
-        if accepted < chain:
-            target_cache.crop(accepted - chain)
-        following, features = best[: accepted + 1], features[: accepted + 1]
-        tokens, passes = tokens + following.tolist(), passes + 1
-    end = next((place + 1 for place, token in enumerate(tokens) if token in stops), limit)
-    return tokens[: min(end, limit)], passes
-
-
-def measure(config: Config, target: Target, tokenizer: PreTrainedTokenizerFast) -> None:
-    """Decodes the prompts with and without the draft, and reports acceptance length and speed-up."""
-    draft = load_draft(Path(str(config.measure)), target.model.config.get_text_config(), tokenizer).to(ranks.device())
-    for weight in draft.parameters():  # not `draft.to`, which would round RoPE's frequencies too
-        weight.data = weight.data.to(config.compute_dtype)
-    stops, prompts = stop_tokens(config.model, tokenizer), first_prompt_ids(config, tokenizer)
-    seconds, tokens, passes, differing = [0.0, 0.0], 0, 0, 0
-    with target.loaded().stock(), Progress("measuring", len(prompts), "prompts") as progress:
-        for prompt in prompts:
-            results = []
-            for index, chain in enumerate((0, config.chain)):
-                started = time.perf_counter()
-                results.append(decode(target, draft, prompt, chain, stops, config.max_new_tokens))
-                seconds[index] += time.perf_counter() - started
-            (plain, _), (drafted, prompt_passes) = results
-            tokens += len(drafted) - 1  # the first comes with the prompt, and owes nothing to the draft
-            passes += prompt_passes
-            differing += plain != drafted
-            progress.advance(note=f"acceptance length {tokens / max(passes, 1):.3f}")
-    report = {
-        "prompts": len(prompts),
-        "chain": config.chain,
-        "tokens": tokens,
-        "acceptance_length": tokens / max(passes, 1),
-    }
-    report |= {"speed_up": seconds[0] / seconds[1], "equal_to_greedy": len(prompts) - differing}
-    say("Acceptance length {acceptance_length:.3f} with a chain of {chain}, speed-up {speed_up:.2f}x; "
-        "{equal_to_greedy} of {prompts} answers equal plain greedy decoding.".format(**report))  # fmt: skip
-    if differing:
-        warn("rounding can break a near-tie differently when tokens are checked together. Compare with --dtype fp32.")
-    if config.output_dir and ranks.is_main():
-        Path(config.output_dir).mkdir(parents=True, exist_ok=True)
-        write_json(Path(config.output_dir) / "measure.json", report)
-
-
 # ---- main
 
 
+def open_draft(name: str, target: Target, tokenizer: PreTrainedTokenizerFast) -> StoredDraft:
+    sizes = target.model.config.get_text_config()
+    ours = {"vocab_size": sizes.vocab_size, "hidden_size": sizes.hidden_size}
+    ours["target_vocabulary"] = tokenizer and digest(tokenizer.get_vocab())
+    return read_draft(locate(name, exact=True), ours, sizes.num_hidden_layers, target.config.cache)
+
+
+def load_draft(config: Config, target: Target, tokenizer: PreTrainedTokenizerFast) -> Draft:
+    """Returns the draft of --measure, ready to decode."""
+    stored = open_draft(str(config.measure), target, tokenizer)
+    draft = Draft(stored.settings, stored.vocabulary)
+    stored.fill(draft, target.loaded().lm.get_input_embeddings().weight)
+    for weight in draft.parameters():  # not `draft.to`, which would round RoPE's frequencies too
+        weight.data = weight.data.to(config.compute_dtype)
+    return draft.to(ranks.device())
+
+
 def load_data(config: Config, target: Target, tokenizer: PreTrainedTokenizerFast) -> Data:
-    flags: Any = config
-    if (config.regenerate or config.regenerate_url) and tokenizer:
-        if config.regenerate_url:
-            answer = server_answerer(config.regenerate_url, config.model, config.max_new_tokens)
-        else:
-            answer = model_answerer(target.loaded, config, tokenizer, config.max_new_tokens)
-        flags = regenerate(
-            config,
-            tokenizer,
-            answer,
-            config.regenerate_batch_size,
-            [config.max_new_tokens, bool(config.regenerate_url)],
-        )
+    if not (config.regenerate or config.regenerate_url) or not tokenizer:
+        return prepare_data(config, tokenizer, drop_long=True)
+    if config.regenerate_url:
+        answer = server_answerer(config.regenerate_url, target.name, config.max_new_tokens, config.temperature)
+    else:
+        answer = model_answerer(target.loaded, config, tokenizer, config.max_new_tokens, config.temperature)
+    settings = [config.max_new_tokens, bool(config.regenerate_url), *target.result.fingerprint]
+    settings += [config.temperature, config.seed] * bool(config.temperature)
+    flags = regenerate(config, tokenizer, answer, config.regenerate_batch_size, settings)
     return prepare_data(flags, tokenizer, drop_long=True)
 
 
 def feature_bytes(config: Config, data: Data, settings: dict[str, Any]) -> int:
     tokens = data.sizes.tokens + sum(map(len, data.held_out))
-    states = 3 * tokens + data.sizes.trained_tokens + trained_tokens(data.held_out)
+    states = len(settings[TAPS]) * tokens + data.sizes.trained_tokens + trained_tokens(data.held_out)
     return states * settings["hidden_size"] * config.compute_dtype.itemsize
 
 
-def open_feature_store(config: Config, data: Data, settings: dict[str, Any]) -> RowStore:
+def open_feature_store(config: Config, target: Target, data: Data, settings: dict[str, Any]) -> RowStore:
     shape = [ranks.on_main(lambda: model_fingerprint(config.model)), settings[TAPS], str(config.compute_dtype)]
+    shape += target.result.fingerprint
     store, size = RowStore(config.cache / "features" / digest(shape)), feature_bytes(config, data, settings)
     ranks.on_main(lambda: store.require_space(size, "Move --cache_dir, lower --max_samples, or drop --cache_features."))
     return store
 
 
+def load_target(config: Config) -> tuple[Target, PreTrainedTokenizerFast]:
+    """Returns the target, still empty, and its tokenizer. A run's chats are in the template that it was trained in."""
+    target = Target(config)
+    is_own = target.result.folder and not config.chat_template
+    return target, target.result.tokenizer if is_own else load_tokenizer(config, fallback="chatml")
+
+
 def main(config: Config) -> None:
     ranks.connect(even_alone=True)
-    tokenizer = load_tokenizer(config, fallback="chatml")
     if config.measure:
-        return measure(config, Target(config), tokenizer)
+        target, tokenizer = load_target(config)
+        return measure(config, target, load_draft(config, target, tokenizer), tokenizer)
     bundled = read_ds_file("eagle.json", config.compute_dtype)
     zero = DeepSpeedSetup(config, config.deepspeed_config, {key: bundled[key] for key in ("optimizer", "scheduler")})
     if zero.sharding.stage > 2:
@@ -685,14 +597,18 @@ def main(config: Config) -> None:
             f"A draft is one layer, which ZeRO-3 cannot split usefully. Set stage 2 in {config.deepspeed_config}."
         )
     folder = RunFolder(config, __file__, zero.rows_per_rank(ROWS_PER_RANK))
-    target = Target(config)
-    settings = derive_draft_config(config, target.model.config.get_text_config(), tokenizer)
+    (target, tokenizer), stored = load_target(config), config.is_resumed and folder.record
+    first = open_draft(config.init_draft, target, tokenizer) if config.init_draft and not stored else None
+    if stored and not config.draft_config:  # it goes on as it began
+        settings = stored["identity"]["draft"]
+    else:
+        settings = derive_draft_config(config, target.model.config.get_text_config(), tokenizer, first)
     data = load_data(config, target, tokenizer)
     rows = config.micro_batch_size or ROWS_PER_RANK
     sampler = folder.batch_sampler(data, rows, target.model.family, fixed_count=True)
     config.save_steps = config.save_steps or sampler.steps_per_epoch
     if config.cache_features and not config.dry_run:
-        target.store = open_feature_store(config, data, settings)
+        target.store = open_feature_store(config, target, data, settings)
 
     with torch.device("meta"):
         outline = Draft(settings, [])
@@ -701,29 +617,29 @@ def main(config: Config) -> None:
     plan = make_plan(config, target.model.lm, data, sampler, zero.sharding, outline, activations)
     if config.cache_features:
         plan.disk["features"] = feature_bytes(config, data, settings)
-    run = start_run(folder, data, sampler, plan, tokenizer, {"draft": settings, **zero.resume_identity})
+    identity = {"draft": settings, "target's layers": target.result.fingerprint or None, **zero.resume_identity}
+    run = start_run(folder, data, sampler, plan, tokenizer, identity)
     if run is None:
         return
-    if "vocabulary" not in run.notes:  # a resumed run keeps the one in its checkpoint
+    if first:
+        run.notes["vocabulary"] = first.vocabulary
+    elif "vocabulary" not in run.notes:  # a resumed run keeps the one in its checkpoint
         sizes = settings["draft_vocab_size"], settings["vocab_size"]
         run.notes["vocabulary"] = ranks.on_main(lambda: choose_vocabulary(data, *sizes, tokenizer.eos_token_id))
     target.loaded().check()  # also a barrier: ranks load at their own pace, and DeepSpeed would not wait for that
     torch.manual_seed(config.seed)
     draft = Draft(settings, run.notes["vocabulary"]).to(ranks.device())
     draft.lm_head.weight.data.copy_(target.head.weight[draft.vocabulary])
+    if first:
+        first.fill(draft, target.model.lm.get_input_embeddings().weight)
     draft.recompute = bool(config.gradient_checkpointing)
     make_blocks_lean(draft, draft.recompute)
     train(config, run, draft, target, data, zero)
-
-    def write_result(folder: Path, checkpoint: Checkpoint) -> None:
-        export(folder, checkpoint, settings, config.compute_dtype)
-        save_tokenizer(folder, tokenizer, config)
-
-    finish_run(
-        run,
-        write_result,
-        then=f"make eagle-draft MODEL={config.model} DATA=PROMPTS ARGS='--measure {run.folder}/final'",
-    )
+    words = ["--model", target.name, "--data", config.eval_data or config.data, "--max_samples", 20]
+    for name in ("bits", "temperature", "prompt_field", "response_field", "system_prompt", "chat_template", "encoding"):
+        words += [f"--{name}", getattr(config, name)] * (name in config.given)
+    then = hint("launch", __file__, *words, "--measure", run.folder / "final")
+    finish_run(run, draft_writer(settings, config, tokenizer), then=then)
 
 
 def cli() -> None:

@@ -24,34 +24,40 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from common import RecipeFlags, UserError, flag, ranks, say, start, stop, write_json
+from common import Optim, Schedule, TuningFlags, UserError, flag, ranks, say, start, stop, write_json
 from common.checkpoint import LossScale, TorchState, trained_parameters
-from common.data import Batch, Limits, Row, load_tokenizer, prepare_corpora, show_rows, trained_tokens
+from common.data import Batch, BatchSampler, Row, load_tokenizer, prepare_corpora, show_rows, trained_tokens
 from common.export import result_writer
-from common.inference import held_out_loss
+from common.inference import held_out_metrics
 from common.model import (
     Lora,
     PackedLM,
+    adapt,
     adaptable,
-    add_lora,
     blocks_of,
     empty_model,
     load_weights,
+    match_modules,
     roles_of,
     routed_experts,
     set_precision,
     warn_of_untrained_stop,
 )
 from common.run import (
+    Plan,
     RunFolder,
     Sharding,
     TrainingRun,
+    adamw,
     finish_run,
+    learning_rates,
     make_plan,
     planned_ranks,
     read_metrics,
+    require_plain_adamw,
     settings_of,
     start_run,
+    warmup_of,
 )
 
 # ---- config
@@ -63,7 +69,7 @@ SWITCHES = ("query", "key", "value", "projection", "mlp", "head")
 
 
 @dataclass
-class Config(RecipeFlags):
+class Config(TuningFlags):
     model: str = flag("HuggingFaceTB/SmolLM2-135M", "hub id, transformers folder or lit-gpt folder", "--checkpoint_dir")
     data: str | None = flag(
         None, "raw corpora, or a folder that Lit-Claire prepared; without it, a sample", "--data_dir"
@@ -84,13 +90,18 @@ class Config(RecipeFlags):
     precision: str | None = flag(None, "Fabric's name for --dtype, such as bf16-true")
     force_fsdp: bool = flag(False, "shard even on one device")
     batch_size: int = flag(132, "rows on each rank in a step, unless --global_batch_size is given")
-    warmup_steps: int = flag(50, "steps until the learning rate is reached; it is constant after them")
+    optim: Optim = flag("adamw_torch", "on one device also adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
+    lr_scheduler_type: Schedule | None = flag(None, "as in transformers; without it, constant after the warm-up")
+    warmup_steps: float = flag(50, "steps until the learning rate is reached; below 1, a share of the run")
     weight_decay: float = flag(0.01, "AdamW's decay")
     grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping")
     use_lora: bool = flag(True, "train adapters instead of all weights")
     lora_r: int = flag(8, "rank of each adapter")
     lora_alpha: float = flag(16.0, "adapters are scaled by alpha / rank")
     lora_dropout: float = flag(0.05, "dropout on the adapters' input")
+    lora_targets: str | None = flag(
+        None, "modules to adapt instead of those below, such as q_proj,v_proj; or all-linear"
+    )
     lora_query: bool = flag(True, "adapt the queries")
     lora_key: bool = flag(True, "adapt the keys")
     lora_value: bool = flag(True, "adapt the values")
@@ -111,6 +122,7 @@ class Config(RecipeFlags):
     sample_settings: ClassVar = {
         "max_length": 128, "batch_size": 4, "learning_rate": 1e-3, "warmup_steps": 2, "num_epochs": 2.0,
     }  # fmt: skip
+    memory_savers: ClassVar = [{"use_lora": True}]
     free_on_resume: ClassVar = {
         "devices", "num_nodes", "precision", "force_fsdp", "batch_size", "save_interval", "eval_interval",
         "interval_unit", "log_interval", "debug", "metadata_csv",
@@ -120,6 +132,11 @@ class Config(RecipeFlags):
         super().__post_init__()
         self.require_positive("num_nodes", "batch_size", "lora_r", "lora_alpha", "max_checkpoints", "early_stopping")
         self.require_positive("save_interval", "eval_interval", "log_interval")
+        self.warmup_steps = (
+            int(self.warmup_steps) if self.warmup_steps % 1 == 0 else self.warmup_steps
+        )  # as runs record it
+        if self.init_adapter and not self.use_lora:
+            raise UserError("--init_adapter goes on with adapters. Remove --use_lora false.")
         if self.precision:
             if self.precision not in PRECISIONS or self.dtype not in ("auto", PRECISIONS[self.precision]):
                 raise UserError(
@@ -139,14 +156,18 @@ class Config(RecipeFlags):
 
 
 def lora_targets(config: Config, lm: PreTrainedModel) -> list[str]:
+    if config.lora_targets:
+        if switches := sorted(config.given & {f"lora_{name}" for name in SWITCHES}):
+            raise UserError(f"--lora_targets and --{switches[0]} both choose the modules. Keep one.")
+        return match_modules(lm, config.lora_targets, "--lora_targets")
     targets, head = routed_experts(lm) if config.lora_mlp else [], lm.get_output_embeddings()
     for name, module in adaptable(lm).items():
         roles = ["head"] if module is head else roles_of(name)
         wanted = {getattr(config, f"lora_{role}") for role in roles}
         if len(wanted) > 1:
-            switches = ", ".join(f"--lora_{role}" for role in roles)
-            raise UserError(f"This model computes {', '.join(roles)} in one matrix, {name}. Set {switches} alike.")
-        if wanted.pop():
+            flags = ", ".join(f"--lora_{role}" for role in roles)
+            raise UserError(f"This model computes {', '.join(roles)} in one matrix, {name}. Set {flags} alike.")
+        if wanted.pop() and not (module is head and config.added_tokens and "lora_head" not in config.given):
             targets.append(name)
     return targets
 
@@ -156,7 +177,9 @@ def build_model(config: Config) -> PackedLM:
     lm = empty_model(config)
     # EDIT: what is trained
     if config.use_lora:
-        add_lora(lm, lora_targets(config, lm), Lora(config.lora_r, config.lora_alpha, config.lora_dropout))
+        adapt(lm, config, lora_targets(config, lm), Lora(config.lora_r, config.lora_alpha, config.lora_dropout))
+    else:
+        config.warn_of_unused_lora_flags("Remove --use_lora false.")
     set_precision(lm, config.compute_dtype)
     return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing)
 
@@ -171,11 +194,12 @@ def compute_loss(engine: torch.nn.Module, batch: Batch) -> torch.Tensor:
     return token_losses.sum() * batch.loss_weight
 
 
-def corpus_losses(engine: torch.nn.Module, held_out: dict[str, list[Row]], limits: Limits) -> dict[str, float]:
-    losses = {name: held_out_loss(engine, rows, limits) for name, rows in held_out.items()}
-    tokens = {name: trained_tokens(rows) for name, rows in held_out.items()}
-    overall = sum(losses[name] * tokens[name] for name in losses) / sum(tokens.values())
-    return {"eval/loss": overall} | {f"eval/loss/{name}": loss for name, loss in losses.items()}
+def corpus_metrics(run: TrainingRun, engine: torch.nn.Module, held_out: dict[str, list[Row]]) -> dict[str, float]:
+    found = {name: held_out_metrics(engine, rows, run.sampler.limits) for name, rows in held_out.items()}
+    tokens, keys = {name: trained_tokens(rows) for name, rows in held_out.items()}, next(iter(found.values()))
+    metrics = {key: sum(found[name][key] * tokens[name] for name in found) / sum(tokens.values()) for key in keys}
+    metrics |= {f"eval/loss/{name}": own["eval/loss"] for name, own in found.items()}
+    return metrics | run.answer_samples(engine, [row for rows in held_out.values() for row in rows])
 
 
 # ---- loop
@@ -250,9 +274,12 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: PackedLM, hel
     if not isinstance(fabric.strategy, ModelParallelStrategy):
         load_weights(model.lm, config)
     engine = fabric.setup_module(model)
+    model.require_engine(model)  # FSDP works through this module's own call
     weights = list(trained_parameters(model.lm).values())
-    # EDIT: the optimiser
-    optimizer = torch.optim.AdamW(weights, config.learning_rate, weight_decay=config.weight_decay, fused=True)
+    # EDIT: the optimiser and its schedule
+    optimizer = adamw(config.optim)(weights, config.learning_rate, weight_decay=config.weight_decay)
+    schedule, warmup = config.lr_scheduler_type, warmup_of(config.warmup_steps, sampler.steps)
+    rate_of = schedule and learning_rates(schedule, config.learning_rate, warmup, sampler.steps)
     scale = LossScale() if config.compute_dtype == torch.float16 else None
     run.restore(TorchState(model.lm, optimizer, scale))
     logger, last_evaluation = CSVLogger(run.folder, name=None, version=""), time.monotonic()
@@ -265,11 +292,11 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: PackedLM, hel
     for line in read_metrics(run.folder) if ranks.is_main() else []:  # the logger starts its file anew
         log_csv(line)
     if run.evaluation_due(0):
-        run.metrics.log(0, corpus_losses(engine, held_out, sampler.limits))
+        run.metrics.log(0, corpus_metrics(run, engine, held_out))
         log_csv(run.metrics.line)
     for step in run.steps():
         batches, loss = sampler.batches(step), torch.zeros((), device=ranks.device())
-        learning_rate = config.learning_rate * min(1, step / max(config.warmup_steps, 1))
+        learning_rate = rate_of(step) if rate_of else config.learning_rate * min(1, step / max(warmup, 1))
         optimizer.param_groups[0]["lr"] = learning_rate
         factor = scale.value if scale else 1
         for batch in batches:
@@ -302,7 +329,7 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: PackedLM, hel
             say(f"Ending at checkpoint {config.max_checkpoints}, as --max_checkpoints asks.")
             run.ended_early = True
         if held_out and (evaluate or run.is_last(step)):
-            run.metrics.log(step, corpus_losses(engine, held_out, sampler.limits))
+            run.metrics.log(step, corpus_metrics(run, engine, held_out))
             save, last_evaluation = note_evaluation(config, run, step) or save, time.monotonic()
         log_csv(run.metrics.line)
         if save or run.stopping or run.is_last(step):
@@ -319,6 +346,8 @@ def main(config: Config) -> None:
     sharded = planned_ranks(config) > 1 or config.force_fsdp
     if config.gradient_checkpointing is None:
         config.gradient_checkpointing = sharded
+    if sharded:
+        require_plain_adamw(config.optim, "FSDP", "Remove it, or use one device.")
     folder = RunFolder(config, __file__, config.batch_size)
     tokenizer = load_tokenizer(config)
     held_out_rows = 0 if not config.enable_validation else 2 * config.batch_size if config.try_small else MAX_HELD_OUT
@@ -329,8 +358,13 @@ def main(config: Config) -> None:
         raise UserError("--early_stopping needs held-out rows. Turn on --enable_validation, or give --eval_data.")
     model = build_model(config)
     sampler = folder.batch_sampler(data, config.micro_batch_size or 1, model.family)
-    plan = make_plan(config, model.lm, data, sampler, Sharding(stage=3 if sharded else 0))
-    run = start_run(folder, data, sampler, plan, tokenizer)
+    sharding = Sharding(stage=3 if sharded else 0)
+
+    def replan(config: Config, sampler: BatchSampler) -> Plan:
+        return make_plan(config, build_model(config).lm, data, sampler, sharding)
+
+    plan = make_plan(config, model.lm, data, sampler, sharding)
+    run = start_run(folder, data, sampler, plan, tokenizer, replan=replan)
     if run is None:
         return
     if config.debug:
@@ -339,7 +373,7 @@ def main(config: Config) -> None:
     if ranks.is_main():
         write_json(run.folder / "hparams.json", settings_of(config))
         lora = {"r": config.lora_r, "alpha": config.lora_alpha, "dropout": config.lora_dropout}
-        if config.use_lora:
+        if config.use_lora and not (config.lora_targets or config.init_adapter):
             write_json(
                 run.folder / "lora_config.json",
                 lora | {f"to_{name}": getattr(config, f"lora_{name}") for name in SWITCHES},

@@ -23,18 +23,17 @@ from torch.distributed._functional_collectives import all_to_all_single_autograd
 from torch.distributed._functional_collectives import wait_tensor
 from torch.distributed.device_mesh import init_device_mesh
 
-from common import RecipeFlags, UserError, flag, ranks, say, start
+from common import Optim, Schedule, TuningFlags, UserError, flag, ranks, say, start
 from common.checkpoint import LossScale, TorchState, trained_parameters
 from common.data import Batch, BatchSampler, Data, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup, engine_state, guard_optimizer_step, step_was_skipped
 from common.export import result_writer
-from common.inference import held_out_loss
 from common.model import (
     Experts,
     Lora,
     PackedLM,
     Quantization,
-    add_lora,
+    adapt,
     block_linears,
     empty_model,
     expert_ranges,
@@ -46,7 +45,19 @@ from common.model import (
     set_precision,
     warn_of_untrained_stop,
 )
-from common.run import RunFolder, Sharding, TrainingRun, finish_run, make_plan, planned_ranks, start_run
+from common.run import (
+    Plan,
+    RunFolder,
+    Sharding,
+    TrainingRun,
+    adamw,
+    finish_run,
+    learning_rates,
+    make_plan,
+    planned_ranks,
+    require_plain_adamw,
+    start_run,
+)
 from common.weights import stock_skeleton
 
 # ---- config
@@ -55,7 +66,7 @@ ROWS_PER_RANK = 16
 
 
 @dataclass
-class Config(RecipeFlags):
+class Config(TuningFlags):
     model: str = flag("ibm-granite/granite-3.1-1b-a400m-instruct")
     gradient_checkpointing: bool | None = flag(True)
     global_batch_size: int | None = flag(None, f"rows in an optimiser step; without it, {ROWS_PER_RANK} for each rank")
@@ -68,8 +79,11 @@ class Config(RecipeFlags):
     lora_alpha: float = flag(16.0, "adapters are scaled by alpha / rank")
     lora_dropout: float = flag(0.0, "dropout on the adapters' input")
     lora_experts: bool = flag(True, "adapt the routed experts")
-    lora_targets: str | None = flag(None, "modules to adapt instead, such as q_proj,o_proj,experts")
+    lora_targets: str | None = flag(None, "modules to adapt instead, such as q_proj,o_proj,experts; or all-linear")
     router_aux_loss_coef: float = flag(0.0, "weight of the load-balancing loss")
+    optim: Optim = flag("adamw_torch", "or adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
+    lr_scheduler_type: Schedule = flag("constant", "or linear, cosine, ..., as in transformers")
+    warmup_steps: float = flag(0.0, "warm-up steps; below 1, a share of the run")
     weight_decay: float = flag(0.01, "AdamW's decay")
     grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping")
     ep_size: int | None = flag(None, "ranks that share the experts; without it, as many as divide both")
@@ -77,9 +91,7 @@ class Config(RecipeFlags):
 
     sample_settings: ClassVar = {"global_batch_size": 8, "learning_rate": 3e-4, "eval_fraction": 0.125}
     free_on_resume: ClassVar = {"ep_size", "deepspeed"}
-    memory_advice: ClassVar = (
-        "use more GPUs with a larger --ep_size, --lora_experts false, or --deepspeed ds_configs/zero3_offload.json"
-    )
+    memory_savers: ClassVar = [{"lora_experts": False}, {"ep_size": 1, "deepspeed": "ds_configs/zero3_offload.json"}]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -112,7 +124,7 @@ def build_model(config: Config, ep_size: int) -> PackedLM:
         targets = block_linears(lm)
     if config.lora_experts and (not config.lora_targets or "lora_experts" in config.given):
         targets += routed_experts(lm)
-    add_lora(lm, targets, Lora(config.lora_r, config.lora_alpha, config.lora_dropout))
+    adapt(lm, config, targets, Lora(config.lora_r, config.lora_alpha, config.lora_dropout))
     set_precision(lm, config.compute_dtype)
     if config.router_aux_loss_coef and not routers(lm):
         raise UserError(f"{config.model} has no router to balance. Remove --router_aux_loss_coef.")
@@ -237,8 +249,9 @@ def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: D
     accelerator = make_accelerator(config, zero.filled(sampler, width) if zero else None)
     load_weights(model.lm, config, zero.partitioner())
     adapters = list(trained_parameters(model.lm).values())
-    # EDIT: the optimiser
-    optimizer = torch.optim.AdamW(adapters, config.learning_rate, weight_decay=config.weight_decay, fused=True)
+    # EDIT: the optimiser and its schedule
+    optimizer = adamw(config.optim)(adapters, config.learning_rate, weight_decay=config.weight_decay)
+    rate_of = learning_rates(config.lr_scheduler_type, config.learning_rate, config.warmup_steps, sampler.steps)
     scale = LossScale() if config.compute_dtype == torch.float16 and not zero else None
     if zero:
         engine, _ = accelerator.prepare(model, optimizer)
@@ -248,12 +261,12 @@ def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: D
         engine, dp_group = model, connect_experts(model, ep_size)
         run.restore(TorchState(model.lm, optimizer, scale))
 
-    def evaluate(step: int) -> None:
-        run.metrics.log(step, {"eval/loss": held_out_loss(engine, data.held_out, sampler.limits)})
-
+    evaluate = functools.partial(run.evaluate, engine, data.held_out)
     if run.evaluation_due(0):
-        evaluate(0)
+        evaluate()
     for step in run.steps():
+        for group in (engine.optimizer if zero else optimizer).param_groups:
+            group["lr"] = rate_of(step)
         batches, sums = sampler.batches(step), torch.zeros(2, device=ranks.device())
         factor = ranks.world_size() if zero else scale.value if scale else 1  # DeepSpeed averages over ranks
         for batch in batches:
@@ -279,11 +292,11 @@ def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: D
                 optimizer.step()
             optimizer.zero_grad()
 
-        run.end_step(batches, loss, grad_norm, config.learning_rate, skipped)
+        run.end_step(batches, loss, grad_norm, rate_of(step), skipped)
         if config.router_aux_loss_coef:
             run.metrics.log(step, {"train/router_aux_loss": float(balance)})
         if run.evaluation_due(step):
-            evaluate(step)
+            evaluate()
         if run.save_due(step):
             run.save(step)
 
@@ -296,6 +309,8 @@ def main(config: Config) -> None:
     zero = DeepSpeedSetup(config, config.deepspeed)
     if {"optimizer", "scheduler"} & set(zero.config):
         raise UserError(f"This recipe makes its own optimiser and schedule. Remove them from {config.deepspeed}.")
+    if zero.sharding.stage:
+        require_plain_adamw(config.optim, "ZeRO", "Remove it, or --deepspeed.")
     folder = RunFolder(config, __file__, zero.rows_per_rank(ROWS_PER_RANK))
     tokenizer = load_tokenizer(config, config.prompt_format)
     data = prepare_data(config, tokenizer)
@@ -310,7 +325,13 @@ def main(config: Config) -> None:
         fit_micro_batch(config, model, data, sampler, zero.sharding)
     if zero:
         sampler.fix_count(data.sizes.lengths, planned_ranks(config))
-    run = start_run(folder, data, sampler, make_plan(config, model.lm, data, sampler, zero.sharding), tokenizer)
+    plan = make_plan(config, model.lm, data, sampler, zero.sharding)
+
+    def replan(config: Config, sampler: BatchSampler) -> Plan:
+        sharding = DeepSpeedSetup(config, config.deepspeed).sharding
+        return make_plan(config, build_model(config, config.ep_size or 1).lm, data, sampler, sharding)
+
+    run = start_run(folder, data, sampler, plan, tokenizer, replan=replan)
     if run is None:
         return
     warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, "Use --prompt_format plain.")

@@ -10,28 +10,39 @@ is read as it is. The result is a whole model, with any LoRA merged in.
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 from transformers import get_scheduler
 
-from common import RecipeFlags, UserError, flag, ranks, say, start
+from common import Optim, Schedule, TuningFlags, UserError, flag, ranks, say, start
 from common.data import Batch, BatchSampler, Data, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup, engine_state, guard_optimizer_step, step_was_skipped
 from common.export import result_writer
-from common.inference import held_out_loss
 from common.model import (
     Lora,
     PackedLM,
-    add_lora,
+    adapt,
     empty_model,
     is_adapter,
     load_weights,
     match_modules,
     set_precision,
     warn_of_untrained_stop,
+    warn_of_whole_modules,
 )
-from common.run import RunFolder, TrainingRun, finish_run, make_plan, start_run
+from common.run import (
+    Plan,
+    RunFolder,
+    TrainingRun,
+    adamw,
+    finish_run,
+    make_plan,
+    require_plain_adamw,
+    start_run,
+    warmup_of,
+    with_warmup,
+)
 
 # ---- config
 
@@ -39,7 +50,7 @@ BETAS = (0.9, 0.95)
 
 
 @dataclass
-class Config(RecipeFlags):
+class Config(TuningFlags):
     data: str | None = flag(
         None, "raw data in any form, or a cache folder; without it, a bundled sample", "--train_data"
     )
@@ -55,23 +66,27 @@ class Config(RecipeFlags):
     zero_stage: int | None = flag(None, "0 to 3; without it, 0, or 2 with --offload")
     offload: bool = flag(False, "keep the optimiser, and at stage 3 the weights, in host memory")
     deepspeed_config: str | None = flag(None, "DeepSpeed file to use instead of those two flags")
-    lora_dim: int = flag(0, "rank of each adapter; 0 is full tuning")
+    lora_dim: int = flag(0, "rank of each adapter; 0 is full tuning", "--lora_r")
     lora_alpha: float = flag(1.0, "adapters are scaled by alpha / rank")
     lora_dropout: float = flag(0.0, "dropout on the adapters' input")
     lora_module_name: str = flag("self_attn,mlp", "parts of the names of the modules to adapt")
+    lora_targets: str | None = flag(None, "their last names instead, such as q_proj,v_proj; or all-linear")
     only_optimize_lora: bool = flag(False, "freeze the embeddings, norms and head too")
     weight_decay: float = flag(0.01, "AdamW's decay; not on norms and biases")
     grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping")
-    lr_scheduler_type: Literal[
-        "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup"
-    ] = flag("cosine", "or linear, polynomial, constant, constant_with_warmup")
-    num_warmup_steps: float = flag(0.0, "warm-up steps; below 1, a share of the run")
+    optim: Optim = flag("adamw_torch", "at stage 0 in fp32 also adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
+    lr_scheduler_type: Schedule = flag("cosine", "or linear, constant, ..., as in transformers")
+    num_warmup_steps: float = flag(0.0, "warm-up steps; below 1, a share of the run", "--warmup_steps")
     partition_tokens: int = flag(2**23, "tokens in a partition of a new cache: 8 bytes of memory each")
     steps_per_print: int = flag(10, "steps between progress lines, when there is no terminal")
 
     sample_settings: ClassVar = {
         "global_batch_size": 4, "micro_batch_size": 4, "learning_rate": 5e-5, "eval_fraction": 0.125,
     }  # fmt: skip
+    memory_savers: ClassVar = [
+        {"zero_stage": 3}, {"offload": True},
+        {"lora_dim": 8, "only_optimize_lora": True, "gradient_checkpointing": True},
+    ]  # fmt: skip
     free_on_resume: ClassVar = {
         "per_device_train_batch_size", "gradient_accumulation_steps", "zero_stage", "offload", "deepspeed_config",
         "steps_per_print",
@@ -83,7 +98,7 @@ class Config(RecipeFlags):
         self.require_positive("lora_alpha", "partition_tokens", "steps_per_print")
         if self.zero_stage not in (None, 0, 1, 2, 3):
             raise UserError(f"--zero_stage is {self.zero_stage}; it must be 0, 1, 2 or 3.")
-        if self.only_optimize_lora and not self.lora_dim:
+        if self.only_optimize_lora and not (self.lora_dim or self.init_adapter):
             raise UserError("--only_optimize_lora leaves nothing to train without --lora_dim. Add --lora_dim 8.")
         if self.gradient_checkpointing is None:
             self.gradient_checkpointing = not self.only_optimize_lora
@@ -117,14 +132,22 @@ def build_model(config: Config) -> PackedLM:
     """Builds the model on the meta device; `load_weights` fills it."""
     lm = empty_model(config)
     # EDIT: what is trained
-    if config.lora_dim:
-        targets = match_modules(lm, config.lora_module_name, "--lora_module_name", lambda name, part: part in name)
-        add_lora(lm, targets, Lora(config.lora_dim, config.lora_alpha, config.lora_dropout))
-        if not config.only_optimize_lora:
+    if config.lora_dim or config.init_adapter:
+        if config.lora_targets and "lora_module_name" in config.given:
+            raise UserError("--lora_targets and --lora_module_name both choose the modules. Keep one.")
+        if config.lora_targets or config.init_adapter and "lora_module_name" not in config.given:
+            targets = match_modules(lm, config.lora_targets or "all-linear", "--lora_targets")
+        else:
+            targets = match_modules(lm, config.lora_module_name, "--lora_module_name", lambda name, part: part in name)
+        adapt(lm, config, targets, Lora(config.lora_dim, config.lora_alpha, config.lora_dropout))
+        if not config.only_optimize_lora and not config.init_adapter:
             lm.requires_grad_(True)
             for target in targets:
                 for name, weight in lm.get_submodule(target).named_parameters():
                     weight.requires_grad_(is_adapter(name) or name == "bias")
+            warn_of_whole_modules(lm, "To train only those, add --only_optimize_lora.")
+    else:
+        config.warn_of_unused_lora_flags("Add --lora_r 8.")
     set_precision(lm, config.compute_dtype)
     return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing)
 
@@ -145,7 +168,7 @@ def compute_loss(engine: torch.nn.Module, batch: Batch) -> torch.Tensor:
 def make_engine(config: Config, model: PackedLM, sampler: BatchSampler, zero: DeepSpeedSetup) -> Any:
     import deepspeed
 
-    warmup = math.ceil(config.num_warmup_steps * (sampler.steps if config.num_warmup_steps < 1 else 1))
+    warmup = warmup_of(config.num_warmup_steps, sampler.steps)
     values = {"betas": list(BETAS), "eps": 1e-8, "weight_decay": config.weight_decay}
     ds_config = zero.filled(sampler, model.config.get_text_config().hidden_size, warmup_num_steps=warmup or 1, **values)
     vectors = {name for name, weight in model.named_parameters() if weight.dim() == 1}  # ZeRO-3 will flatten all
@@ -164,10 +187,10 @@ def make_engine(config: Config, model: PackedLM, sampler: BatchSampler, zero: De
     elif zero.sharding.offload_optimizer:
         optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(groups, **settings)
     else:
-        optimizer = torch.optim.AdamW(groups, **settings, fused=True)
+        optimizer = adamw(config.optim)(groups, **settings)
 
     def make_scheduler(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
-        return get_scheduler(config.lr_scheduler_type, optimizer, warmup, sampler.steps)
+        return get_scheduler(with_warmup(config.lr_scheduler_type, warmup), optimizer, warmup, sampler.steps)
 
     scheduler = None if "scheduler" in ds_config else make_scheduler
     return deepspeed.initialize(
@@ -183,8 +206,8 @@ def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: D
     run.restore(engine_state(model.lm, engine), engine.lr_scheduler)
 
     def evaluate(step: int) -> None:
-        loss = held_out_loss(engine, data.held_out, sampler.limits)
-        run.metrics.log(step, {"eval/loss": loss, "eval/perplexity": math.exp(min(loss, 700))})
+        run.evaluate(engine, data.held_out)
+        run.metrics.log(step, {"eval/perplexity": math.exp(min(run.metrics.line["eval/loss"], 700))})
 
     if run.evaluation_due(0):
         evaluate(0)
@@ -214,12 +237,18 @@ def main(config: Config) -> None:
     zero = set_up_deepspeed(config)
     rows_per_rank = config.per_device_train_batch_size * config.gradient_accumulation_steps
     folder = RunFolder(config, __file__, zero.rows_per_rank(rows_per_rank))
+    if zero.sharding.stage or config.compute_dtype != torch.float32 or "optimizer" in zero.config:
+        require_plain_adamw(config.optim, "ZeRO", "Remove it, or use stage 0 with --dtype fp32, or coder_sft.")
     tokenizer = load_tokenizer(config)
     data = prepare_data(config, tokenizer, partition_tokens=config.partition_tokens)
     model = build_model(config)
     sampler = folder.batch_sampler(data, config.micro_batch_size or 1, model.family, fixed_count=True)
     plan = make_plan(config, model.lm, data, sampler, zero.sharding)
-    run = start_run(folder, data, sampler, plan, tokenizer, zero.resume_identity)
+
+    def replan(config: Config, sampler: BatchSampler) -> Plan:
+        return make_plan(config, build_model(config).lm, data, sampler, set_up_deepspeed(config).sharding)
+
+    run = start_run(folder, data, sampler, plan, tokenizer, zero.resume_identity, replan)
     if run is None:
         return
     warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, "Remove --only_optimize_lora.")

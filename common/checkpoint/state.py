@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
 
 from common import ranks
 from common.checkpoint.resume import Checkpoint
@@ -42,13 +43,24 @@ class LossScale:
 
 
 class TorchState:
-    """Saves and restores a model's trained weights with a torch optimiser and any loss scaler."""
+    """Saves and restores a model's trained weights with a torch optimiser, or a list of them, and any loss scaler."""
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: LossScale | torch.GradScaler | None = None
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | list[Optimizer],
+        scaler: LossScale | torch.GradScaler | None = None,
     ) -> None:
         self.parameters, self.optimizer, self.scaler = trained_parameters(model), optimizer, scaler
+        self.optimizer_of: dict[int, Any] = {}  # by the weight's id
+        for each in optimizer if isinstance(optimizer, list) else [optimizer]:
+            for weight in (weight for group in each.param_groups for weight in group["params"]):
+                if self.optimizer_of.setdefault(id(weight), each) is not each:
+                    raise UserError("Two optimisers update the same weight. Give each weight to one of them.")
         self.split = {name: entry for name, entry in expert_ranges(model).items() if len(entry[0]) < entry[1]}
+
+    def _state(self, weight: nn.Parameter) -> dict[str, Any]:
+        return self.optimizer_of[id(weight)].state.get(weight, {}) if id(weight) in self.optimizer_of else {}
 
     def own_tensors(self) -> Iterator[tuple[str, int, torch.Tensor]]:
         for index, (name, weight) in enumerate(self.parameters.items()):
@@ -56,39 +68,53 @@ class TorchState:
             if name in self.split:  # the first group of ranks holds every expert once
                 owned, total = self.split[name]
                 first, mine = owned.start, ranks.rank() < total // len(owned)
-            for field, value in {"weight": weight, **self.optimizer.state.get(weight, {})}.items():
+            for field, value in {"weight": weight, **self._state(weight)}.items():
                 if isinstance(value, DTensor):
                     value = value.full_tensor().detach()
-                if isinstance(value, torch.Tensor) and mine and (value.dim() or not first):
-                    shared = field.startswith("qmap")  # 8-bit Adam's tables, which safetensors wants apart
+                shared = field.startswith("qmap")  # 8-bit Adam's tables, which safetensors wants apart
+                if isinstance(value, torch.Tensor) and mine and ((value.dim() and not shared) or not first):
                     yield f"{name}/{field}", first, value.clone() if shared else value
 
     def scalars(self) -> dict[str, Any]:
         numbers = {}
         for name, weight in self.parameters.items():
-            state = self.optimizer.state.get(weight, {})
+            state = self._state(weight)
             numbers[name] = {field: value for field, value in state.items() if not isinstance(value, torch.Tensor)}
             if not all(value is None or isinstance(value, int | float | str) for value in numbers[name].values()):
-                raise UserError(
-                    f"{type(self.optimizer).__name__} has state that cannot be saved. Choose another --optim."
-                )
+                kind = type(self.optimizer_of[id(weight)]).__name__
+                raise UserError(f"{kind} has state that cannot be saved. Choose another --optim.")
         numbers = {name: state for name, state in numbers.items() if state}
         return {"optimizer": numbers, "scaler": self.scaler.state_dict() if self.scaler else None}
+
+    def _read(self, checkpoint: Checkpoint, name: str, field: str) -> torch.Tensor:
+        """Returns this rank's part of a field."""
+        if not field.startswith("absmax") or self.parameters[name].dim() != 3:
+            is_split = name in self.split and field != "step" and not field.startswith("qmap")
+            return checkpoint.read(name, field, self.split[name][0] if is_split else None)
+        # 8-bit Adam has a scale for each block of the flattened stack.
+        size, scales = self.parameters[name].numel(), checkpoint.read(name, field)
+        owned, total = self.split.get(name, (range(1), 1))
+        if len(scales) != math.ceil(size / 256) * total // len(owned):
+            raise UserError(f"The 8-bit state of {name} cannot be split anew. Go on with the earlier --ep_size.")
+        return scales.chunk(total // len(owned))[owned.start // len(owned)].clone()
 
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
         scalars = checkpoint.manifest["scalars"]
         for name, weight in self.parameters.items():
             state = dict(scalars.get("optimizer", {}).get(name, {}))
+            optimizer: Any = self.optimizer_of.get(id(weight))
             for field in checkpoint.fields[name]:
-                rows = self.split[name][0] if name in self.split and field != "step" else None
-                value = checkpoint.read(name, field, rows)
+                value = self._read(checkpoint, name, field)
                 if isinstance(weight, DTensor) and value.shape == weight.shape:
                     value = distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
-                on_host = field == "step" and not self.optimizer.defaults.get("fused")
-                state[field] = value if on_host else value.to(weight.device)
+                if field in ("state1", "state2") and getattr(optimizer, "is_paged", False):
+                    state[field] = optimizer.get_state_buffer(weight, value.dtype).copy_(value)
+                else:
+                    on_host = field == "step" and not (optimizer and optimizer.defaults.get("fused"))
+                    state[field] = value if on_host else value.to(weight.device)
             weight.copy_(state.pop("weight"))
-            if state:
-                self.optimizer.state[weight] = state
+            if state and optimizer:
+                optimizer.state[weight] = state
         if self.scaler and scalars.get("scaler"):
             self.scaler.load_state_dict(scalars["scaler"])

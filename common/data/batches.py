@@ -21,13 +21,15 @@ MAX_SCANNED_ROWS = 200_000
 
 class Batch:
     """One micro-batch: rows end to end, on the device. `loss_weight` is what one trained token counts for, which is 1 /
-    the trained tokens of the whole step, or 0 in a dummy batch."""
+    the trained tokens of the whole step; `row_weight` is 1 / its rows, where a group is one. A dummy batch has 0."""
 
     def __init__(self, rows: list[Row], weight: float, device: torch.device) -> None:
         def tensor(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True)
 
-        self.rows, self.loss_weight = rows, weight
+        rows = [member for row in rows for member in row.members()]
+        self.rows, self.loss_weight, self.row_weight = rows, weight, 0.0
+        self.metrics: dict[str, torch.Tensor] = {}
         self.bounds = RowBounds([len(row) for row in rows], device)
         labels = np.concatenate([row.labels for row in rows])
         trained = np.flatnonzero(labels != IGNORE)  # never a row's first token, so no label crosses a boundary
@@ -36,6 +38,22 @@ class Batch:
         self.label_positions = tensor(trained)  # where the trained tokens stand in input_ids
         self.targets = tensor(labels[trained])
         self.shared = find_shared_prefixes([row.input_ids for row in rows], device)
+
+    def row_sums(self, token_values: torch.Tensor) -> torch.Tensor:
+        """Sums a value of each trained token over each sequence. A group's members stand side by side."""
+        return torch.stack([part.sum() for part in token_values.split([row.trained_tokens for row in self.rows])])
+
+    def log(self, **parts: torch.Tensor) -> None:
+        """Notes this micro-batch's part of each metric. The parts are summed over the step, or the held-out rows."""
+        self.metrics |= {name: part.detach().double() for name, part in parts.items()}
+
+
+def sum_metrics(by_batch: list[dict[str, torch.Tensor]]) -> dict[str, float]:
+    """Returns the sums of what the micro-batches of all ranks have logged. Call it on every rank."""
+    names = sorted({name for metrics in by_batch for name in metrics})
+    own = {name: float(sum(metrics[name] for metrics in by_batch if name in metrics)) for name in names}
+    by_rank = ranks.all_gather(own)
+    return {name: sum(sums.get(name, 0) for sums in by_rank) for sums in by_rank for name in sums}
 
 
 def _balance(rows: list[Row], bins: int, capacity: int) -> list[list[Row]]:
@@ -86,7 +104,9 @@ def make_micro_batches(rows: list[Row], micro_batch_size: int | Limits, count: i
     limits = Limits(micro_batch_size) if isinstance(micro_batch_size, int) else micro_batch_size
     weight = 1 / trained_tokens(rows)
     for members in limits.split(rows, ranks.world_size(), count or 1)[ranks.rank()]:
-        yield Batch(members or [DUMMY_ROW], weight if members else 0.0, ranks.device())
+        batch = Batch(members or [DUMMY_ROW] * len(rows[0].members()), weight if members else 0.0, ranks.device())
+        batch.row_weight = bool(members) / len(rows)
+        yield batch
 
 
 @dataclass

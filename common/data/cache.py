@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from common import ranks
 from common.console import say, warn
-from common.data.rows import IGNORE, Partition, Row, Rows, row_hash
+from common.data.rows import Partition, Row, Rows, row_hash
 from common.data.tally import Tally
 from common.errors import UserError
 from common.files import check_format, discard, file_digest, publish, read_json, stage, write_json
@@ -91,7 +91,7 @@ _loaded: dict[Path, pa.Table] = {}
 
 
 class ParquetPartition:
-    """Reads rows from one parquet file, which stays in memory until another is read."""
+    """Reads rows from one parquet file, which stays in memory until another of its folder is read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -110,7 +110,8 @@ class ParquetPartition:
 
     def row(self, index: int) -> Row:
         if self.path not in _loaded:
-            _loaded.clear()
+            for path in [path for path in _loaded if path.parent == self.path.parent]:  # a mixture reads several caches
+                del _loaded[path]
             with reading(self.path):
                 _loaded[self.path] = pa.Table.from_batches(self.open().iter_batches(256, use_threads=False))
         return self.decode(_loaded[self.path], index, index)
@@ -194,7 +195,7 @@ def _groups(rows: Iterable[Row], tokens: int) -> Iterator[pa.RecordBatch]:
     def as_batch(group: list[Row]) -> pa.RecordBatch:
         edges = np.cumsum([0, *map(len, group)], dtype=np.int32)
         ids, labels = np.concatenate([row.input_ids for row in group]), np.concatenate([row.labels for row in group])
-        trained = np.diff(np.concatenate([[0], np.cumsum(labels != IGNORE)])[edges])
+        trained = np.diff(np.concatenate([[0], np.cumsum(labels >= 0)])[edges])
         lists = [pa.ListArray.from_arrays(edges, values.astype(np.int32, copy=False)) for values in (ids, labels)]
         return pa.record_batch([*lists, [row.origin for row in group], np.diff(edges), trained], schema=SCHEMA)
 

@@ -44,6 +44,9 @@ class Tokens:
     labels: list[int]
 
 
+Example = Chat | list[Chat] | Tokens | str
+
+
 @dataclass(frozen=True)
 class Layout:
     """Which columns to train on: those that the user named, or else the usual ones."""
@@ -54,6 +57,7 @@ class Layout:
     split_text: bool = False
     prompts_suffice: bool = False
     encoding: str | None = None  # of text files
+    group: tuple[str, ...] = ()  # columns with several answers to one prompt
 
     def __post_init__(self) -> None:
         try:
@@ -62,6 +66,8 @@ class Layout:
             raise UserError(
                 f"--encoding {self.encoding} is unknown. Give a name such as cp1250 or shift_jis."
             ) from None
+        if self.group and (self.text_field or self.response_field):
+            raise UserError(f"The answers are in {list(self.group)}. Remove --response_field and --text_field.")
         if self.text_field and (self.prompt_field or self.response_field):
             raise UserError("Give --text_field, or --prompt_field with --response_field, but not both.")
 
@@ -80,6 +86,12 @@ class Layout:
             column_name(name) if name else None for name in (self.prompt_field, self.response_field, self.text_field)
         )
         options: list[tuple[str, ...]]
+        if self.group:
+            if not columns.issuperset(self.group):
+                raise UnknownColumns(
+                    f"this recipe needs the columns {list(self.group)}; the row has {sorted(columns)}."
+                )
+            return self.group
         if text:
             options = [(text,)]
         elif prompt or response:
@@ -106,19 +118,25 @@ class Layout:
             raise UnknownColumns(f"{problem}; the columns are {sorted(columns)}. {FIELD_ADVICE}")
         return found[0]
 
-    def recognise(self, value: Any, unused: set[str] | None = None) -> Chat | Tokens | str:
-        """Returns the chat, the ready tokens or the text in one record, and adds what it leaves aside to `unused`."""
+    def recognise(self, value: Any, unused: set[str] | None = None) -> "Example":
+        """Returns a record's chat or chats, ready tokens or text, and adds what it leaves aside to `unused`."""
         unused = set() if unused is None else unused
         if isinstance(value, BadRow):
             raise value
-        if isinstance(value, list):
+        if isinstance(value, list) and not self.group:
             return Chat(read_messages(value, unused))
         if not isinstance(value, dict):
             raise BadRow(f"a row must be an object or a list of messages, not {str(value)[:40]!r}")
         row = by_name(value)
         chosen = self._choose(frozenset(row))
-        example: Chat | Tokens | str
-        if self.text_field or (chosen == ("text",) and not self.prompt_field):
+        example: Example
+        if self.group:
+            if self.prompt_field and column_name(self.prompt_field) in row:
+                row["prompt"] = row.pop(column_name(self.prompt_field))
+            answers = {name: row.pop(name) for name in chosen}
+            copies = {name: row | {name: answer} for name, answer in answers.items()}
+            example, row = [_chat(own, (name,), unused, True) for name, own in copies.items()], copies[chosen[0]]
+        elif self.text_field or (chosen == ("text",) and not self.prompt_field):
             example = as_text(row.pop(chosen[0]), chosen[0])
         else:
             example = _tokens(row) if chosen == ("input_ids",) else _chat(row, chosen, unused)
@@ -127,9 +145,9 @@ class Layout:
         return example
 
 
-def _chat(row: dict[str, Any], chosen: tuple[str, ...], unused: set[str]) -> Chat:
+def _chat(row: dict[str, Any], chosen: tuple[str, ...], unused: set[str], in_group: bool = False) -> Chat:
     refuse_media(row, "the row")
-    if chosen == PREFERENCE[:1]:
+    if in_group or chosen == PREFERENCE[:1]:
         messages = preference_chat(row, chosen[0], unused)
     elif chosen[0] in CHAT_COLUMNS and len(chosen) == 1:
         messages = read_messages(as_json(row.pop(chosen[0]), chosen[0]), unused)

@@ -1,24 +1,21 @@
 """Several corpora, raw or prepared, drawn by weight."""
 
-import dataclasses
-import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks
 from common.console import say, warn
 from common.data import claire
 from common.data.first_release import first_source, first_split
+from common.data.mixture import Mixture
 from common.data.prepare import ROW_FLAGS, Data, encoding_of, prepare_data, report, warn_of_overlap
-from common.data.rows import Row, Rows, Sizes
+from common.data.rows import Row, Rows
 from common.data.sources import HELD_OUT_SPLITS, Source, find_all_splits
 from common.data.splits import SPLITS, without_split
 from common.data.tally import Tally
@@ -27,7 +24,6 @@ from common.errors import UserError
 from common.files import digest
 from common.flags import Flags
 
-DRAWS_IN_BLOCK = 4096
 MAX_HELD_OUT = 4000
 
 
@@ -38,40 +34,6 @@ class Corpus:
     held_out: Rows
     fingerprint: str
     weight: float | None = None
-
-
-class Mixture:
-    """Draws rows from several corpora by weight. Each corpus is read in its own shuffled passes, and an epoch has as
-    many rows as the corpora have together."""
-
-    def __init__(self, corpora: list[Rows], weights: list[float]) -> None:
-        self.corpora, self.shares = corpora, np.array(weights) / sum(weights)
-        self._draws = functools.lru_cache(maxsize=2)(self._draw)
-        self._drawn_before: dict[int, list[np.ndarray]] = defaultdict(lambda: [np.zeros(len(corpora), dtype=np.int64)])
-
-    def __len__(self) -> int:
-        return sum(map(len, self.corpora))
-
-    def __iter__(self) -> Iterator[Row]:
-        return itertools.chain(*self.corpora)
-
-    def _draw(self, seed: int, block: int) -> np.ndarray:
-        return np.random.default_rng([seed, block, 5]).choice(len(self.corpora), DRAWS_IN_BLOCK, p=self.shares)
-
-    def shuffled(self, seed: int, epoch: int, start: int, stop: int) -> list[Row]:
-        """Returns the rows at places start..stop of an epoch."""
-        rows, before = [], self._drawn_before[seed]
-        for place in range(epoch * len(self) + start, epoch * len(self) + min(stop, len(self))):
-            block, offset = divmod(place, DRAWS_IN_BLOCK)
-            while len(before) <= block:
-                before.append(before[-1] + np.bincount(self._draws(seed, len(before) - 1), minlength=len(self.corpora)))
-            draws = self._draws(seed, block)
-            corpus = int(draws[offset])
-            passes, index = divmod(
-                int(before[block][corpus] + (draws[:offset] == corpus).sum()), len(self.corpora[corpus])
-            )
-            rows += self.corpora[corpus].shuffled(seed, passes, index, index + 1)
-        return rows
 
 
 def _in_language(names: list[str], language: str | None, place: str) -> list[str]:
@@ -200,6 +162,13 @@ def prepare_corpora(
     """Returns the mixture, and each corpus's held-out rows: `held_out_rows` at most, shared equally between them."""
     if tokenizer is None:
         return prepare_data(flags, None), {}
+    if flags.common_flag("mix"):
+        if language or weights or metadata_csv:
+            raise UserError("--language, --weights and --metadata_csv are for --data. With --mix, use --mix_weights.")
+        if not held_out_rows:
+            flags.eval_fraction, flags.eval_data = 0, None
+        data = prepare_data(flags, tokenizer)
+        return data, {"all": list(data.held_out)} if len(data.held_out) else {}
     ranks.require_shared(flags.cache, "--cache_dir")
     root, tally = Path(str(flags.data)).expanduser(), Tally()
     csv, caches = Path(metadata_csv) if metadata_csv else None, TokenCaches(flags, tokenizer, encoding_of(flags))
@@ -239,16 +208,6 @@ def prepare_corpora(
 
     ranks.on_main(lambda: warn_of_overlap([corpus.train for corpus in trained], itertools.chain(*held.values())))
     mixture = Mixture([corpus.train for corpus in trained], [shares[corpus.name] for corpus in trained])
-    sizes = Sizes()
-    say(f"{'corpus':<28} {'rows':>10} {'tokens':>14} {'weight':>8} {'passes an epoch':>16}")
-    for corpus, share in zip(trained, mixture.shares, strict=True):
-        own = corpus.train.sizes()
-        sizes = dataclasses.replace(
-            sizes, lengths=sizes.lengths + own.lengths, trained_tokens=sizes.trained_tokens + own.trained_tokens
-        )
-        say(
-            f"{corpus.name:<28} {len(corpus.train):>10,} {own.tokens:>14,} {share:>8.1%} "
-            f"{share * len(mixture) / len(corpus.train):>16.2f}"
-        )
+    sizes = mixture.show([corpus.name for corpus in trained])
     fingerprint = digest([fingerprints, mixture.shares.round(12).tolist()])
     return Data(mixture, [row for rows in held.values() for row in rows], tally, fingerprint, sizes), held

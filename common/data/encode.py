@@ -13,7 +13,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from common.data.cells import as_text
-from common.data.columns import Layout, Tokens, UnknownColumns, Unwanted
+from common.data.columns import Example, Layout, Tokens, UnknownColumns, Unwanted
 from common.data.file_formats import Prose
 from common.data.opening import MAX_ROW_CHARACTERS, TOO_LARGE, Record
 from common.data.rows import IGNORE, Row
@@ -49,13 +49,15 @@ class Encoding:
         layout = hashed_fields(self.layout, "prompt_field response_field text_field split_text prompts_suffice")
         return hashed_fields(self, "max_length vocab_size system_prompt skip_bad_rows drop_long") | {"layout": layout}
 
-    def examples(self, records: Iterable[Record], tally: Tally) -> Iterator[tuple[Record, Chat | Tokens | str]]:
+    def examples(self, records: Iterable[Record], tally: Tally) -> Iterator[tuple[Record, Example]]:
         """Yields each usable record with the chat, tokens or text in it."""
         understood, options = False, json.loads(self.chat_template_kwargs or "{}")
         for record in records:
             try:
                 # Text files have no columns, whatever the flags say about the other files.
                 is_prose = isinstance(record.value, Prose)
+                if is_prose and self.layout.group:
+                    raise UnknownColumns(f"this recipe needs the columns {list(self.layout.group)}, not plain text.")
                 example = record.value if is_prose else self.layout.recognise(record.value, tally.unused)
             except Unwanted as reason:
                 tally.drop(str(reason), record.origin)
@@ -66,10 +68,11 @@ class Encoding:
                 self.reject(record, error, tally)
                 continue
             understood = True
-            if isinstance(example, Chat):
-                example.options = options | example.options
-                if self.system_prompt and example.messages[0].role != "system":
-                    example.messages.insert(0, Message("system", self.system_prompt))
+            if isinstance(example, Chat | list):
+                for chat in example if isinstance(example, list) else [example]:
+                    chat.options = options | chat.options
+                    if self.system_prompt and chat.messages[0].role != "system":
+                        chat.messages.insert(0, Message("system", self.system_prompt))
             elif (self.system_prompt or options or self.train_on != "all") and not record.continues:
                 tally.note("text or tokens, which flags such as --system_prompt do not change", record.origin)
             yield record, example
@@ -123,11 +126,28 @@ class Encoder:
                     yield Piece(ids, None, record.origin, record.continues)
                 elif isinstance(example, Tokens):
                     yield from self._fit(record.origin, *self._ready_tokens(example), tally)
+                elif isinstance(example, Chat):
+                    yield from self._chat(example, record.origin, tally)
                 else:
-                    for rendered in self._render(example, record.origin, tally):
-                        yield from self._fit(record.origin, *self._label(rendered, record.origin, tally), tally)
+                    yield from self._group(example, record.origin, tally)
             except BadRow as error:
                 self.encoding.reject(record, error, tally)
+
+    def _chat(self, chat: Chat, origin: str, tally: Tally) -> Iterator[Piece]:
+        for rendered in self._render(chat, origin, tally):
+            yield from self._fit(origin, *self._label(rendered, origin, tally), tally)
+
+    def _group(self, chats: list[Chat], origin: str, tally: Tally) -> Iterator[Piece]:
+        """Yields the chats as one row, unless one of them is dropped."""
+        members = []
+        for chat in chats:
+            if len(pieces := list(self._chat(chat, origin, tally))) > 1:
+                raise BadRow("--train_on each would split an answer of several messages")
+            if not pieces or pieces[0].labels is None:
+                return
+            members.append(Row.of(pieces[0].ids, pieces[0].labels, origin))
+        group = Row.group(members)
+        yield Piece(group.input_ids, group.labels, origin)
 
     def rows_of(self, pieces: Iterable[Piece]) -> Iterator[Row]:
         """The quick half, which cuts texts into rows. They overlap by one token, so every token but the very first is

@@ -16,6 +16,7 @@ from common.data.columns import Layout
 from common.data.encode import Encoding
 from common.data.first_release import first_source
 from common.data.jllm import is_jllm_cache, open_jllm_cache
+from common.data.mixture import ExactMixture, parse_weights
 from common.data.rows import Row, Rows, Sizes, row_hash
 from common.data.sources import Source, find_source
 from common.data.tally import Tally
@@ -38,6 +39,7 @@ class Data:
     tally: Tally
     fingerprint: str
     sizes: Sizes
+    is_grouped: bool = False
 
     def max_tokens(self, rows: int, max_length: int) -> int:
         """The most tokens that a micro-batch of this many rows can hold."""
@@ -45,10 +47,12 @@ class Data:
         return sum([length for length, count in longest for _ in range(min(count, rows))][:rows])
 
 
-def encoding_of(flags: Flags, drop_long: bool = False, prompts_suffice: bool = False) -> Encoding:
+def encoding_of(
+    flags: Flags, drop_long: bool = False, prompts_suffice: bool = False, group: tuple[str, ...] = ()
+) -> Encoding:
     """Collects the flags that shape rows."""
     fields = flags.prompt_field, flags.response_field, flags.text_field
-    layout = Layout(*fields, flags.split_text, prompts_suffice, flags.common_flag("encoding"))
+    layout = Layout(*fields, flags.split_text, prompts_suffice, flags.common_flag("encoding"), group)
     later = {name: flags.common_flag(name) for name in ("train_on", "chat_template_kwargs", "keep_control_tokens")}
     try:
         dict(**json.loads(later["chat_template_kwargs"] or "{}"))
@@ -56,7 +60,7 @@ def encoding_of(flags: Flags, drop_long: bool = False, prompts_suffice: bool = F
         raise UserError(
             """--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": false}'."""
         ) from None
-    vocab_size = load_config(flags).get_text_config().vocab_size
+    vocab_size = max(load_config(flags).get_text_config().vocab_size, max(flags.added_tokens, default=0) + 1)
     return Encoding(layout, flags.max_length, vocab_size, flags.system_prompt, flags.skip_bad_rows, drop_long, **later)
 
 
@@ -151,21 +155,42 @@ def warn_of_overlap(train: list[Rows], held_out: Iterable[Row]) -> None:
 
 
 def prepare_data(
-    flags: Flags, tokenizer: PreTrainedTokenizerFast, drop_long: bool = False, partition_tokens: int | None = None
+    flags: Flags,
+    tokenizer: PreTrainedTokenizerFast,
+    drop_long: bool = False,
+    partition_tokens: int | None = None,
+    group: tuple[str, ...] = (),
 ) -> Data:
-    """Reads --data and --eval_data through the token cache. Call it on every rank. With `partition_tokens` the cache is
-    partitioned parquet, and only one partition is in memory at a time."""
+    """Reads --data or --mix, and --eval_data, through the token cache. Call it on every rank. With `partition_tokens`
+    the cache is partitioned parquet, and only one partition is in memory at a time. `group` names columns with
+    several answers to one prompt, which then make one row."""
     if tokenizer is None:  # a plan from config.json alone
         return Data(Rows([]), [], Tally(), "", Sizes())
     ranks.require_shared(flags.cache, "--cache_dir")
-    caches = TokenCaches(flags, tokenizer, encoding_of(flags, drop_long))
-    train, tally, fingerprint = _open(str(flags.data), caches, partition_tokens, held_out=False)
-    train = train.sample(flags.max_samples, flags.seed)
+    caches = TokenCaches(flags, tokenizer, encoding_of(flags, drop_long, group=group))
+    names, stated = flags.common_flag("mix") or [str(flags.data)], flags.common_flag("mix_weights")
+    weights = parse_weights(stated, len(names)) if stated else None
+    sets, tallies, keys = map(list, zip(*(_open(name, caches, partition_tokens, False) for name in names), strict=True))
+    if flags.max_samples:
+        total = sum(map(len, sets))
+        sets = [rows.sample(max(1, round(flags.max_samples * len(rows) / total)), flags.seed) for rows in sets]
     held_out: Rows | list[Row]
     if flags.eval_data:
-        rows, _, eval_fingerprint = _open(flags.eval_data, caches, None, held_out=True)
-        held_out, fingerprint = rows, fingerprint + eval_fingerprint
+        held_out, _, key = _open(flags.eval_data, caches, None, held_out=True)
+        keys.append(key)
     else:
-        train, held_out = train.hold_out(flags.eval_fraction, flags.seed)
-    ranks.on_main(lambda: warn_of_overlap([train], held_out))
-    return Data(train, held_out, tally, fingerprint, ranks.on_main(train.sizes))
+        sets, held = map(list, zip(*(rows.hold_out(flags.eval_fraction, flags.seed) for rows in sets), strict=True))
+        held_out = [row for rows in held for row in rows]
+    ranks.on_main(lambda: warn_of_overlap(sets, held_out))
+    if len(sets) == 1:
+        return Data(sets[0], held_out, tallies[0], "".join(keys), ranks.on_main(sets[0].sizes), bool(group))
+    for tally in tallies[1:]:
+        tallies[0].add(tally)
+    mixture = ExactMixture(sets, weights or [len(rows) for rows in sets])
+    return Data(mixture, held_out, tallies[0], "".join(keys), ranks.on_main(lambda: mixture.show(names)), bool(group))
+
+
+def held_out_rows(name: str, flags: Flags, tokenizer: PreTrainedTokenizerFast) -> Rows:
+    """Reads a file as --eval_data is read, and keeps --max_samples of its rows."""
+    rows = _open(name, TokenCaches(flags, tokenizer, encoding_of(flags)), None, held_out=True)[0]
+    return rows.sample(flags.max_samples, flags.seed)

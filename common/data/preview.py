@@ -23,7 +23,7 @@ def show_rows(rows: Iterable[Row], tokenizer: PreTrainedTokenizerFast, count: in
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     opening, closing = ("\033[32m[[", "]]\033[0m") if colour else ("[[", "]]")
     say(f"Trained tokens are {opening}in double brackets{closing}.")
-    for row in itertools.islice(rows, count):
+    for row in (member for group in itertools.islice(rows, count) for member in group.members()):
         text = ""
         pairs = zip(row.input_ids.tolist(), row.labels != IGNORE, strict=True)
         for trained, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
@@ -49,6 +49,6 @@ def show_lengths(sizes: Sizes) -> None:
 
 def write_preview(path: Path, rows: Iterable[Row]) -> None:
     """Writes the first rows' `input_ids` and `labels` as JSON Lines."""
-    first = itertools.islice(rows, PREVIEW_ROWS)
+    first = (member for row in itertools.islice(rows, PREVIEW_ROWS) for member in row.members())
     lines = [json.dumps({"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}) + "\n" for row in first]
     write_file(path, "".join(lines).encode())

@@ -10,12 +10,14 @@ import numpy as np
 import xxhash
 
 IGNORE = -100
+NEXT_MEMBER = -101  # in place of IGNORE, where a group's next member begins
 MAX_HELD_OUT = 1000
 
 
 @dataclass(frozen=True)
 class Row:
-    """One training sequence: its tokens, their labels, and the place in the user's file that it came from."""
+    """One training sequence: its tokens, their labels, and the place in the user's file that it came from.
+    A group, such as a chosen and a rejected answer, is one row that holds its members end to end."""
 
     input_ids: np.ndarray
     labels: np.ndarray  # unshifted; IGNORE where a token is not trained
@@ -27,12 +29,25 @@ class Row:
         labels[:1] = IGNORE  # nothing in the row predicts its first token
         return Row(input_ids.astype(np.int32), labels, origin)
 
+    @staticmethod
+    def group(members: "list[Row]") -> "Row":
+        labels = np.concatenate([row.labels for row in members])
+        labels[np.cumsum([len(row) for row in members])[:-1]] = NEXT_MEMBER
+        return Row(np.concatenate([row.input_ids for row in members]), labels, members[0].origin)
+
+    def members(self) -> "list[Row]":
+        """Returns a group's sequences; of any other row, itself."""
+        if not len(starts := np.flatnonzero(self.labels == NEXT_MEMBER)):
+            return [self]
+        parts = zip(np.split(self.input_ids, starts), np.split(self.labels, starts), strict=True)
+        return [Row.of(ids, labels, self.origin) for ids, labels in parts]
+
     def __len__(self) -> int:
         return len(self.input_ids)
 
     @property
     def trained_tokens(self) -> int:
-        return int((self.labels != IGNORE).sum())
+        return int((self.labels >= 0).sum())
 
 
 class Partition(Protocol):

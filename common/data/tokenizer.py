@@ -4,7 +4,7 @@ import contextlib
 import json
 from pathlib import Path
 
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerFast
 
 from common.console import say, warn
 from common.data.tiktoken_file import from_tiktoken
@@ -65,7 +65,24 @@ def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str
             raise UserError(f"{flags.model} has no chat template. Give --chat_template, or --prompt_format {fallback}.")
         say(f"{flags.model} has no chat template; any chats are written in the '{fallback}' format.")
         tokenizer.chat_template = built_in_template(fallback, tokenizer)
+    if flags.first_stage and flags.first_stage.chat_template not in (None, tokenizer.chat_template):
+        warn(
+            "--init_adapter was trained in another chat template. Give this run its --prompt_format or --chat_template."
+        )
+    earlier = flags.first_stage.tokens if flags.first_stage else []
+    asked = [word.strip() for word in (flags.common_flag("add_tokens") or "").split(",") if word.strip()]
+    if known := [word for word in asked if word not in earlier and word in tokenizer.get_vocab()]:
+        raise UserError(f"--add_tokens: {known[0]!r} is a token of {flags.model} already. Remove it from the list.")
+    add_tokens(flags, tokenizer, [*earlier, *asked])
     return tokenizer
+
+
+def add_tokens(flags: Flags, tokenizer: PreTrainedTokenizerFast, tokens: list[str]) -> None:
+    """Adds tokens that any text may spell, and notes them in the flags, from which the model gets its rows."""
+    pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens}
+    if pieces:
+        tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in pieces])
+    flags.added_tokens = {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}
 
 
 def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:

@@ -6,11 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from common.model.packed_lm import PackedLM
+
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
 
 def guard_optimizer_step(engine: "DeepSpeedEngine") -> Callable[[], float]:
+    """Refuses gradients that go around the engine, and returns `gradient_norm_reader`'s function."""
+    if isinstance(engine.module, PackedLM):
+        engine.module.require_engine(engine)
+    return gradient_norm_reader(engine)
+
+
+def gradient_norm_reader(engine: "DeepSpeedEngine") -> Callable[[], float]:
     """Hooks the engine's update, and returns a function that gives the last step's gradient norm before clipping. The
     hook drops gradients that are not finite before they reach the weights. At stage 0 it also clips, since DeepSpeed
     keeps no norm there."""

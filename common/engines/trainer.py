@@ -14,6 +14,7 @@ from transformers.trainer_callback import ExportableState
 from common.checkpoint.state import TorchState
 from common.engines.step import guard_optimizer_step, step_was_skipped
 from common.engines.zero import engine_state
+from common.errors import UserError
 from common.run.training import TrainingRun
 
 
@@ -36,6 +37,18 @@ class CheckpointingTrainer(Trainer):
             return step_was_skipped(self.model_wrapped)
         return self.accelerator.optimizer_step_was_skipped
 
+    def report_evaluation(self, found: dict[str, float]) -> dict[str, float]:
+        """Shows a run's `eval/` metrics to the callbacks, logs them with what those add, and returns all."""
+        metrics = {name.replace("/", "_", 1): value for name, value in found.items()}
+        self.log(metrics)
+        metrics.pop("epoch", None)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        numbers = {name.removeprefix("eval_"): x for name, x in metrics.items() if not isinstance(x, str | dict | list)}
+        self.run.metrics.log(self.run.step, {f"eval/{name}": float(value) for name, value in numbers.items()})
+        if (best := self.args.metric_for_best_model) and best.removeprefix("eval_") not in numbers:
+            raise UserError(f"--metric_for_best_model {best} is not measured. Choose from {sorted(numbers)}.")
+        return {f"eval_{name}": float(value) for name, value in numbers.items()}
+
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         self.grad_norm = self.engine_norm() if self.engine_norm else super()._get_grad_norm(model, grad_norm)
         return self.grad_norm
@@ -47,6 +60,7 @@ class CheckpointingTrainer(Trainer):
             self.engine_norm = guard_optimizer_step(engine)
             self.run.restore(engine_state(self.model.lm, engine), engine.lr_scheduler or self.lr_scheduler)
         else:
+            self.model.require_engine(self.model_wrapped)
             self.run.restore(
                 TorchState(self.model.lm, self.optimizer.optimizer, self.accelerator.scaler), self.lr_scheduler
             )

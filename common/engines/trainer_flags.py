@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import math
 import os
 from typing import Any
 
@@ -16,6 +15,7 @@ from common.data.batches import BatchSampler
 from common.engines.ds_config import DeepSpeedSetup, fill_ds_config, override_flag
 from common.errors import UserError
 from common.flags import Flags
+from common.run.optimizers import require_plain_adamw, warmup_of, with_warmup
 from common.run.plan import Sharding, planned_ranks
 from common.run.training import TrainingRun
 
@@ -62,8 +62,7 @@ def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
         raise UserError("Schedules and saves cannot follow the held-out loss here. Use --load_best_model_at_end.")
     if given.get("use_cpu") and ranks.on_gpu():
         raise UserError("To train on the CPU, set DEVICE=cpu instead of --use_cpu.")
-    if given.pop("resume_from_checkpoint", None):
-        say("--resume_from_checkpoint is not used: a run goes on from the newest checkpoint in --output_dir.")
+    flags.asked_checkpoint = given.pop("resume_from_checkpoint", None)
 
     asked: set[Any] = {name for name in ("bf16", "fp16") if given.get(name)} | ({flags.dtype} - {"auto"})
     if len(asked) > 1:
@@ -80,6 +79,8 @@ def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
 
     setup = DeepSpeedSetup(flags, deepspeed)
     ds_config = setup.config
+    if setup.sharding.stage and "optimizer" not in ds_config:
+        require_plain_adamw(given.get("optim", ""), "ZeRO", "Remove it, or --deepspeed.")
     if block := ds_config.get("scheduler"):
         say(
             f"The DeepSpeed file overrides --lr_scheduler_type with {block['type']}. Remove that block to use the flag."
@@ -119,7 +120,8 @@ def training_arguments(
     """Returns the TrainingArguments for this run's steps, dtype and engine."""
     flags = run.config
     own = argparse.Namespace(**{name: _default(name) for name in IN_DEEPSPEED} | OUR_DEFAULTS | flags.passed_on)
-    own.warmup_steps = math.ceil(own.warmup_steps * (schedule.steps if own.warmup_steps < 1 else 1))
+    own.warmup_steps = warmup_of(own.warmup_steps, schedule.steps)
+    own.lr_scheduler_type = with_warmup(getattr(own, "lr_scheduler_type", "linear"), own.warmup_steps)
     if ds_config:
         ds_config = _agree_with_deepspeed(own, flags, schedule, ds_config, width)
     # The run decides when to save; Trainer's own strategies only have to agree with each other.

@@ -1,27 +1,25 @@
-"""Adapters in peft's format: writes one from a checkpoint, and reads one as updates to the base model's tensors."""
+"""Writes an adapter in peft's format."""
 
 from collections import Counter
 from pathlib import Path
 
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from common.checkpoint.resume import Checkpoint
-from common.errors import UserError
-from common.files import read_json
 from common.flags import Flags
+from common.model.build import is_transposed, owner_of
 from common.model.experts import Experts
-from common.model.linear import Lora
+from common.model.layers import TrainedTensors
+from common.model.linear import Linear, Lora
 from common.model.lora import adaptable, is_adapter
 from common.weights.hub import commit_of
-from common.weights.reader import Weights
 from common.weights.skeleton import published_paths, renamed
 
 PEFT_PREFIX = "base_model.model."
 # peft tells the two matrices of a set of experts apart only by how its wrappers nest.
 PEFT_EXPERT_PATHS = {"gate_up_proj": "base_layer.", "up_proj": "base_layer.", "down_proj": ""}
+PEFT_TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # the rows themselves, whatever the name says
 
 
 def merge_lora(base: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
@@ -30,7 +28,14 @@ def merge_lora(base: Tensor, down: Tensor, up: Tensor, scale: float, transposed:
     return base.float() + (change.T if transposed else change)
 
 
-def save_adapter(folder: Path, checkpoint: Checkpoint, model: PreTrainedModel, flags: Flags) -> None:
+def beyond_peft(model: PreTrainedModel) -> str | None:
+    """Names a weight that is trained in full inside an adapted module, which peft's format cannot hold."""
+    adapted = [f"{name}." for name, module in adaptable(model).items() if module.lora]
+    whole = (name for name, weight in model.named_parameters() if weight.requires_grad and not is_adapter(name))
+    return next((name for name in whole if any(x.startswith(name.rpartition(".")[0] + ".") for x in adapted)), None)
+
+
+def save_adapter(folder: Path, checkpoint: TrainedTensors, model: PreTrainedModel, flags: Flags) -> None:
     """Writes the checkpoint's adapters, and any modules that were trained in full, as a peft adapter."""
     from peft import LoraConfig
 
@@ -57,13 +62,20 @@ def save_adapter(folder: Path, checkpoint: Checkpoint, model: PreTrainedModel, f
         for name, weight in model.named_parameters(remove_duplicate=False)
         if weight.requires_grad and not is_adapter(name)
     }
-    tensors |= {name: checkpoint.read(saved_as) for name, saved_as in whole.items()}
+    for name, saved_as in whole.items():
+        module, leaf = owner_of(model, name)
+        tensors[name] = checkpoint.read(saved_as).clone()
+        tensors[name] = tensors[name].T if isinstance(module, Linear) and is_transposed(module, leaf) else tensors[name]
+    with_tokens = [name.removesuffix(".token_rows") for name in first_names.values() if name.endswith(".token_rows")]
+    tensors |= {f"{name}.{PEFT_TOKEN_ROWS}": checkpoint.read(f"{name}.token_rows") for name in with_tokens}
     paths = published_paths(model, flags)
     tensors = {PEFT_PREFIX + renamed(name, paths): tensor.contiguous() for name, tensor in tensors.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
     targets = {renamed(name, paths): lora for name, lora in (modules | parameters).items()}
     base = Path(flags.model).expanduser()
+    if not (rslora := all(lora.rslora for lora in targets.values())):
+        targets = {name: Lora(x.rank, x.scale * x.rank, x.dropout) if x.rslora else x for name, x in targets.items()}
     usual = Counter(targets.values()).most_common(1)[0][0]
     # Whole names: a suffix such as gate_proj would match the routed experts too on reloading.
     LoraConfig(
@@ -72,6 +84,8 @@ def save_adapter(folder: Path, checkpoint: Checkpoint, model: PreTrainedModel, f
         revision=commit_of(flags.model),
         inference_mode=True,
         r=usual.rank,
+        use_rslora=rslora,
+        trainable_token_indices={renamed(name, paths): list(flags.added_tokens) for name in with_tokens} or None,
         lora_alpha=usual.alpha,
         rank_pattern={name: lora.rank for name, lora in targets.items() if lora.rank != usual.rank},
         alpha_pattern={name: lora.alpha for name, lora in targets.items() if lora.alpha != usual.alpha},
@@ -82,53 +96,3 @@ def save_adapter(folder: Path, checkpoint: Checkpoint, model: PreTrainedModel, f
         modules_to_save=sorted({renamed(name.rpartition(".")[0], paths) for name in whole}) or None,
         ensure_weight_tying=len(set(whole.values())) < len(whole),
     ).save_pretrained(folder)
-
-
-class Adapter:
-    """An adapter in peft's format, as updates to the base model's tensors."""
-
-    def __init__(self, folder: Path, weights: Weights) -> None:
-        config = read_json(folder / "adapter_config.json")
-        self.rank, self.scale = config["r"], config["lora_alpha"] / config["r"]
-        self.config, self.transposed = config, config["fan_in_fan_out"]
-        self.file = safe_open(folder / "adapter_model.safetensors", "pt")
-        self.paths, self.skeleton = published_paths(weights.skeleton, weights.flags), weights.skeleton
-        in_memory = {published: ours for ours, published in self.paths.items()}
-        self.keys = {renamed(key.removeprefix(PEFT_PREFIX), in_memory): key for key in self.file.keys()}
-        usable = {key for name in weights.shapes for key in (name, *self.factors(name))}
-        # The first release gave towers adapters too. They never got a gradient, so their B is zero.
-        unused = sorted(key for key in self.keys.keys() - usable if not self._changes_nothing(key))
-        if unused:
-            raise UserError(
-                f"{len(unused)} tensors of {folder} match nothing in {weights.flags.model}, such as {unused[0]}. "
-                "Give MODEL the base model that the adapter was trained on."
-            )
-
-    def _changes_nothing(self, key: str) -> bool:
-        up = self.keys.get(key.replace(".lora_A.", ".lora_B."), "")
-        return ".lora_B." in up and not self.file.get_tensor(up).any()
-
-    def factors(self, name: str) -> list[str]:
-        """Returns the keys of the A and B that adapt this base tensor, or nothing."""
-        path, _, leaf = name.rpartition(".")
-        nesting = "" if leaf == "weight" else PEFT_EXPERT_PATHS.get(leaf)
-        keys = [f"{path}.{nesting}lora_{letter}.weight" for letter in "AB"]
-        return keys if self.keys.keys() >= set(keys) else []
-
-    def update(self, name: str, expert: int | None, base: Tensor, as_stored: bool = True) -> Tensor:
-        """Returns `base` with the adapter merged in. GPT-2's matrices are transposed `as_stored`, but not in ours."""
-        if name in self.keys:
-            base = self.file.get_tensor(self.keys[name])
-        if not (factors := self.factors(name)):
-            return base
-        down, up = (self.file.get_tensor(self.keys[key]) for key in factors)
-        target = renamed(name.removesuffix(".weight"), self.paths)
-        rank = self.config.get("rank_pattern", {}).get(target, self.rank)
-        alpha = self.config.get("alpha_pattern", {}).get(target, self.config["lora_alpha"])
-        if expert is not None:
-            down, up = down.unflatten(0, (-1, rank))[expert], up.unflatten(1, (rank, -1))[..., expert]
-            experts = self.skeleton.get_submodule(name.rpartition(".")[0])
-            return merge_lora(base, down, up, alpha / rank, getattr(experts, "is_transposed", False))
-        return merge_lora(
-            base, down, up, alpha / rank, as_stored and self.transposed and not name.startswith("lm_head")
-        )

@@ -9,42 +9,69 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from common.checkpoint.resume import Checkpoint
-from common.console import Progress
+from common.console import Progress, say
 from common.export.adapter import merge_lora
 from common.files import read_json, write_json
 from common.flags import Flags
 from common.model.build import is_transposed
+from common.model.layers import TrainedTensors
 from common.model.linear import Linear
+from common.model.new_tokens import first_rows, with_rows
 from common.weights import litgpt
 from common.weights.reader import Weights
-from common.weights.skeleton import published_paths, renamed
+from common.weights.skeleton import path_of, published_paths, renamed
 
 SHARD_BYTES = 2**30
 # (name in memory, expert or None, base matrix) -> the matrix to write
 Update = Callable[[str, int | None, torch.Tensor], torch.Tensor]
 
 
-def save_model(folder: Path, checkpoint: Checkpoint, model: PreTrainedModel, flags: Flags, dtype: torch.dtype) -> None:
-    """Writes the base model with the checkpoint's weights in place and any adapters merged into them."""
+def save_model(
+    folder: Path, checkpoint: TrainedTensors | None, model: PreTrainedModel, flags: Flags, dtype: torch.dtype
+) -> None:
+    """Writes the base model with the checkpoint's weights in place and any adapters merged into them. Says how much
+    of the update `dtype` rounds away."""
+    weights, head, fields = Weights(flags), model.get_output_embeddings(), checkpoint.fields if checkpoint else {}
+    squares: dict[tuple[str, int | None], tuple[float, float]] = {}  # of each tensor's update, and of its rounding
     first_names = {id(weight): name for name, weight in model.named_parameters()}
     saved_as = {name: first_names[id(weight)] for name, weight in model.named_parameters(remove_duplicate=False)}
 
     def update(name: str, expert: int | None, base: torch.Tensor) -> torch.Tensor:
+        if added := getattr(model.get_submodule(name.rpartition(".")[0]), "added_tokens", None):
+            base = with_rows(base, list(added), first_rows(base, added))
+        if (value := trained(name, expert, base)) is not base:
+            squares[name, expert] = float((value - base).norm()) ** 2, float((value.to(dtype) - value).norm()) ** 2
+        return value
+
+    def trained(name: str, expert: int | None, base: torch.Tensor) -> torch.Tensor:
         def read(key: str) -> torch.Tensor:
+            assert checkpoint
             return checkpoint.read(key) if expert is None else checkpoint.read(key, rows=range(expert, expert + 1))[0]
 
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
         transposed = is_transposed(module, leaf)
-        if saved_as.get(name) in checkpoint.fields:
+        if saved_as.get(name) in fields:
             base = read(saved_as[name]).T if transposed and isinstance(module, Linear) else read(saved_as[name])
+        if leaf == "weight" and (rows := saved_as.get(f"{path}.token_rows")):
+            base = with_rows(base, list(flags.added_tokens), read(rows))
         prefix = f"{path}.lora_" if leaf == "weight" else f"{name}_lora_"
-        if f"{prefix}A" in checkpoint.fields:
+        if f"{prefix}A" in fields:
             base = merge_lora(base, read(f"{prefix}A"), read(f"{prefix}B"), module.lora.scale, transposed)
         return base
 
-    write_model(folder, Weights(flags), update, dtype, untie=bool(model.get_output_embeddings().lora))
+    head_name = f"{path_of(model, head)}.weight"
+    write_model(folder, weights, update, dtype, bool(head.lora) or (head_name in fields and not weights.has(head_name)))
+    if flags.added_tokens:
+        config = read_json(folder / "config.json")
+        for part in filter(None, (config, config.get("text_config"))):
+            part |= {"vocab_size": head.out_features} if "vocab_size" in part or "text_config" not in part else {}
+        write_json(folder / "config.json", config)
+    changed, lost = (sum(pair[index] for pair in squares.values()) for index in (0, 1))
+    if lost and changed:
+        share, name = (lost / changed) ** 0.5, str(dtype).removeprefix("torch.")
+        fix = " An export with --dtype fp32, or as an adapter, keeps all of it." * (share > 0.05)
+        say(f"Rounding to {name} changes the update by {share:.1%} of its size.{fix}")
 
 
 def write_model(folder: Path, weights: Weights, update: Update, dtype: torch.dtype, untie: bool) -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from common.checkpoint.resume import Checkpoint
+from common.console import warn
 from common.data.tokenizer import open_tokenizer, stop_tokens, tokenizer_fingerprint
-from common.export.adapter import save_adapter
+from common.export.adapter import beyond_peft, save_adapter
 from common.export.merged import save_model
 from common.files import read_json, write_json
 from common.flags import Flags
@@ -33,7 +34,7 @@ def save_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerFast, flags: Flag
         for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
             if path.exists() and "chat_template" in (settings := read_json(path)):
                 write_json(path, settings | {"chat_template": tokenizer.get_chat_template()})
-    if tokenizer_fingerprint(base) != tokenizer_fingerprint(tokenizer):  # an edited recipe has changed it
+    if tokenizer_fingerprint(base) != tokenizer_fingerprint(tokenizer):  # by new tokens, or by an edit
         tokenizer.save_pretrained(folder)
 
     generation = read_json(path) if (path := source / "generation_config.json").exists() else {}
@@ -49,7 +50,9 @@ def result_writer(
     """Returns the function that `finish_run` calls to write a language model's `final/`."""
 
     def write(folder: Path, checkpoint: Checkpoint) -> None:
-        if as_adapter:
+        if name := as_adapter and beyond_peft(model):
+            warn(f"peft's format cannot hold {name} beside the adapters, so the result is a merged model.")
+        if as_adapter and not name:
             save_adapter(folder, checkpoint, model, flags)
         else:
             save_model(folder, checkpoint, model, flags, flags.compute_dtype)

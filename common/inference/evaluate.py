@@ -1,14 +1,14 @@
 """The loss on held-out rows."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
 
 from common import ranks
 from common.console import Progress
-from common.data.batches import Batch, Limits, make_micro_batches
+from common.data.batches import Batch, Limits, make_micro_batches, sum_metrics
 from common.data.rows import Row, Rows, trained_tokens
 
 
@@ -19,17 +19,30 @@ def evaluation_batches(rows: Rows | list[Row], micro_batch_size: int | Limits) -
     with Progress("evaluating", len(rows), "rows") as progress:
         while chunk := list(itertools.islice(remaining, 4 * size * ranks.world_size())):
             for batch in make_micro_batches(chunk, micro_batch_size):
-                batch.loss_weight = weight if batch.loss_weight else 0.0
+                if batch.loss_weight:
+                    batch.loss_weight, batch.row_weight = weight, 1 / len(rows)
                 yield batch
             progress.advance(len(chunk))
 
 
 @torch.no_grad()
+def held_out_metrics(
+    model: nn.Module,
+    rows: Rows | list[Row],
+    micro_batch_size: int | Limits,
+    loss_of: Callable[[Batch], torch.Tensor] | None = None,
+) -> dict[str, float]:
+    """Returns `eval/loss`, and all that the batches have logged. `loss_of` gives a micro-batch's part of the loss; by
+    default that is the mean over the trained tokens. Call it on every rank."""
+    model.eval()
+    logged = []
+    for batch in evaluation_batches(rows, micro_batch_size):
+        batch.log(loss=loss_of(batch) if loss_of else model(batch).sum() * batch.loss_weight)
+        logged += [batch.metrics] if batch.loss_weight else []
+    model.train()
+    return {f"eval/{name}": value for name, value in sum_metrics(logged).items()}
+
+
 def held_out_loss(model: nn.Module, rows: Rows | list[Row], micro_batch_size: int | Limits) -> float:
     """Returns the mean loss of the rows' trained tokens. Call it on every rank."""
-    model.eval()
-    loss = torch.zeros((), dtype=torch.float64, device=ranks.device())
-    for batch in evaluation_batches(rows, micro_batch_size):
-        loss += model(batch).sum() * batch.loss_weight
-    model.train()
-    return ranks.all_reduce_sum(loss).item()
+    return held_out_metrics(model, rows, micro_batch_size)["eval/loss"]

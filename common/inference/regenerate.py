@@ -1,21 +1,25 @@
-"""Has a model rewrite the answers of a chat file: greedily, in batches, resumably, and into the cache."""
+"""Has a model rewrite the answers of a chat file: in batches, resumably, and into the cache."""
 
 import copy
 import json
+import shutil
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks
-from common.console import Progress, say
+from common.console import Progress, say, warn
 from common.data.prepare import encoding_of, source_of
 from common.data.tokenizer import tokenizer_fingerprint
+from common.errors import BadRow, UserError
 from common.files import digest, read_json, write_file, write_json
 from common.flags import Flags
 from common.inference.generate import Answerer
 from common.inference.prompts import first_prompt, read_prompts
 from common.masking.chat import Chat, Message, as_openai_row
+from common.masking.template import Template
 from common.weights.hub import model_fingerprint
 
 
@@ -31,15 +35,23 @@ def _answer_slots(chat: Chat) -> list[int]:
     return [i for i, message in enumerate(messages) if i and message.role == "assistant" and not message.tool_calls]
 
 
-def _rewrite(chats: list[Chat], answer: Answerer) -> dict[str, Any]:
-    slots, cut = [_answer_slots(chat) for chat in chats], 0
+def _rewrite(chats: list[Chat], answer: Answerer, keeps_reasoning: bool) -> dict[str, Any]:
+    """Returns a batch's rows, how many answers were cut, and why any chats are left out."""
+    slots, cut, dropped = [_answer_slots(chat) for chat in chats], 0, dict[int, str]()
     for turn in range(max(map(len, slots))):
-        waiting = [(chat, places[turn]) for chat, places in zip(chats, slots, strict=True) if turn < len(places)]
-        answers = answer([chat.with_messages(chat.messages[:place]) for chat, place in waiting])
-        for (chat, place), (text, was_cut) in zip(waiting, answers, strict=True):
-            chat.messages[place] = Message("assistant", text, trained=chat.messages[place].trained)
-            cut += was_cut
-    return {"rows": [as_openai_row(chat) for chat in chats], "cut": cut}
+        waiting = [(i, places[turn]) for i, places in enumerate(slots) if turn < len(places) and i not in dropped]
+        answers = answer([chats[i].with_messages(chats[i].messages[:place]) for i, place in waiting]) if waiting else []
+        for (index, place), found in zip(waiting, answers, strict=True):
+            if isinstance(found, BadRow):
+                dropped[index] = str(found)
+                continue
+            message = found[0] if isinstance(found[0], Message) else Message("assistant", found[0])
+            if message.reasoning and not keeps_reasoning:  # such a model writes it into its text
+                message = Message("assistant", f"<think>{message.reasoning}</think>{message.content}")
+            message.trained = chats[index].messages[place].trained
+            chats[index].messages[place], cut = message, cut + found[1]
+    rows = [as_openai_row(chat) for index, chat in enumerate(chats) if index not in dropped]
+    return {"rows": rows, "cut": cut, "dropped": list(dropped.values())}
 
 
 def regenerate(
@@ -49,6 +61,8 @@ def regenerate(
     `settings` are all that shapes `answer`."""
     ranks.require_shared(flags.cache, "--cache_dir")
     shape = [settings, batch_size, tokenizer_fingerprint(tokenizer), encoding_of(flags).hashed()]
+    keeps_reasoning = Template(tokenizer).keeps_reasoning
+    shape += ["reasoning apart"] * (keeps_reasoning and flags.reading > 1)  # the first release left it in the text
     if flags.dry_run:  # no weights: the masks and the plan are those of a stand-in answer
         say("A dry run rewrites nothing: every answer below is a stand-in, so real rows will be longer.")
         answer, shape = lambda chats: [("(the target's answer)", False)] * len(chats), [*shape, "dry run"]
@@ -59,9 +73,11 @@ def regenerate(
         key = digest([shape, source_of(name, flags, held_out).fingerprint(), limit, limit and flags.seed])
         folder = flags.cache / "regenerated" / key
         if not ranks.on_main((folder / "chats.jsonl").exists):
-            _write(folder, read_prompts(name, flags, tokenizer, limit, held_out), answer, batch_size)
-        cut = read_json(folder / "summary.json")["cut"]
+            _write(folder, read_prompts(name, flags, tokenizer, limit, held_out), answer, batch_size, keeps_reasoning)
+        cut, dropped = (summary := read_json(folder / "summary.json"))["cut"], summary.get("dropped", {})
         say(f"The answers of {name} are rewritten in {folder / 'chats.jsonl'}; {cut:,} reached --max_new_tokens.")
+        for reason, count in dropped.items():
+            warn(f"left out {count:,} x {reason}. To ask again, delete {folder}")
         return str(folder / "chats.jsonl")
 
     data = rewritten(str(flags.data), flags.max_samples, held_out=False)
@@ -73,7 +89,7 @@ def regenerate(
     return flags
 
 
-def _write(folder: Path, chats: list[Chat], answer: Answerer, batch_size: int) -> None:
+def _write(folder: Path, chats: list[Chat], answer: Answerer, batch_size: int, keeps_reasoning: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # Prompts of like length share a batch, so that little of it is padding.
     chats.sort(key=lambda chat: sum(len(message.content) for message in first_prompt(chat).messages))
@@ -83,13 +99,17 @@ def _write(folder: Path, chats: list[Chat], answer: Answerer, batch_size: int) -
     missing = ranks.on_main(lambda: [path for path in batches if not path.exists()])
     with Progress("regenerating", len(batches), "batches", done=len(batches) - len(missing)) as progress:
         for path in missing[ranks.rank() :: ranks.world_size()]:
-            write_json(path, _rewrite(batches[path], answer))
+            write_json(path, _rewrite(batches[path], answer, keeps_reasoning))
             progress.advance(min(ranks.world_size(), len(batches) - progress.done))
     ranks.barrier()
 
     def join() -> None:
         parts = [read_json(path) for path in batches]
-        write_json(folder / "summary.json", {"cut": sum(part["cut"] for part in parts)})
+        dropped = Counter(reason for part in parts for reason in part.get("dropped", ()))
+        if not any(part["rows"] for part in parts):
+            shutil.rmtree(folder)
+            raise UserError(f"No prompt got an answer: {dict(dropped)}. Check the server, and --max_new_tokens.")
+        write_json(folder / "summary.json", {"cut": sum(part["cut"] for part in parts), "dropped": dropped})
         write_file(
             folder / "chats.jsonl", "".join(json.dumps(row) + "\n" for part in parts for row in part["rows"]).encode()
         )

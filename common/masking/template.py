@@ -96,6 +96,8 @@ class Template:
                 item["content"] = [{"type": "text", "text": message.content}]
             if message.reasoning:
                 item["reasoning_content"] = message.reasoning
+                if "reasoning_content" not in self.source and not (message.content and message.tool_calls):
+                    item["thinking"] = message.reasoning  # gpt-oss's name for it
             if message.tool_calls:
                 item["tool_calls"] = [self._call(call, count + index) for index, call in enumerate(message.tool_calls)]
                 unanswered, count = [call["id"] for call in item["tool_calls"]], count + len(message.tool_calls)
@@ -116,6 +118,26 @@ class Template:
         thinking = self._try([Message("user", ASKED), Message("assistant", ANSWERED, reasoning=ASKED_AGAIN)])
         between = thinking.partition(ASKED_AGAIN)[2].partition(ANSWERED)[0]
         return [stop for stop in self.stops if stop in self.added_tokens and stop not in between]
+
+    @property
+    def keeps_reasoning(self) -> bool:
+        """Whether the template has a place of its own for an answer's reasoning."""
+        return ASKED_AGAIN in self._try([Message("user", ASKED), Message("assistant", ANSWERED, ASKED_AGAIN)])
+
+    def read_answer(self, chat: Chat, text: str) -> Message:
+        """Turns what a model wrote after this chat's prompt into a message, with any reasoning apart."""
+        template, question = self.for_chat(chat), Message("user", ASKED)
+        prompt = template._try([question], prompt=True)
+        plain, thinking = (
+            template._try([question, Message("assistant", ANSWERED, reasoning)]) for reasoning in ("", ASKED_AGAIN)
+        )
+        opening, found, rest = thinking.removeprefix(prompt).partition(ASKED_AGAIN)
+        if found and thinking.startswith(prompt) and (closing := rest.partition(ANSWERED)[0].strip()):
+            thought, is_closed, answer = text.partition(closing)
+            if is_closed or thought.lstrip().startswith(opening.strip()):
+                return Message("assistant", answer.lstrip("\n"), thought.strip().removeprefix(opening.strip()).strip())
+        opening = plain.removeprefix(prompt).partition(ANSWERED)[0] if plain.startswith(prompt) else ""
+        return Message("assistant", text.removeprefix(opening) if opening.strip() else text)
 
     def reads(self, option: str) -> bool:
         """Whether this keyword argument can change the text."""

@@ -4,6 +4,8 @@ from common.model.blocks import make_blocks_lean
 from common.model.build import blocks_of, empty_model
 from common.model.experts import Experts, expert_ranges
 from common.model.family import is_stock_experts, roles_of, routers
+from common.model.frozen import load_teacher
+from common.model.layers import adapt, warn_of_whole_modules
 from common.model.linear import Lora
 from common.model.load import load_weights
 from common.model.lora import adaptable, add_lora, block_linears, ends_with, is_adapter, match_modules, routed_experts
@@ -17,6 +19,7 @@ __all__ = [
     "Experts",
     "Lora",
     "PackedLM",
+    "adapt",
     "adaptable",
     "add_lora",
     "block_linears",
@@ -26,6 +29,7 @@ __all__ = [
     "expert_ranges",
     "is_adapter",
     "is_stock_experts",
+    "load_teacher",
     "load_weights",
     "make_blocks_lean",
     "match_modules",
@@ -34,4 +38,5 @@ __all__ = [
     "routers",
     "set_precision",
     "warn_of_untrained_stop",
+    "warn_of_whole_modules",
 ]

@@ -23,6 +23,7 @@ from common.model.experts import Experts
 from common.model.family import TRAINING_CONFIG, Family, TopKBlock, is_delta_net, is_plain_linear, is_stock_experts
 from common.model.head import Head
 from common.model.linear import Linear
+from common.model.new_tokens import grow_vocabulary
 from common.ops.kernels import Kernel
 from common.ops.published import PublishedCodec
 from common.ops.quantized import Codec, Quantization
@@ -64,6 +65,9 @@ def empty_model(
                 f"The experts of {flags.model} ({type(module).__name__}) are not behind transformers' experts "
                 "interface, so they cannot be quantised. Tune it unquantised, with coder_sft.py or zero_lora.py."
             )
+    if flags.added_tokens:
+        grow_vocabulary(model, flags.added_tokens)
+    model.base_quantization = quantization
     if names := family.read_by_kernels:
         say(f"{len(names)} layers whose weights the model reads directly, such as {names[0]}, stay as they are.")
     if ranks.on_gpu() and any(map(is_delta_net, model.modules())) and not has_fast_scan():

@@ -19,10 +19,11 @@ class Lora:
     rank: int
     alpha: float
     dropout: float = 0.0
+    rslora: bool = False
 
     @property
     def scale(self) -> float:
-        return self.alpha / self.rank
+        return self.alpha / (self.rank**0.5 if self.rslora else self.rank)
 
 
 def in_compute_dtype(x: torch.Tensor) -> torch.Tensor:

@@ -13,12 +13,15 @@ from transformers import PreTrainedModel
 
 from common import ranks
 from common.console import Progress, gib, say, warn
+from common.errors import UserError
 from common.files import digest, hashed_fields, write_file
 from common.flags import Flags
 from common.model.build import codec_of, is_transposed, owner_of
 from common.model.experts import Experts
+from common.model.layers import TrainedTensors
 from common.model.linear import Linear
 from common.model.lora import is_adapter, new_adapter_matrix
+from common.model.new_tokens import first_rows, with_rows
 from common.ops.quantized import Codec
 from common.weights.hub import model_fingerprint
 from common.weights.reader import Weights
@@ -31,7 +34,7 @@ def load_weights(
 ) -> None:
     """Fills an `empty_model`. Under ZeRO-3, `partition` takes each parameter as soon as it is whole.
     All ranks call this `together`, and leave it together however long each takes."""
-    loader = _Loader(flags)
+    loader = _Loader(flags, getattr(model, "trained_tensors", None))
     aliases = defaultdict(list)  # tied weights have several names
     for name, tensor in model.state_dict(keep_vars=True).items():
         aliases[id(tensor)].append(name)
@@ -43,7 +46,8 @@ def load_weights(
             name = next((name for name in names if loader.weights.has(name)), names[0])
             module, leaf = owner_of(model, name)
             empty = getattr(module, leaf)
-            value = loader.tensor(name, module, leaf)
+            value = loader.tensor(name, module, leaf) if leaf != "token_rows" else loader.token_rows(model, name)
+            value = loader.with_trained(value, names, module)
             if isinstance(empty, DTensor):
                 value = distribute_tensor(value, empty.device_mesh, empty.placements, src_data_rank=None)
             if isinstance(empty, nn.Parameter):
@@ -68,8 +72,8 @@ def load_weights(
 
 
 class _Loader:
-    def __init__(self, flags: Flags) -> None:
-        self.flags, self.weights = flags, Weights(flags)
+    def __init__(self, flags: Flags, trained: TrainedTensors | None = None) -> None:
+        self.flags, self.weights, self.trained = flags, Weights(flags), trained
         self.cache = flags.cache / "quantized" / f"v{QUANTIZED_FORMAT_VERSION}-{model_fingerprint(flags.model)}"
         self.cached = self.packed = self.kept = 0  # bytes
         self.decoded: list[str] = []
@@ -91,6 +95,30 @@ class _Loader:
             for matrix in own:
                 self._quantized(*matrix)
                 progress.advance()
+
+    def token_rows(self, model: PreTrainedModel, name: str) -> torch.Tensor:
+        """Returns the rows with which the new tokens of an embedding or a head start."""
+        weight = owner_of(model, name)[0].weight
+        names = [name for name, other in model.named_parameters(remove_duplicate=False) if other is weight]
+        base = self.weights.read(next(filter(self.weights.has, names), names[0]))
+        return first_rows(base, self.flags.added_tokens).to(ranks.device())
+
+    def with_trained(self, value: torch.Tensor, names: list[str], module: Any) -> torch.Tensor:
+        """Puts what an earlier run has trained into a tensor. That run may have had fewer new tokens."""
+        for name in names if self.trained else ():
+            assert self.trained
+            if name in self.trained.fields:
+                trained = self.trained.read(name, rows=module.owned if isinstance(module, Experts) else None)
+                if trained.shape[1:] != value.shape[1:] or (len(trained) != len(value) and not self.flags.added_tokens):
+                    raise UserError(f"The trained {name} does not fit {self.flags.model}. Give --model its own base.")
+                value[: len(trained)] = trained
+                break
+            rows = name.removesuffix("weight") + "token_rows"
+            if name.endswith(".weight") and rows in self.trained.fields and not hasattr(module, "new_ids"):
+                trained = self.trained.read(rows).to(value)
+                value[list(self.flags.added_tokens)[: len(trained)]] = trained
+                break
+        return value
 
     def tensor(self, name: str, module: Any, leaf: str) -> torch.Tensor:
         """Returns the value of one parameter or buffer."""
@@ -134,7 +162,14 @@ class _Loader:
         transposed = is_transposed(module, leaf)
         if isinstance(codec := codec_of(module, leaf), Codec):
             return self._quantized(name, expert, codec, transposed).to(ranks.device())
+        if self.trained and name in self.trained.fields and not self.weights.has(name):  # a head that was tied
+            return torch.zeros(shape, dtype=dtype, device=ranks.device())
         value = self.weights.read(name, expert, ranks.device())
+        if added := getattr(module, "added_tokens", None):
+            is_apart = leaf == "weight" and hasattr(module, "new_ids")
+            value = with_rows(value, list(added), first_rows(value, added).to(value.dtype) * (not is_apart))
+        if self.trained and name in self.trained.fields and self.flags.compute_dtype == torch.float32:
+            dtype = torch.float32
         if self.flags.compute_dtype == torch.float32 and dtype == torch.bfloat16 and value.dtype != dtype:
             dtype = torch.float32  # the config said bf16, but the file holds more
         return (value.T if transposed and isinstance(module, Linear) else value).contiguous().to(ranks.device(), dtype)

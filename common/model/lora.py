@@ -48,6 +48,7 @@ def match_modules(
     names, found = list(adaptable(model)), []
     for entry in (entry.strip() for entry in wanted.split(",")):
         hits = [name for name in names if entry and matches(name, entry)]
+        hits = block_linears(model) + routed_experts(model) if entry == "all-linear" else hits
         if not hits:
             choices = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
             raise UserError(f"{flag}: '{entry}' matches no module that LoRA can adapt. This model has: {choices}.")
@@ -67,11 +68,12 @@ def add_lora(model: PreTrainedModel, targets: Iterable[str], lora: Lora) -> None
     for name in targets:
         model.get_submodule(name).add_lora(lora)
     kinds = ", ".join(f"{n} x {kind}" for kind, n in Counter(name.rpartition(".")[2] for name in targets).items())
-    say(f"LoRA of rank {lora.rank}, alpha {lora.alpha:g}, on {kinds}")
+    say(f"{'rs' * lora.rslora}LoRA of rank {lora.rank}, alpha {lora.alpha:g}, on {kinds}")
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith(("lora_A", "lora_B"))
+    """Whether this parameter is one that we add to the base model."""
+    return name.endswith(("lora_A", "lora_B", "token_rows"))
 
 
 def new_adapter_matrix(name: str, expert: int | None, shape: torch.Size, seed: int) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """A causal language model as a function from a micro-batch to the loss of each trained token."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,9 +20,10 @@ from common.model.blocks import make_blocks_lean
 from common.model.experts import Experts
 from common.model.family import Family
 from common.model.linear import is_partitioned
-from common.model.lora import is_adapter
+from common.model.lora import adaptable, is_adapter
 from common.model.rope import fuse_rope
 from common.ops.attention import RowBounds
+from common.ops.cross_entropy import LossFunction, OwnLoss
 from common.weights.skeleton import path_of
 
 PACKED = "packed_rows"
@@ -76,26 +77,85 @@ class PackedLM(nn.Module):
         # Adapters cast themselves. Autocast is for fp32 masters of the model's own weights.
         trains_base = any(weight.requires_grad and not is_adapter(name) for name, weight in lm.named_parameters())
         self.autocasts = trains_base and dtype != torch.float32
+        self.trains_only_lora = all("lora_" in name for name, weight in lm.named_parameters() if weight.requires_grad)
         self.checked = False
+        self._entered: list[int] = []
         self._unreached: list[nn.Parameter] | None = None
 
     @property
     def packed(self) -> bool:
         return self.family.batching == "packed"
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Returns the loss of each trained token. Call it on every rank."""
-        with torch.autocast(batch.input_ids.device.type, self.dtype, enabled=self.autocasts):
+    def forward(
+        self,
+        batch: "Batch | Callable[[PackedLM], Any]",
+        loss: LossFunction | None = None,
+        reference: "PackedLM | None" = None,
+    ) -> Any:
+        """Returns the loss of each trained token: cross-entropy, or `loss` of its logits. That also gets the logits of
+        any `reference`, which is a frozen model, or this one with its adapters off. Call it on every rank.
+        A function in place of the batch is called with this model, inside the engine."""
+        with torch.autocast(ranks.device().type, self.dtype, enabled=self.autocasts):
             if not self.checked:
                 self.check()
-            hidden = self.hidden_states(batch, in_step=True).index_select(0, batch.label_positions - 1)
-            padding = self._padding(len(hidden), hidden.device)
+            if callable(batch):
+                return batch(self)
             head = self.lm.get_output_embeddings()
-            if padding:
+            own = loss and OwnLoss(head, loss, reference and self._logits_of(reference, batch))
+            hidden = self._trained_states(batch)
+            if padding := 0 if own else self._padding(len(hidden), hidden.device):
                 losses = head(F.pad(hidden, (0, 0, 0, padding)), F.pad(batch.targets, (0, padding)))[: len(hidden)]
             else:
-                losses = head(hidden, batch.targets)
+                losses = head(hidden, batch.targets, own)
+        if own:
+            batch.log(**{name: torch.stack(sums).sum() * batch.loss_weight for name, sums in own.metrics.items()})
         return self._reach_every_weight(losses) if losses.requires_grad else losses
+
+    def _trained_states(self, batch: Batch) -> Tensor:
+        return self.hidden_states(batch, in_step=True).index_select(0, batch.label_positions - 1)
+
+    def _logits_of(self, reference: "PackedLM", batch: Batch) -> Callable[[slice], Tensor]:
+        """Runs the reference, and returns a function that gives its logits for some of the trained tokens."""
+        if not isinstance(reference, PackedLM):
+            raise UserError("Give the PackedLM as the reference, not the engine that wraps it.")
+        with self.adapters_off() if reference is self else torch.no_grad():
+            states = reference._trained_states(batch)
+        head, width = reference.lm.get_output_embeddings(), self.lm.get_output_embeddings().out_features
+        return lambda tokens: head.base_logits(states[tokens], width)
+
+    @contextmanager
+    def adapters_off(self) -> Iterator[None]:
+        """Makes this the base model for a while, without gradients and without dropout."""
+        if not self.trains_only_lora:
+            raise UserError("This run trains more than adapters, so it has no frozen base. Use load_teacher for one.")
+        loras, training = {module: module.lora for module in adaptable(self.lm).values()}, self.lm.training
+        try:
+            for module in loras:
+                module.lora = None
+            self.lm.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            self.lm.train(training)
+            for module, lora in loras.items():
+                module.lora = lora
+
+    def require_engine(self, engine: nn.Module) -> None:
+        """From now on, refuses a pass with gradients that goes around this engine: they would not be averaged."""
+
+        def refuse(*_: Any) -> None:
+            if torch.is_grad_enabled() and id(engine) not in self._entered:
+                raise UserError(
+                    "The recipe runs the model around its engine, so the ranks would not average their gradients. Call "
+                    "engine(batch), engine(batch, loss_function) for a loss on logits, or "
+                    "engine(lambda model: model.hidden_states(batch)). "
+                    "In coder_sft, the `model` of compute_loss is the engine."
+                )
+
+        if ranks.world_size() > 1:
+            self.lm.get_input_embeddings().register_forward_pre_hook(refuse)
+            engine.register_forward_pre_hook(lambda *_: self._entered.append(id(engine)))
+            engine.register_forward_hook(lambda *_: self._entered.remove(id(engine)), always_call=True)
 
     def _reach_every_weight(self, losses: Tensor) -> Tensor:
         """Gives a gradient of zero to each trained weight that the loss does not depend on: DDP would wait for it."""

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from common.model.family import routers
+from common.model.new_tokens import train_new_rows
 
 
 def _route_in_fp32(router: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -17,6 +18,7 @@ def _route_in_fp32(router: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any
 
 def set_precision(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Sets each weight's dtype: fp32 for trained weights and frozen routers, `dtype` for the other frozen ones."""
+    train_new_rows(model)
     for path in model.family.indexers:  # they get no gradient, so weight decay would be all that changes them
         model.get_submodule(path).requires_grad_(False)
     for router in routers(model).values():

@@ -1,10 +1,12 @@
-"""Cross-entropy from hidden states, a chunk of tokens at a time: a batch's logits never exist."""
+"""Cross-entropy, or a recipe's own loss, from hidden states, in chunks: a batch's logits never exist."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 
+from common.errors import UserError
 from common.ops.kernels import Kernel
 
 CHUNK_LOGITS = {"cuda": 2**26, "cpu": 2**24}
@@ -37,8 +39,54 @@ def softmax_losses(
     return losses[:, 0], logits.copy_(final)
 
 
+# A chunk's fp32 logits [tokens, vocabulary], its targets, and any reference's logits -> each token's loss, perhaps with
+# a dict of each token's metrics.
+LossFunction = Callable[..., torch.Tensor | tuple[torch.Tensor, dict[str, torch.Tensor]]]
+PARTS = 8  # autograd holds several copies of what it differentiates, so it gets a part of a chunk at a time
+
+
+class OwnLoss:
+    """Takes the place of cross-entropy in `TokenLosses`. `reference` gives another model's logits of some tokens."""
+
+    logit_scale = 1.0  # autograd sees the head's own
+
+    def __init__(
+        self, head: LogitRule, function: LossFunction, reference: Callable[[slice], torch.Tensor] | None
+    ) -> None:
+        self.head, self.out_features, self.function, self.reference = head, head.out_features, function, reference
+        self.metrics: dict[str, list[torch.Tensor]] = defaultdict(list)
+
+    def __call__(
+        self, rows: slice, logits: torch.Tensor, targets: torch.Tensor, weights: Any, with_gradient: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns each row's loss, and overwrites the logits with its weight x its gradient."""
+        size = max(1, CHUNK_LOGITS[logits.device.type] // self.out_features // PARTS)
+        losses, others = (
+            torch.empty(len(logits), device=logits.device),
+            [self.reference(rows)] if self.reference else [],
+        )
+        for part in (slice(start, start + size) for start in range(0, len(logits), size)):
+            with torch.set_grad_enabled(with_gradient), torch.autocast(logits.device.type, enabled=False):
+                raw = logits[part].detach().requires_grad_(with_gradient)
+                result = self.function(self.head.final_logits(raw), targets[part], *(x[part].float() for x in others))
+            loss, metrics = result if isinstance(result, tuple) else (result, {})
+            if any(values.shape != (len(raw),) for values in (loss, *metrics.values())):
+                raise UserError('A loss function must return one value for each token, as reduction="none" does.')
+            losses[part] = loss.detach()
+            for name, values in metrics.items():
+                self.metrics[name].append(values.detach().float().sum())
+            if with_gradient:
+                upstream = torch.ones_like(loss) if weights is None else weights[part, 0].to(loss.dtype)
+                logits[part] = torch.autograd.grad(loss, raw, upstream)[0]
+        return losses, logits
+
+
 def _chunks(
-    head: LogitRule, targets: torch.Tensor, factors: Any, with_gradient: bool, weights: torch.Tensor | None = None
+    head: LogitRule | OwnLoss,
+    targets: torch.Tensor,
+    factors: Any,
+    with_gradient: bool,
+    weights: torch.Tensor | None = None,
 ) -> Iterator[Any]:
     """Yields (rows, losses, weights x d losses / d logits, matrices). The logits are the sum of input @ matrix.T over
     `factors`."""
@@ -52,7 +100,10 @@ def _chunks(
         for x, matrix in zip(inputs[1:], matrices[1:], strict=True):
             logits.addmm_(x[rows], matrix.T)
         row_weights = None if weights is None else weights[rows]
-        yield rows, *softmax_losses(logits, targets[rows], head, row_weights, with_gradient), matrices
+        if isinstance(head, OwnLoss):
+            yield rows, *head(rows, logits, targets[rows], row_weights, with_gradient), matrices
+        else:
+            yield rows, *softmax_losses(logits, targets[rows], head, row_weights, with_gradient), matrices
 
 
 class TokenLosses(torch.autograd.Function):
@@ -61,7 +112,7 @@ class TokenLosses(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, head: LogitRule, targets: torch.Tensor, training: bool, *factors: torch.Tensor
+        ctx: Any, head: LogitRule | OwnLoss, targets: torch.Tensor, training: bool, *factors: torch.Tensor
     ) -> torch.Tensor:
         hidden = factors[0]
         ctx.head, ctx.count = head, len(factors)

@@ -1,30 +1,42 @@
-"""Draws the loss curves of one run or of several."""
+"""Draws the curves of one run or of several."""
 
+import math
+import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm"}
+NOT_DRAWN = {"tokens", "seconds", "skipped_steps"}
+
+
+def panels_of(runs: dict[str, list[dict[str, Any]]]) -> dict[str, dict[str, list[tuple[int, float]]]]:
+    """Returns each panel's curves by their labels. A metric's training and held-out values share a panel."""
+    panels: dict[str, Any] = {name: defaultdict(list) for name in TITLES}
+    for run, lines in runs.items():
+        for line, key in ((own, key) for own in lines for key in own if key != "step"):
+            name = re.sub(r"^epoch|_\d+$", "", [*key.split("/"), key][1])
+            if isinstance(line[key], int | float) and name not in NOT_DRAWN:
+                panels.setdefault(name, defaultdict(list))[f"{run} {key}".strip()].append((line["step"], line[key]))
+    return panels
+
 
 def plot_curves(runs: dict[str, list[dict[str, Any]]], path: Path) -> None:
-    """Draws the training and held-out losses of the named runs into a PNG file."""
+    """Draws the metrics of the named runs into a PNG file."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    for axes, prefix, title in zip(
-        figure.subplots(1, 2), ("train/loss", "eval/loss"), ("training", "held-out"), strict=True
-    ):
-        for name, lines in runs.items():
-            for key in dict.fromkeys(key for line in lines for key in line if key.startswith(prefix)):
-                points = [(line["step"], line[key]) for line in lines if key in line]
-                label = f"{name} {key.removeprefix(prefix).lstrip('/')}".strip() or "all"
-                axes.plot(
-                    *zip(*points, strict=True),
-                    marker="o" if len(points) < 30 else None,
-                    label=label.replace("$", r"\$"),
-                )
-        axes.set(title=f"{title} loss", xlabel="step", ylabel="nats a token")
+    panels = panels_of(runs)
+    rows = math.ceil(len(panels) / 3)
+    figure = Figure(figsize=(14, 3.8 * rows), layout="constrained")
+    for place, (name, curves) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(rows, 3, place, title=TITLES.get(name, name).replace("$", r"\$"), xlabel="step")
+        for label, points in curves.items():
+            axes.plot(
+                *zip(*points, strict=True), marker="o" if len(points) < 30 else None, label=label.replace("$", r"\$")
+            )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
-        if len(axes.lines) > 1:
-            axes.legend()
-    figure.savefig(path, dpi=120)
+        if 1 < len(curves) <= 12:
+            axes.legend(fontsize="small")
+    figure.savefig(path, dpi=110)

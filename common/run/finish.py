@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from common import ranks, stall
 from common.checkpoint.resume import Checkpoint, damaged_file
@@ -9,6 +10,7 @@ from common.console import say, warn
 from common.errors import UserError
 from common.export.model_card import write_model_card
 from common.files import publish, stage, write_file
+from common.hints import hint
 from common.run.curves import plot_curves
 from common.run.metrics import read_metrics
 from common.run.training import TrainingRun
@@ -28,7 +30,18 @@ def finish_run(
         say(f"Stopped and saved after step {run.step}. The same command goes on{without}.")
         return
     ranks.on_main(lambda: _write_final(run, write_result, step or run.step))
-    say(f"The result is in {run.folder / 'final'}\nNext: {then or f'make chat RUN={run.folder}'}")
+    say(f"The result is in {run.folder / 'final'}\nNext: {then or hint('chat', run.folder)}")
+
+
+def outcome(lines: list[dict[str, Any]], step: int) -> str:
+    """Says in a sentence what the steps up to `step` have gained."""
+    if not (measured := [line for line in lines if "eval/loss" in line and line["step"] <= step]):
+        return f"{step:,} steps, with no held-out rows."
+    first, last = measured[0], measured[-1]
+    text = f"{step:,} steps took the held-out loss from {first['eval/loss']:.4f} to {last['eval/loss']:.4f}"
+    for key, name in (("eval/exact_match", "exact match"), ("test/acceptance_length", "the acceptance length")):
+        text += f", and {name} from {first[key]:.3f} to {last[key]:.3f}" if key in first and key in last else ""
+    return text + ("." if last["step"] == step else f", as last measured at step {last['step']:,}.")
 
 
 def _require_same_model(run: TrainingRun) -> None:
@@ -43,14 +56,8 @@ def _write_final(run: TrainingRun, write_result: Callable[[Path, Checkpoint], No
     if step != run.step and not (run.folder / f"checkpoint-{step}").exists() and not (run.folder / "final").exists():
         warn(f"the checkpoint of the best step, {step}, is gone, so the result is that of the last step.")
         step = run.step
-    lines = read_metrics(run.folder)
-    held_out = [line["eval/loss"] for line in lines if "eval/loss" in line and line["step"] <= step]
-    result = f"{step:,} steps, with no held-out rows."
-    if held_out:
-        last = max(line["step"] for line in lines if "eval/loss" in line and line["step"] <= step)
-        result = f"{step:,} steps took the held-out loss from {held_out[0]:.4f} to {held_out[-1]:.4f}"
-        result += "." if last == step else f", as last measured at step {last:,}."
-    final = run.folder / "final"
+    lines, final = read_metrics(run.folder), run.folder / "final"
+    result = outcome(lines, step)
     if not final.exists():  # else a kill came between publishing it and the mark below
         if name := damaged_file(checkpoint := run.folder / f"checkpoint-{step}"):
             raise UserError(

@@ -1,32 +1,29 @@
 """The run folder: its lock, and the record that decides whether a run may go on in it."""
 
 import fcntl
-import importlib.metadata
 import math
 import shutil
-import sys
-import uuid
 from pathlib import Path
 from typing import IO, Any
 
-from common import ranks
 from common.checkpoint.resume import Checkpoint, checkpoint_folders, newest_whole
 from common.console import say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.errors import UserError
-from common.files import check_format, digest, read_json, set_aside, write_file, write_json
+from common.files import read_json, set_aside
 from common.flags import Flags
 from common.model.family import Family
-from common.run.identity import command_line, default_folder, differences, refuse_differences, settings_of
+from common.run.identity import default_folder, differences, refuse_differences
 from common.run.plan import planned_ranks
+from common.run.record import read_record, write_record
+from common.run.result import read_first_stage
 from common.run.rewind import rewind
 from common.weights.hub import commit_of, pin_revision
 
-FORMAT_VERSION = 1
-LIBRARIES = ("torch", "transformers", "accelerate", "bitsandbytes", "deepspeed", "lightning", "tokenizers")
 # What a run writes. A folder with one of these and no run.json belongs to another tool.
 OURS = "checkpoint-* final metrics.jsonl metrics.csv curves.png completed hparams.json lora_config.json".split()
+OURS += ["samples.jsonl"]
 
 
 class RunFolder:
@@ -43,6 +40,10 @@ class RunFolder:
         recorded_dtype = None
         if config.common_flag("rewind_to") and not (self.record and checkpoint_folders(self.path)):
             raise UserError(f"--rewind_to finds no checkpoint in {self.path}. Name the run's folder with --output_dir.")
+        stored = self.record if self.record and checkpoint_folders(self.path) else None
+        self._check_asked_checkpoint(stored)
+        if config.common_flag("init_adapter"):
+            read_first_stage(config, stored)
         # It goes on with the model, the layers and the dtype that it began with.
         if self.record and checkpoint_folders(self.path):
             config.layer_rules, recorded_dtype = self.record.get("layer_rules", 1), self.record["identity"]["dtype"]
@@ -50,6 +51,18 @@ class RunFolder:
             if all(self.record["settings"].get(name) == getattr(config, name) for name in ("model", "revision")):
                 pin_revision(config.model, self.record.get("model_commit"), again=True)
         config.settle_dtype(recorded_dtype)
+
+    def _check_asked_checkpoint(self, stored: dict[str, Any] | None) -> None:
+        if (asked := self.config.asked_checkpoint) is None:
+            return
+        is_own = asked.lower() in ("true", "false") or Path(asked).resolve().is_relative_to(self.path.resolve())
+        if not is_own and not (stored and "reading" not in stored):  # the first release began such runs from the base
+            raise UserError(
+                f"--resume_from_checkpoint {asked} is not in this run's folder, {self.path}. To go on with that run, "
+                "give its folder as --output_dir; to start a new one from it, give it as --init_adapter, or its export "
+                "as --model."
+            )
+        say("--resume_from_checkpoint is not needed: a run goes on from its newest checkpoint, or from --rewind_to.")
 
     def batch_sampler(
         self, data: Data, micro_batch_size: int, family: Family | None = None, fixed_count: bool = False
@@ -74,9 +87,9 @@ class RunFolder:
             sampler.fix_count(data.sizes.lengths, planned_ranks(config))
         return sampler
 
-    def claim(self, identity: dict[str, Any], plan: dict[str, Any], trained_on_chats: bool) -> tuple[bool, Path | None]:
-        """Locks the folder, checks that any run in it is this one, and writes the record. Call it on rank 0.
-        Returns whether the run is finished, and its newest whole checkpoint."""
+    def claim(self, identity: dict[str, Any], plan: dict[str, Any], facts: dict[str, Any]) -> tuple[bool, Path | None]:
+        """Locks the folder, checks that any run in it is this one, and writes the record with these `facts`. Call it on
+        rank 0. Returns whether the run is finished, and its newest whole checkpoint."""
         path, completed, steps = self.path, self.path / "completed", plan["steps"]
         self._lock = lock(path)
         before, rewind_to = read_record(path), self.config.common_flag("rewind_to")
@@ -118,7 +131,7 @@ class RunFolder:
         completed.unlink(missing_ok=True)
         if before and steps != before["steps"] and (path / "final").exists():
             say(f"The earlier result is now {set_aside(path / 'final', 'final-' + str(before['steps']))}")
-        facts = {"steps": steps, "identity": identity, "trained_on_chats": trained_on_chats}
+        facts = {"steps": steps, "identity": identity, **facts}
         facts |= {"model_commit": commit_of(self.config.model), "layer_rules": self.config.layer_rules}
         facts |= {"reading": self.config.reading, "rewinds": rewinds}
         self.record = write_record(path, self.config, self.recipe, before, facts)
@@ -143,17 +156,6 @@ def lock(folder: Path) -> IO[bytes]:
     return file
 
 
-def read_record(folder: Path) -> dict[str, Any] | None:
-    """Returns the content of the folder's run.json, if it has one."""
-    if not (folder / "run.json").exists():
-        return None
-    record = read_json(folder / "run.json")
-    if not isinstance(record, dict) or "format_version" not in record:
-        raise UserError(f"{folder / 'run.json'} was not written by these recipes. Choose another --output_dir.")
-    check_format(record["format_version"], FORMAT_VERSION, folder / "run.json")
-    return record
-
-
 def refuse_other_rows(folder: Path, plan: dict[str, Any]) -> None:
     """Stops if the same files no longer give the rows that the run's plan.json counted."""
     before = read_json(folder / "plan.json") if (folder / "plan.json").exists() else plan
@@ -173,39 +175,3 @@ def warn_if_edited(folder: Path, recipe: Path) -> None:
             f"{recipe.name} is not the recipe that this run began with, which is in {copy.parent}. "
             "If the change affects training, give it another --output_dir."
         )
-
-
-def write_record(
-    folder: Path, config: Flags, recipe: Path, before: dict[str, Any] | None, facts: dict[str, Any]
-) -> dict[str, Any]:
-    """Writes run.json and a copy of the recipe, and returns the record. `before` is that of an earlier start."""
-    record = {
-        "format_version": FORMAT_VERSION,
-        "id": before["id"] if before else uuid.uuid4().hex[:16],
-        "recipe": recipe.stem,
-        "command": command_line(),
-        "settings": settings_of(config),
-        "world_size": ranks.world_size(),
-        "versions": {"python": sys.version.split()[0]} | {name: importlib.metadata.version(name) for name in LIBRARIES},
-        **facts,
-    }
-    if before:  # `default_folder` finds the run by them
-        record["first_settings"] = before.get("first_settings") or before["settings"]
-    write_json(folder / "run.json", record)
-    copy, source = folder / "src" / recipe.name, recipe.read_bytes()
-    copy.parent.mkdir(exist_ok=True)
-    if copy.exists() and copy.read_bytes() != source:  # edited between two starts: keep both
-        copy = copy.with_stem(f"{copy.stem}-{digest(source)[:6]}")
-    write_file(copy, source)
-    return record
-
-
-def finished_run(name: str) -> tuple[Path, dict[str, Any]]:
-    """Returns the folder and the record of a run that a tool was given, by its own path or that of its `final/`."""
-    folder = Path(name).expanduser()
-    folder = folder.parent if folder.name == "final" else folder
-    if not name or (record := read_record(folder)) is None:
-        raise UserError(f"'{name}' is not a run folder. Give RUN= a folder with run.json, such as one under runs/.")
-    if not (folder / "final").exists():
-        raise UserError(f"{folder} has no final/ yet. Finish the run first, with: {record['command']}")
-    return folder, record

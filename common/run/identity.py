@@ -20,7 +20,7 @@ from common.flags import Flags, RunFlags
 FREE = {field.name for field in dataclasses.fields(RunFlags)}
 FREE |= {"cache_dir", "micro_batch_size", "gradient_checkpointing", "trust_remote_code"}
 # Later flags of that kind, unless a recipe has its own of the same name.
-LATER_FREE = {"kernels", "micro_batch_tokens", "stall_minutes", "rewind_to"}
+LATER_FREE = {"kernels", "micro_batch_tokens", "stall_minutes", "rewind_to", "eval_samples"}
 FREE -= LATER_FREE
 # These change neither the steps' rows nor what the saved tensors mean, so --rewind_to lets them change.
 FREE_ON_REWIND = """learning_rate dtype weight_decay grad_clip max_grad_norm gradient_clipping warmup_steps warmup_ratio
@@ -59,6 +59,8 @@ def without_secrets(name: str, value: Any) -> Any:
             return HIDDEN
         if MAYBE_SECRET.search(name):
             return HIDDEN + digest(value)[:8]
+    if isinstance(value, list):
+        return [without_secrets(name, item) for item in value]
     if isinstance(value, str) and re.fullmatch(r"\w+://\S+", value):
         return re.sub(r"(?<=://)[^/@]+@", f"{HIDDEN}@", value).split("?")[0]
     return value
@@ -100,7 +102,9 @@ def _unused(config: Flags) -> set[str]:
 
 def default_folder(config: Flags, recipe: Path, rows_per_rank: int | None) -> Path:
     """Returns runs/RECIPE-MODEL-DATA-HASH: the folder of the run that this command began, or else a new one."""
-    parts = [recipe.stem, Path(config.model).name, Path(str(config.data)).name.split(".")[0]]
+    model = config.model if "model" in config.given else config.common_flag("init_adapter") or config.model
+    data = (config.common_flag("mix") or [config.data])[0]
+    parts = [recipe.stem, Path(model).name, Path(str(data)).name.split(".")[0]]
     label = "-".join(re.sub(r"[^\w.-]+", "_", part)[:40] for part in parts)
     settings = training_settings(config)
     used = settings.keys() - _unused(config)
@@ -124,7 +128,8 @@ def default_folder(config: Flags, recipe: Path, rows_per_rank: int | None) -> Pa
 
 def identity_of(config: Flags, resolved: dict[str, Any]) -> dict[str, Any]:
     """Returns what must stay the same for a run to go on. In `resolved`, leave out what the run does not use."""
-    return {name: value for name, value in training_settings(config).items() if name not in RESOLVED} | resolved
+    by_content = RESOLVED | set(filter(config.is_common, ["mix"]))
+    return {name: value for name, value in training_settings(config).items() if name not in by_content} | resolved
 
 
 def differences(before: dict[str, Any], now: dict[str, Any], config: Flags) -> dict[str, list[Any]]:

@@ -9,13 +9,13 @@ from common.console import say, warn
 from common.errors import UserError
 from common.files import sync, write_file
 
-METRICS = "metrics.jsonl"
+METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 
 
-def read_metrics(run_folder: Path) -> list[dict[str, Any]]:
+def read_metrics(run_folder: Path, name: str = METRICS) -> list[dict[str, Any]]:
     """Returns the whole lines of a run's metrics.jsonl."""
-    path = run_folder / METRICS
-    lines = path.read_text(errors="replace").split("\n")[:-1] if path.exists() else []  # a kill may cut the last line
+    path = run_folder / name
+    lines = path.read_text("utf-8", "replace").split("\n")[:-1] if path.exists() else []  # a kill may cut the last line
     return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
 
 
@@ -27,9 +27,13 @@ class Metrics:
         self.path = run_folder / METRICS
         self.line: dict[str, Any] = {}  # of the current step
         self.wandb: Any = None
-        if ranks.is_main():
-            kept = [] if resumed_step is None else [x for x in read_metrics(run_folder) if x["step"] <= resumed_step]
-            write_file(self.path, "".join(json.dumps(line) + "\n" for line in kept).encode())
+        for name in [METRICS] + [SAMPLES] * (run_folder / SAMPLES).exists() if ranks.is_main() else ():
+            kept = (
+                [] if resumed_step is None else [x for x in read_metrics(run_folder, name) if x["step"] <= resumed_step]
+            )
+            write_file(
+                run_folder / name, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in kept).encode()
+            )
 
     def report_to_wandb(self, run_id: str, settings: dict[str, Any]) -> None:
         """Sends every later line to the W&B run of this id too."""
@@ -51,7 +55,19 @@ class Metrics:
         if "eval/loss" in values:
             parts = {key.removeprefix("eval/loss/"): x for key, x in values.items() if key.startswith("eval/loss/")}
             by_corpus = "".join(f", {name} {loss:.4f}" for name, loss in parts.items())
-            say(f"step {step}: held-out loss {values['eval/loss']:.4f}{by_corpus}")
+            others = {
+                key: x for key, x in values.items() if key.startswith("eval/") and not key.startswith("eval/loss")
+            }
+            more = "".join(
+                f", {key.removeprefix('eval/')} {x:.4g}" for key, x in others.items() if isinstance(x, float)
+            )
+            say(f"step {step}: held-out loss {values['eval/loss']:.4f}{by_corpus}{more}")
+
+    def write_samples(self, samples: list[dict[str, Any]]) -> None:
+        """Appends an evaluation's answers to samples.jsonl."""
+        if ranks.is_main():
+            with self.path.with_name(SAMPLES).open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
 
     def write(self, line: dict[str, Any]) -> None:
         """Appends a line to the file and sends it to W&B."""

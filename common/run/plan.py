@@ -60,6 +60,7 @@ class Plan:
     family: Family | None = None
     tokens: int = 0  # of the fullest micro-batch
     usable_share: float = 1.0
+    model: PreTrainedModel | None = None  # if it is what trains
 
     @property
     def peak_bytes(self) -> int:
@@ -182,11 +183,12 @@ def make_plan(
     base_bytes = (sum(base_sizes) if draft else split(sum(base_sizes), 3)) + sum(
         buffer.nbytes for buffer in lm.buffers()
     )
+    state_bytes = 2 if "8bit" in str(getattr(flags, "optim", "")) else sharding.state_bytes
     per_rank = {
         "base weights": base_bytes,
         "draft" if draft else "adapters": split(added * item, 3),
         "gradients": split(own * item, 2),
-        "optimiser": split(own * (16 if sharding.stage else sharding.state_bytes), 1),
+        "optimiser": split(own * (16 if sharding.stage else state_bytes), 1),
     }
     offloaded = ["optimiser", "gradients"] * sharding.offload_optimizer + ["base weights"] * sharding.offload_weights
     host = sum(per_rank[name] for name in offloaded)
@@ -253,6 +255,7 @@ def make_plan(
         lm.family,
         tokens,
         USABLE_SHARE[kind],
+        None if draft else lm,
     )
 
 

@@ -1,5 +1,6 @@
 """Before training: reports the plan, does a dry run, or opens the run at its newest checkpoint."""
 
+import shlex
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
@@ -10,13 +11,16 @@ from common.console import gib, say
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.data.preview import show_lengths, show_rows, write_preview
+from common.errors import UserError
 from common.files import write_json
 from common.flags import Flags
+from common.model.layers import Layers
+from common.run.advice import Replan, advice
 from common.run.folder import RunFolder
 from common.run.identity import identity_of
 from common.run.plan import Plan
 from common.run.training import TrainingRun
-from common.weights.hub import model_fingerprint, weight_files
+from common.weights.hub import commit_of, model_fingerprint, model_folder, weight_files
 
 
 def start_run(
@@ -26,12 +30,19 @@ def start_run(
     plan: Plan,
     tokenizer: PreTrainedTokenizerFast,
     identity: dict[str, Any] | None = None,
+    replan: Replan | None = None,
 ) -> TrainingRun | None:
     """Claims the folder and returns its run, or None if there is nothing to train. Call it on every rank.
-    `identity` adds to what must stay the same for the run to go on."""
+    `identity` adds to what must stay the same for the run to go on. With `replan`, a run that does not fit is told the
+    flags with which it would."""
+    if replan and not plan.fits and ranks.is_main():
+        plan.advice = advice(folder.config, sampler, replan)
     if plan.family and len(data.train):
-        plan.family.admit_rows(max([*data.sizes.lengths, *map(len, data.held_out)]))
+        longest = max([*data.sizes.lengths, *map(len, data.held_out)])
+        plan.family.admit_rows(min(longest, folder.config.max_length) if data.is_grouped else longest)
     config, facts = folder.config, _report(folder.config, data, sampler, plan)
+    if config.common_flag("eval_samples") and tokenizer and not len(data.held_out):
+        raise UserError("--eval_samples needs held-out rows. Give --eval_data, or an --eval_fraction above 0.")
     if config.dry_run:
         ranks.on_main(lambda: _dry_run(folder, data, plan, tokenizer, facts))
         return None
@@ -44,17 +55,23 @@ def start_run(
         "dtype": str(config.compute_dtype),
     }
     identity = identity_of(config, resolved | (identity or {}))
-    finished, newest = ranks.on_main(lambda: folder.claim(identity, facts, bool(data.tally.stop_tokens)))
+    for_tools = {
+        "trained_on_chats": bool(data.tally.stop_tokens),
+        "model_folder": None if commit_of(config.model) else str(model_folder(config.model).resolve()),
+        "layers": plan.model and Layers.of(plan.model, tokenizer, config).as_json(),
+    }
+    finished, newest = ranks.on_main(lambda: folder.claim(identity, facts, for_tools))
     if finished:
         say(
             f"This run is finished; its result is in {folder.path / 'final'}. To train further, raise "
-            f"--num_epochs or --max_steps and give --output_dir {folder.path}."
+            f"--num_epochs or --max_steps and give --output_dir {shlex.quote(str(folder.path))}."
         )
         return None
     ranks.on_main(lambda: write_json(folder.path / "plan.json", facts))
     ranks.require_shared(folder.path, "--output_dir")
     plan.warn_if_short(folder.path, config.cache)
     run = TrainingRun(folder, sampler, Checkpoint(newest) if newest else None, evaluates=bool(len(data.held_out)))
+    run.tokenizer = tokenizer
     # The check in the first forward pass may change the batching.
     run.after_first_step = lambda: write_json(folder.path / "plan.json", facts | plan.as_json())
     if config.stop_after_steps and config.stop_after_steps <= run.step < sampler.steps and not run.ended_early:

@@ -4,6 +4,7 @@ import math
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,13 +14,18 @@ from transformers import set_seed
 from common import heap, ranks, stall, stop
 from common.checkpoint.resume import Checkpoint, State, prune, rewind_advice, save_checkpoint
 from common.console import Progress
-from common.data.batches import Batch, BatchSampler
+from common.data.batches import Batch, BatchSampler, sum_metrics
+from common.data.rows import Row, Rows
+from common.data.tokenizer import stop_tokens
 from common.errors import UserError
+from common.inference.evaluate import held_out_metrics
+from common.inference.samples import answer_rows, exact_match
 from common.run.folder import RunFolder
 from common.run.metrics import Metrics
 
 SECONDS_BETWEEN_SAVES = 30 * 60
 MAX_SKIPPED_IN_A_ROW = 30
+PROMPTS_AT_A_TIME = 8  # on each rank
 
 
 class TrainingRun:
@@ -36,6 +42,7 @@ class TrainingRun:
         self.ended_early: bool = self.notes.get("ended_early", False)  # a recipe sets it to make this step the last
         self.stopping = False  # save now, and leave the run unfinished
         self.state: State | None = None
+        self.tokenizer: Any = None
         self.metrics = Metrics(self.folder, self.step if checkpoint else None)
         self.progress = Progress("training", sampler.steps, "steps", done=self.step)
         self.print_every: int | None = None  # steps between progress lines in a log
@@ -115,11 +122,32 @@ class TrainingRun:
 
         line = {"loss": float(loss), "grad_norm": None if skipped else float(grad_norm), "lr": learning_rate}
         line |= {"tokens": tokens, "seconds": self.step_seconds}
+        line |= sum_metrics([batch.metrics for batch in batches if batch.loss_weight])
         if self.config.compute_dtype == torch.float16:
             line["skipped_steps"] = notes["skipped_steps"] = notes.get("skipped_steps", 0) + skipped
         self.metrics.log(step, {f"train/{name}": value for name, value in line.items()})
         note = f"loss {float(loss):.4f}, {tokens / self.step_seconds:,.0f} tokens/s"
         self.progress.advance(note=note, always=step == 1 or bool(self.print_every and step % self.print_every == 0))
+
+    def evaluate(
+        self, engine: torch.nn.Module, rows: Rows | list[Row], loss_of: Callable[[Batch], torch.Tensor] | None = None
+    ) -> None:
+        """Logs `held_out_metrics` and `answer_samples` for this step. Call it on every rank."""
+        metrics = held_out_metrics(engine, rows, self.sampler.limits, loss_of)
+        self.metrics.log(self.step, metrics | self.answer_samples(engine, rows))
+
+    def answer_samples(self, engine: torch.nn.Module, rows: Rows | list[Row]) -> dict[str, float]:
+        """Answers --eval_samples of the rows into samples.jsonl, and returns their score. Call it on every rank."""
+        if not (count := min(self.config.common_flag("eval_samples"), len(rows))):
+            return {}
+        wanted = {index * len(rows) // count for index in range(count)}
+        chosen = [row for index, row in enumerate(rows) if index in wanted]
+        stops = stop_tokens(self.config.model, self.tokenizer)
+        samples = answer_rows(
+            engine, chosen, self.tokenizer, stops, replace(self.sampler.limits, rows=PROMPTS_AT_A_TIME)
+        )
+        self.metrics.write_samples([{"step": self.step} | sample for sample in samples])
+        return {"eval/exact_match": exact_match(samples)}
 
     def is_last(self, step: int) -> bool:
         """Whether the run ends with this step."""

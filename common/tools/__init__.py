@@ -1,1 +1,1 @@
-"""The commands behind `make chat`, `compare`, `doctor`, `merge` and `new`."""
+"""The `llm-recipes` command, which the make targets call. `cli.py` holds its flags."""

@@ -1,27 +1,25 @@
 """Plots the curves of several runs together, and lists the settings in which they differ."""
 
-import argparse
+import sys
+from argparse import Namespace
 from pathlib import Path
 
-from common.entry import clear_errors
 from common.errors import UserError
 from common.run.curves import plot_curves
-from common.run.folder import read_record
 from common.run.metrics import read_metrics
+from common.run.record import read_record
+from common.tools import cli
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", type=Path)
-    parser.add_argument("--output", type=Path, default=Path("compare.png"))
-    arguments = parser.parse_args()
+def run(arguments: Namespace) -> None:
+    arguments.runs, arguments.output = list(map(Path, arguments.runs)), Path(arguments.output)
     if len(arguments.runs) < 2:
-        raise UserError("Name at least two run folders: make compare RUNS='runs/a runs/b'")
+        raise UserError("Name at least two run folders, such as runs/a runs/b.")
     short = len({folder.resolve().name for folder in arguments.runs}) == len(arguments.runs)
     curves, columns = {}, {}
     for folder in arguments.runs:
         if (record := read_record(folder)) is None:
-            raise UserError(f"{folder} has no run.json. Give RUNS the folders of runs that have started.")
+            raise UserError(f"{folder} has no run.json. Give the folders of runs that have started.")
         name = folder.resolve().name if short else str(folder)
         curves[name] = read_metrics(folder)
         columns[name] = {"recipe": record["recipe"], "ranks": record["world_size"], "steps": record["steps"]}
@@ -44,6 +42,9 @@ def main() -> None:
     print(f"The curves are in {arguments.output}")
 
 
+def main() -> None:
+    cli.main(["compare", *sys.argv[1:]])
+
+
 if __name__ == "__main__":
-    with clear_errors():
-        main()
+    main()

@@ -17,7 +17,10 @@ def checks() -> Iterator[tuple[str, str | None]]:
     yield f"Python {sys.version.split()[0]} ({sys.executable})", None if recent else "install Python 3.11 or later"
     compiler = shutil.which("c++")
     yield f"C++ compiler: {compiler or 'none'}", None if compiler else "install g++; DeepSpeed compiles its CPU ops"
-    pins = re.findall(r"^([\w-]+)==(\S+)", REQUIREMENTS.read_text(), re.MULTILINE)
+    is_clone = REQUIREMENTS.with_name("Makefile").exists()
+    stated = REQUIREMENTS.read_text() if is_clone else "\n".join(importlib.metadata.requires("llm-recipes") or [])
+    pins = re.findall(r"^([\w-]+)==(\S+)", stated, re.MULTILINE)
+    fix = "run `make setup`, or `pip install -r requirements.txt`" if is_clone else "install llm-recipes again with pip"
     installed = {}
     for name, _ in pins:
         try:
@@ -27,10 +30,7 @@ def checks() -> Iterator[tuple[str, str | None]]:
     wrong = [
         f"{name} is {installed[name]}, tested with {version}" for name, version in pins if installed[name] != version
     ]
-    yield (
-        "Libraries: " + ("; ".join(wrong) or f"all {len(pins)} as tested"),
-        "run `make setup`, or `pip install -r requirements.txt`" if wrong else None,
-    )
+    yield ("Libraries: " + ("; ".join(wrong) or f"all {len(pins)} as tested"), fix if wrong else None)
     if installed["torch"] != "missing":
         yield from gpu_checks()
 
@@ -55,8 +55,12 @@ def gpu_checks() -> Iterator[tuple[str, str | None]]:
         yield "GPUs: none, so recipes run on the CPU", None
 
 
-if __name__ == "__main__":
+def run(arguments: object = None) -> None:
     results = list(checks())
     for finding, fix in results:
         print(f"FIX  {finding}\n     -> {fix}" if fix else f"ok   {finding}")
     sys.exit(any(fix for _, fix in results))
+
+
+if __name__ == "__main__":
+    run()

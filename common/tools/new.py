@@ -1,30 +1,54 @@
-"""Copies a recipe into a file of your own."""
+"""Copies a recipe into a file of your own, perhaps with one of the example edits."""
 
 import re
 import sys
+from argparse import Namespace
 from pathlib import Path
 
+from common.errors import UserError
+from common.hints import hint
+
 RECIPES = Path(__file__).parents[2] / "recipes"
+EXAMPLES = RECIPES.with_name("examples")
 
 
-def main(source: str, name: str) -> str | None:
+def apply_diff(source: str, diff: str) -> str:
+    """Returns the source with each hunk of a unified diff applied."""
+    for hunk in re.split(r"(?m)^@@.*\n", diff)[1:]:
+        old, new = ("".join(line[1:] or line for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        if source.count(old) != 1:
+            raise UserError(f"The edit no longer fits the recipe, which has changed near:\n{old}Restore the recipe.")
+        source = source.replace(old, new)
+    return source
+
+
+def main(source: str, name: str, edit: str | None = None) -> str | None:
     """Copies the recipe `source` to NAME.py. Returns what is wrong, if anything."""
     recipes = {path.stem: path for path in sorted(RECIPES.glob("*.py"))}
+    edits = {path.stem: path.read_text() for path in sorted(EXAMPLES.glob("*.diff"))}
     recipe = recipes.get(Path(source).stem.replace("-", "_"))
     if recipe is None:
-        return f"FROM='{source}' is not a recipe. Choose from: {', '.join(recipes)}."
+        return f"'{source}' is not a recipe. Choose from: {', '.join(recipes)}."
+    if edit and f"--- a/recipes/{recipe.name}" not in edits.get(edit, ""):
+        return f"'{edit}' is not an edit of {recipe.stem}. There are these of qlora_moe: {', '.join(edits)}."
     target = Path(name.removesuffix(".py") + ".py")
     if not re.fullmatch(r"\w[\w-]*", target.stem) or target.stem in {*sys.stdlib_module_names, "common", "torch"}:
-        return f"NAME='{name}' must be a file name that no Python module has, such as my_experiment."
+        return f"'{name}' must be a file name that no Python module has, such as my_experiment."
     if target.exists():
-        return f"{target} exists. Choose another NAME."
+        return f"{target} exists. Choose another name."
+    text = apply_diff(recipe.read_text("utf-8"), edits[edit] if edit else "")
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_bytes(recipe.read_bytes())
-    print(f"Wrote {target}; the places to change are marked EDIT.\nNext: bash launch/torchrun.sh {target}")
+    target.write_text(text, "utf-8")
+    print(f"Wrote {target}; the places to change are marked EDIT.\nNext: {hint('launch', target)}")
     return None
 
 
+def run(arguments: Namespace) -> None:
+    if problem := main(arguments.recipe, arguments.name, arguments.edit):
+        raise UserError(problem)
+
+
 if __name__ == "__main__":
-    if problem := main(*sys.argv[1:3]):
-        print(f"error: {problem}", file=sys.stderr)
-        sys.exit(2)
+    from common.tools import cli
+
+    cli.main(["new", *sys.argv[1:]])

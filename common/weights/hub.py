@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from common.errors import UserError
 from common.files import read_json
 from common.flags import Flags, ModelFlags
+from common.hints import hint
 from common.weights import litgpt
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken")
@@ -88,8 +89,10 @@ def load_config(flags: ModelFlags) -> PreTrainedConfig:
     if litgpt.is_litgpt(folder):
         return litgpt.load_config(folder)
     if not (folder / "config.json").exists():
-        hint = "It holds an adapter: `make merge` turns that into a model." if any(folder.glob("adapter_*")) else ""
-        raise UserError(f"{flags.model} has no config.json. {hint or 'Give --model the folder that holds it.'}")
+        fix = "Give --model the folder that holds it."
+        if any(folder.glob("adapter_*")) or (folder / "run.json").exists() or (folder / "checkpoint.json").exists():
+            fix = f"Give it as --init_adapter, or make a model of it: {hint('merge', flags.model)}"
+        raise UserError(f"{flags.model} has no config.json. {fix}")
     stated = read_json(folder / "config.json")
     if (model_type := stated.get("model_type")) in SAME_AS and not flags.trust_remote_code:
         return AutoConfig.for_model(**stated | {"model_type": SAME_AS[model_type]})

@@ -16,6 +16,7 @@ from common.data.batches import Batch
 from common.data.rows import Row
 from common.flags import Flags
 from common.inference.regenerate import regenerate
+from common.inference.speculative import decode, replay
 from recipes import eagle_draft as eagle
 from tests import reference
 from tests.harness import refused, run
@@ -274,13 +275,13 @@ def test_regenerate_then_measure(train, target_of, tmp_path):
         ].tolist()
         assert answer["content"] == tokenizer.decode(greedy[tuple(ids)]).removesuffix("<|im_end|>")
 
-    config = eagle.Config(model=str(target_of()), dtype="fp32")
+    config = eagle.Config(model=str(target_of()), dtype="fp32", measure=str(result.final))
     ours = eagle.Target(config)
-    draft = eagle.load_draft(result.final, ours.model.config, tokenizer)
+    draft = eagle.load_draft(config, ours, tokenizer)
     tokens = passes = 0
     with ours.loaded().stock():
         for prompt, expected in greedy.items():
-            decoded, prompt_passes = eagle.decode(ours, draft, list(prompt), 3, [1], 12)
+            decoded, prompt_passes = decode(ours, draft, list(prompt), 3, [1], 12)
             assert decoded == expected
             # The passes that training's own unroll predicts for these tokens.
             row = Row.of(np.array([*prompt, *expected]), np.array([-100] * len(prompt) + expected), "")
@@ -289,6 +290,10 @@ def test_regenerate_then_measure(train, target_of, tmp_path):
                 place += 1 + int(F.pad(hits, (0, 3))[:, place : place + 3].diagonal().cumprod(0).sum())
                 predicted += 1
             assert prompt_passes == predicted
+            assert replay(ours, draft, Batch([row], 1.0, torch.device("cpu")), 3, 0).tolist() == [
+                len(expected) - 1,
+                predicted,
+            ]
             tokens, passes = tokens + len(decoded) - 1, passes + prompt_passes
     assert tokens > passes
     report = json.loads((train(measure=result.final, **flags).folder / "measure.json").read_text())

@@ -1,0 +1,52 @@
+"""run.json: a run's settings, its identity and the recipe as it ran."""
+
+import importlib.metadata
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+from common import ranks
+from common.errors import UserError
+from common.files import check_format, digest, read_json, write_file, write_json
+from common.flags import Flags
+from common.run.identity import command_line, settings_of
+
+FORMAT_VERSION = 1
+LIBRARIES = ("torch", "transformers", "accelerate", "bitsandbytes", "deepspeed", "lightning", "tokenizers")
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """Returns the content of the folder's run.json, if it has one."""
+    if not (folder / "run.json").exists():
+        return None
+    record = read_json(folder / "run.json")
+    if not isinstance(record, dict) or "format_version" not in record:
+        raise UserError(f"{folder / 'run.json'} was not written by these recipes. Choose another --output_dir.")
+    check_format(record["format_version"], FORMAT_VERSION, folder / "run.json")
+    return record
+
+
+def write_record(
+    folder: Path, config: Flags, recipe: Path, before: dict[str, Any] | None, facts: dict[str, Any]
+) -> dict[str, Any]:
+    """Writes run.json and a copy of the recipe, and returns the record. `before` is that of an earlier start."""
+    record = {
+        "format_version": FORMAT_VERSION,
+        "id": before["id"] if before else uuid.uuid4().hex[:16],
+        "recipe": recipe.stem,
+        "command": command_line(),
+        "settings": settings_of(config),
+        "world_size": ranks.world_size(),
+        "versions": {"python": sys.version.split()[0]} | {name: importlib.metadata.version(name) for name in LIBRARIES},
+        **facts,
+    }
+    if before:  # `default_folder` finds the run by them
+        record["first_settings"] = before.get("first_settings") or before["settings"]
+    write_json(folder / "run.json", record)
+    copy, source = folder / "src" / recipe.name, recipe.read_bytes()
+    copy.parent.mkdir(exist_ok=True)
+    if copy.exists() and copy.read_bytes() != source:  # edited between two starts: keep both
+        copy = copy.with_stem(f"{copy.stem}-{digest(source)[:6]}")
+    write_file(copy, source)
+    return record
