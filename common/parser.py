@@ -42,7 +42,7 @@ def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type |
         sys.exit(0)
     parsers = [_Parser(config_type), *([_Parser(engine_flags)] if engine_flags else [])]
     actions = parsers[-1]._option_string_actions
-    actions |= {alias: actions[name] for alias, name in config_type.engine_aliases.items()}
+    actions |= {alias: actions[name] for alias, name in config_type.engine_aliases.items() if name in actions}
     _check_repeats(parsers, arguments, strict=issubclass(config_type, TuningFlags))
     arguments = _with_yaml_defaults(arguments)
     parsed = []

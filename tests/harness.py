@@ -151,3 +151,8 @@ def refused(recipe, *words, **flags):
 
 def tool(name):
     return ROOT / "common" / "tools" / f"{name}.py"
+
+
+def command(*words, expect=0, **flags):
+    """The output of `llm-recipes WORDS`."""
+    return run(tool("__main__"), *words, expect=expect, **flags).output

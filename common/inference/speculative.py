@@ -110,7 +110,7 @@ def replay(target: Any, draft: Any, batch: Batch, chain: int, temperature: float
                 alive *= stands[step, token_index + step]
             starts[place + chain + 1] += alive
         tokens += len(answer) - 1
-    return torch.tensor([tokens, passes], device=outputs.device) * bool(batch.loss_weight)
+    return torch.tensor([tokens, passes], dtype=torch.float64, device=outputs.device) * bool(batch.loss_weight)
 
 
 def measure(config: Any, target: Any, draft: Any, tokenizer: PreTrainedTokenizerFast) -> None:

@@ -215,6 +215,8 @@ PartitionName=all Nodes=ALL Default=YES
 def test_slurm_saves_before_the_time_limit_requeues_and_finishes(on, model_of, pairs, tmp_path, monkeypatch):
     require("munged", "mungekey", "slurmctld", "slurmd", "sbatch")
     (tmp_path / "slurm.conf").write_text(SLURM.format(host=FIRST, folder=tmp_path))
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but v2 would want a mount and systemd
+    (tmp_path / "spool").mkdir()
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     monkeypatch.setenv("GPUS", "2")
     monkeypatch.chdir(ROOT)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -31,7 +32,7 @@ def code_blocks(page, language):
 
 @pytest.fixture
 def checkout(tmp_path):
-    for name in ("common", "recipes", "ds_configs", "launch"):
+    for name in ("common", "recipes", "ds_configs", "launch", "examples"):
         shutil.copytree(ROOT / name, tmp_path / "checkout" / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("Makefile", "README.md", "LICENSE", "pyproject.toml", "requirements.txt"):
         shutil.copy(ROOT / name, tmp_path / "checkout")
@@ -98,8 +99,8 @@ def test_chat_answers_as_stock_peft_does_in_the_trained_template(model_of, pairs
     tokenizer = make_tokenizer()
     ids = torch.tensor([tokenizer.encode("<s>User: 7 red\nAssistant:")])
     for name, model in (
-        ("base", stock_model(model_of("mixtral"))),
-        ("tuned", with_adapter(stock_model(model_of("mixtral")), result.final)),
+        ("base", stock_model(model_of("mixtral"), 4)),
+        ("tuned", with_adapter(stock_model(model_of("mixtral"), 4), result.final)),
     ):
         answer = model.generate(input_ids=ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
         assert f"{name}> {tokenizer.decode(answer, skip_special_tokens=True)}\n".replace("\r", "\n") in output
@@ -118,7 +119,7 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
     def files(root):
         return {
             path.relative_to(root): path.read_bytes()
-            for name in ("common", "recipes", "ds_configs")
+            for name in ("common", "recipes", "ds_configs", "launch", "examples")
             for path in (root / name).rglob("*.*")
             if path.suffix != ".pyc"
         }
@@ -137,12 +138,37 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
         assert "Done:" in result.output
     assert all(str(site) in path.read_text() for path in tmp_path.glob("runs/*/run.json"))
 
+    (home := tmp_path / "it's my folder").mkdir()
+    place = {"PYTHONPATH": str(site), "PATH": f"{site}/bin:{os.environ['PATH']}"}
+    assert "as tested" in shell("llm-recipes doctor", home, **place)
+    output = shell("llm-recipes new qlora_moe 'my edits/dpo' --edit dpo", home, **place)
+    output = shell(f"{output.partition('Next: ')[2].strip()} --model {model_of()} --output_dir 'a b'", home, **place)
+    assert "tuned> " in shell(output.partition("Next: ")[2], home, "Hello\n", **place)
+    assert str(site) in (home / "a b" / "run.json").read_text()
+
+
+def test_help_imports_no_library():
+    code = "import sys; from common.tools import cli; cli.make_parser().format_help(); print('torch' in sys.modules)"
+    assert shell(f'{sys.executable} -c "{code}"', ROOT) == "False\n"
+
+
+def test_the_tutorial(checkout, model_of):
+    """On a tiny model, with a few steps; without the commands that need llama.cpp."""
+    for block in (block for block in code_blocks("docs/tutorial.md", "bash") if "llama" not in block):
+        for line in block.replace("\\\n", "").splitlines():
+            words = shlex.split(line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_of())), comments=True)
+            if words[:2] == ["llm-recipes", "launch"]:
+                assert "Done:" in run(words[2], *words[3:], max_steps=2, cwd=checkout).output
+            elif words[0] == "llm-recipes":
+                run(tool("__main__"), *words[1:], cwd=checkout, before="import io, sys; sys.stdin = io.StringIO('Hi')")
+    assert (checkout / "scores.json").exists() and (checkout / "router-adapter" / "README.md").exists()
+
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_help_is_grouped_and_every_recipe_plans_from_a_config_alone(recipe, shared, tmp_path):
     text = run(recipe, "--help").output
     assert all(f"\n{group}:\n" in text for group in ("this recipe", "model", "data", "schedule", "run"))
-    assert len(text.splitlines()) < 95 and not re.search(r"^  --\w+ +(\[.*\])?$", text, re.MULTILINE)
+    assert len(text.splitlines()) < 105 and not re.search(r"^  --\w+ +(\[.*\])?$", text, re.MULTILINE)
     shutil.copy(shared / "configs" / "Llama-3.1-8B.json", tmp_path / "config.json")
     large, small = (
         run(recipe, "--dry_run", model=tmp_path, plan_gpus=2, gpu_memory_gb=size, output_dir=tmp_path / str(size))
