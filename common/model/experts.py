@@ -142,6 +142,8 @@ class Experts(nn.Module):
             return self.compute(
                 F.pad(rows, (0, 0, 0, 1)), F.pad(weights, (0, 0, 0, 1)), F.pad(counts[1:], (1, 0), value=1)
             )[:0]
+        if len(rows) == 1:  # it counts as contiguous with any stride, which those kernels refuse too
+            rows = rows.flatten()[None]
         places = None
         if rows.device.type == "cpu" and rows.dtype != torch.float32:
             # In half precision a CPU builds and keeps a kernel for every new shape, so shapes are rounded up.

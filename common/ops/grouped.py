@@ -21,8 +21,7 @@ def grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tens
     if matrices.requires_grad:  # CUDA's output starts uninitialised, and an idle expert has no product to write there
         idle = ends.diff(prepend=ends.new_zeros(1)) == 0
         matrices.register_hook(lambda grad: grad.masked_fill(idle[:, None, None], 0))
-    rows = rows.contiguous().flatten().view(rows.shape)  # one row counts as contiguous with any stride
-    return F.grouped_mm(rows, matrices, offs=ends)
+    return F.grouped_mm(rows.contiguous(), matrices, offs=ends)
 
 
 def has_grouped_kernel(x: Tensor) -> bool:
