@@ -56,9 +56,8 @@ def main() -> None:
     torch.manual_seed(0)
     for norms in ([], ["fc_norm", "norm_output"], ["norm_before_fc", "norm_before_residual", "norm_output"]):
         with tempfile.TemporaryDirectory() as folder:
-            print(
-                f"{', '.join(norms) or 'no further norms'}: logits differ by {(most := difference(norms, Path(folder))):.1e}"
-            )
+            most = difference(norms, Path(folder))
+        print(f"{', '.join(norms) or 'no further norms'}: logits differ by {most:.1e}")
         if not most < 1e-4:
             raise SystemExit("That is more than rounding.")
 

@@ -140,6 +140,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags):
         self.reading = READING  # likewise
         self.is_resumed = False
         self.asked_checkpoint: str | None = None  # Trainer's --resume_from_checkpoint
+        self.model_result: str | None = None  # what --model named, if that was a result and `model` is now its base
         self.first_stage: Any = None  # the `Layers` of --init_adapter, once the run's folder has read them
         self.added_tokens: dict[int, list[int]] = {}  # each new token's id, and the ids that used to spell it
         self.auto_dtype: torch.dtype | None = None  # what `--dtype auto` means, once a file or a run has settled it

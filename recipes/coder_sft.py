@@ -92,8 +92,8 @@ class Config(TuningFlags):
     sample_settings: ClassVar = {"num_epochs": 2.0, "eval_fraction": 0.125}
     engine_aliases: ClassVar = {"--grad_clip": "--max_grad_norm"}
     memory_savers: ClassVar = [
-        {"deepspeed": "ds_configs/zero3.json"}, {"use_lora": True, "modules_to_save": "none"}, {"bits": 4},
-        {"deepspeed": "ds_configs/zero3_offload.json"},
+        {"deepspeed": "ds_configs/zero3.json"}, {"use_lora": True, "modules_to_save": "none"},
+        {"use_lora": True, "modules_to_save": "none", "bits": 4}, {"deepspeed": "ds_configs/zero3_offload.json"},
     ]  # fmt: skip
     trackers: ClassVar = {"none", "wandb", "tensorboard"}
     free_on_resume: ClassVar = {

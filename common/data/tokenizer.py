@@ -60,15 +60,15 @@ def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str
             raise UserError(f"Cannot read --chat_template: {error}. Give the path of a Jinja file in UTF-8.") from None
     elif prompt_format not in (None, "chat"):
         tokenizer.chat_template = built_in_template(str(prompt_format), tokenizer)
+    elif not prompt_format and flags.first_stage and flags.first_stage.chat_template:
+        tokenizer.chat_template = flags.first_stage.chat_template
     elif not tokenizer.chat_template:
         if prompt_format == "chat":
             raise UserError(f"{flags.model} has no chat template. Give --chat_template, or --prompt_format {fallback}.")
         say(f"{flags.model} has no chat template; any chats are written in the '{fallback}' format.")
         tokenizer.chat_template = built_in_template(fallback, tokenizer)
     if flags.first_stage and flags.first_stage.chat_template not in (None, tokenizer.chat_template):
-        warn(
-            "--init_adapter was trained in another chat template. Give this run its --prompt_format or --chat_template."
-        )
+        warn("--init_adapter was trained in another chat template. Remove --prompt_format or --chat_template.")
     earlier = flags.first_stage.tokens if flags.first_stage else []
     asked = [word.strip() for word in (flags.common_flag("add_tokens") or "").split(",") if word.strip()]
     if known := [word for word in asked if word not in earlier and word in tokenizer.get_vocab()]:

@@ -115,7 +115,7 @@ def read_draft(folder: Path, ours: dict[str, Any], layers: int, cache: Path) -> 
     heads = flat.get("num_attention_heads", 32)
     defaults = {"num_key_value_heads": heads, "head_dim": flat.get("hidden_size", 0) // heads, "rms_norm_eps": 1e-6}
     defaults |= {"rope_theta": 1e4, "rope_scaling": None, "draft_vocab_size": flat.get("vocab_size")}
-    settings = (
+    settings: dict[str, Any] = (
         defaults | {key: flat[key] for key in KEPT if key in flat} | {key: True for key in NORMS if flat.get(key)}
     )
     settings[TAPS] = list(flat.get(TAPS) or [2, layers // 2, layers - 3])

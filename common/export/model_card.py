@@ -41,6 +41,8 @@ def write_model_card(folder: Path, record: dict[str, Any], result: str) -> None:
     data = "".join(f" on `{public_name(name)}`" for name in names)
     lines = ["---", *(f"{key}: {value}" for key, value in header.items()), "---", ""]
     lines += [f"# {record.get('recipe', 'A model')} on {Path(base).name}", "", f"Trained from `{base}`{data}: {result}"]
+    if record.get("target"):
+        lines += ["", f"It drafts for that model with the adapter `{public_name(record['target'])}` on it."]
     if "command" in record:
         lines += ["", f"The command of llm-recipes, on {record['world_size']} ranks:", ""]
         lines += ["```bash", _without_paths(record["command"]), "```", ""]

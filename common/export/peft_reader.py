@@ -138,6 +138,7 @@ class Adapter:
         def base(name: str) -> Tensor:
             return weights.read(name if weights.has(name) else embedding).float()
 
+        self._left = {key: x for key, x in self._left.items() if ".original_module." not in key}  # the resized base
         for key in list(self._left):
             name = re.sub(r"\.(base_layer|modules_to_save)\.(?=weight$|bias$)", ".", key)
             if name in weights.shapes:
@@ -146,6 +147,10 @@ class Adapter:
                 module = skeleton.get_submodule(name.rpartition(".")[0])
                 if not is_copy:  # peft saves an adapted head's weight too
                     self.tensors[name] = tensor.T if type(module).__name__ == "Conv1D" and tensor.dim() == 2 else tensor
+        for name in {embedding, head, head.removesuffix("weight") + "bias"} & self.tensors.keys():
+            # Its owner may have resized it to another number of spare rows.
+            size = max(weights.shapes[name][0], max(new_ids, default=0) + 1)
+            self.tensors[name] = torch.cat([self.tensors[name].float(), base(name)[len(self.tensors[name]) :]])[:size]
         if is_tied and len(saved := {embedding, head} & self.tensors.keys()) == 1:
             other = ({embedding, head} - saved).pop()
             self.tensors[other] = self.tensors[saved.pop()] if self.config.get("ensure_weight_tying") else base(other)

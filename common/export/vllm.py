@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from common.errors import UserError
@@ -11,6 +12,7 @@ from common.files import read_json, write_json
 from common.flags import Flags
 from common.model.experts import Experts
 from common.model.layers import TrainedTensors
+from common.model.linear import Lora
 from common.model.lora import adaptable
 from common.weights.hub import load_config
 from common.weights.reader import Weights
@@ -28,6 +30,22 @@ def expert_modules(weights: Weights, path: str, matrix: str, expert: int) -> lis
     return [f"{path}.{expert}.{part}" for part in (("gate_proj", "up_proj") if matrix == "gate_up_proj" else [matrix])]
 
 
+class _WithOneScale:
+    """Folds rsLoRA and any module's own alpha into B, since not every engine reads them. It changes the model's."""
+
+    def __init__(self, tensors: TrainedTensors, model: PreTrainedModel) -> None:
+        loras = {path: module.lora for path, module in adaptable(model).items() if module.lora}
+        usual = next(lora.alpha / lora.rank for lora in loras.values())
+        self.tensors, self.fields = tensors, tensors.fields
+        self.factors = {path: lora.scale / usual for path, lora in loras.items()}
+        for path in (path for path, factor in self.factors.items() if factor != 1 or loras[path].rslora):
+            model.get_submodule(path).lora = Lora(loras[path].rank, usual * loras[path].rank, loras[path].dropout)
+
+    def read(self, name: str, field: str = "weight", rows: range | None = None) -> Tensor:
+        tensor = self.tensors.read(name, field, rows)
+        return tensor * self.factors[name.rpartition(".")[0]] if name.endswith("lora_B") else tensor
+
+
 def save_vllm_adapter(folder: Path, tensors: TrainedTensors, model: PreTrainedModel, flags: Flags) -> None:
     """Writes the same update as `save_adapter` does, with the experts one by one where the engines want that."""
     if other := next((name for name in tensors.fields if "lora_" not in name), None):
@@ -43,7 +61,7 @@ def save_vllm_adapter(folder: Path, tensors: TrainedTensors, model: PreTrainedMo
         and model.get_output_embeddings().weight is model.get_input_embeddings().weight
     ):
         raise UserError(f"This result adapts a head that is tied to the embedding, as engines do not. {MERGE_INSTEAD}")
-    save_adapter(folder, tensors, model, flags)
+    save_adapter(folder, tensors := _WithOneScale(tensors, model), model, flags)
     if is_stacked or not stacks:
         return
     file, config = folder / "adapter_model.safetensors", read_json(folder / "adapter_config.json")

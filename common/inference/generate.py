@@ -18,7 +18,7 @@ from transformers.masking_utils import sdpa_mask
 
 from common import ranks, stall
 from common.data.tokenizer import stop_tokens
-from common.errors import BadRow
+from common.errors import BadRow, UserError
 from common.files import digest
 from common.flags import Flags
 from common.masking.chat import Chat, Message
@@ -67,8 +67,13 @@ def generate(
 ) -> list[list[int]]:
     """Continues each prompt up to and with its first stop token. A temperature above 0 samples from the whole
     distribution. Ranks that call it `together` must give equally many prompts."""
-    if model.family.batching == "single" and len(prompts) > 1:  # padding would change it
+    width, positions = max(map(len, prompts)), model.family.position_limit
+    if (model.family.batching == "single" or positions) and len(prompts) > 1:  # padding would change it, or cut it
         return [generate(model, [prompt], stops, max_new_tokens, temperature, together)[0] for prompt in prompts]
+    if positions:
+        if (room := positions + 1 - (max(ranks.all_gather(width)) if together else width)) < 1:
+            raise UserError(f"A prompt is longer than the model's {positions:,} positions. Shorten it.")
+        max_new_tokens = min(max_new_tokens, room)
     AttentionInterface.register(DECODING, _grouped_attention)
     AttentionMaskInterface.register(DECODING, sdpa_mask)
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - {"full_attention"}
@@ -83,7 +88,6 @@ def generate(
         do_sample=bool(temperature),
         **({"temperature": temperature, "top_k": 0} if temperature else {}),
     )
-    width = max(map(len, prompts))
     ids = torch.tensor([stops[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=ranks.device())
     real = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
     options = {"stopping_criteria": [_UntilAllHaveStopped(width, stops, together)], "streamer": streamer}

@@ -39,6 +39,7 @@ class Layers:
     quantization: Quantization | None = None
     chat_template: Any = None
     tensors: TrainedTensors | None = None  # what `load_weights` puts into them
+    fingerprint: list[str] | None = None  # of those
 
     @staticmethod
     def of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, flags: Flags) -> "Layers":
@@ -72,6 +73,7 @@ class Layers:
             raise UserError(f"The base model has no {unknown[0]}. Give --model the one that this was trained from.")
         if head.weight is embedding.weight and sum(names[name] is head.weight for name in self.whole) > 1:
             head.weight = nn.Parameter(head.weight.data.clone())  # stock peft trains the two apart
+            head.is_untied = True
         model.requires_grad_(False)
         for name, lora in self.loras.items():
             model.get_submodule(name).add_lora(lora if dropout is None else dataclasses.replace(lora, dropout=dropout))
@@ -93,6 +95,12 @@ def adapt(model: PreTrainedModel, flags: Flags, targets: list[str], lora: Lora) 
             raise UserError(f"--init_adapter has {setting} {min(has)}, which cannot change. Remove --{min(given)}.")
     if (given := flags.given.intersection(TARGET_FLAGS)) and (others := set(targets) ^ first.loras.keys()):
         raise UserError(f"--{min(given)} and --init_adapter disagree on {min(others)}. Remove the first.")
+    no_whole = getattr(flags, "only_optimize_lora", False) or getattr(flags, "modules_to_save", "").lower() == "none"
+    if first.whole and no_whole:
+        raise UserError(
+            f"--init_adapter also trains {first.whole[0]}, which cannot be left out. Remove --modules_to_save none or "
+            "--only_optimize_lora; or merge it, and give that as --model."
+        )
     if first.quantization and first.quantization != model.base_quantization:
         warn(f"--init_adapter was trained on a base in {first.quantization.bits} bits, which this run holds otherwise.")
     first.apply(model, lora.dropout)

@@ -162,7 +162,7 @@ class _Loader:
         transposed = is_transposed(module, leaf)
         if isinstance(codec := codec_of(module, leaf), Codec):
             return self._quantized(name, expert, codec, transposed).to(ranks.device())
-        if self.trained and name in self.trained.fields and not self.weights.has(name):  # a head that was tied
+        if getattr(module, "is_untied", False) and not self.weights.has(name):  # its trained values follow
             return torch.zeros(shape, dtype=dtype, device=ranks.device())
         value = self.weights.read(name, expert, ranks.device())
         if added := getattr(module, "added_tokens", None):

@@ -12,6 +12,7 @@ import psutil
 from common.data.batches import BatchSampler
 from common.errors import UserError
 from common.flags import Flags
+from common.run.optimizers import is_plain_adamw
 from common.run.plan import Plan
 
 Replan = Callable[[Any, BatchSampler], Plan]  # makes the plan of a config with other flags
@@ -34,6 +35,8 @@ def advice(config: Flags, sampler: BatchSampler, replan: Replan) -> str:
         return False
 
     savers = [x for x in COMMON_SAVERS + config.memory_savers if any(getattr(config, name) != x[name] for name in x)]
+    if not is_plain_adamw(config.passed_on.get("optim") or getattr(config, "optim", "")):
+        savers = [changes for changes in savers if not changes.keys() & {"deepspeed", "zero_stage", "offload"}]
     if not (chosen := next((savers[:count] for count in range(1, len(savers) + 1) if fits(savers[:count])), None)):
         return "No flag of this recipe mends that: use more GPUs or a smaller model, or lower --max_length."
     for changes in reversed(chosen[:-1]):

@@ -55,14 +55,15 @@ class RunFolder:
     def _check_asked_checkpoint(self, stored: dict[str, Any] | None) -> None:
         if (asked := self.config.asked_checkpoint) is None:
             return
-        is_own = asked.lower() in ("true", "false") or Path(asked).resolve().is_relative_to(self.path.resolve())
-        if not is_own and not (stored and "reading" not in stored):  # the first release began such runs from the base
+        newest = [path.resolve() for path in checkpoint_folders(self.path).values()][-1:]
+        is_repeated = stored and asked in stored["command"]  # the run has come further since
+        if not (is_repeated or asked.lower() in ("true", "false") or Path(asked).resolve() in newest):
             raise UserError(
-                f"--resume_from_checkpoint {asked} is not in this run's folder, {self.path}. To go on with that run, "
-                "give its folder as --output_dir; to start a new one from it, give it as --init_adapter, or its export "
-                "as --model."
+                f"--resume_from_checkpoint {asked} is not the newest checkpoint of this run, in {self.path}. For an "
+                "earlier one, use --rewind_to; for another run, give its folder as --output_dir; to start a new run "
+                "from it, give it as --init_adapter, or its export as --model."
             )
-        say("--resume_from_checkpoint is not needed: a run goes on from its newest checkpoint, or from --rewind_to.")
+        say("--resume_from_checkpoint is not needed: a run goes on from its newest checkpoint, if it has one.")
 
     def batch_sampler(
         self, data: Data, micro_batch_size: int, family: Family | None = None, fixed_count: bool = False

@@ -12,9 +12,13 @@ from common.console import say
 from common.errors import UserError
 
 
+def is_plain_adamw(optim: str) -> bool:
+    return "8bit" not in optim and "paged" not in optim
+
+
 def require_plain_adamw(optim: str, engine: str, fix: str) -> None:
     """Refuses bitsandbytes' optimisers under an engine that splits the optimiser's state."""
-    if "8bit" in optim or "paged" in optim:
+    if not is_plain_adamw(optim):
         raise UserError(f"{engine} splits the optimiser's state, which that of --optim {optim} does not allow. {fix}")
 
 

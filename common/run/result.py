@@ -1,6 +1,8 @@
 """What a user names as a result: a run, finished or not, a checkpoint, an exported folder, or a peft adapter."""
 
+import contextlib
 import copy
+import io
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -83,8 +85,8 @@ class Result:
     @cached_property
     def fingerprint(self) -> list[Any]:
         """What the layers add to the base model's fingerprint."""
-        files = sorted(self.folder.glob("adapter_*")) or [self.folder / MANIFEST] if self.layers.tensors else []
-        return [*map(file_digest, files), *([vars(self.layers.quantization)] if self.layers.quantization else [])]
+        files, quantization = _files_digest(self.folder) if self.layers.tensors else [], self.layers.quantization
+        return [*files, vars(quantization)] if quantization else [*files]
 
     def skeleton(self, quantization: Quantization | None = None) -> PreTrainedModel:
         """Returns the empty model as it was trained."""
@@ -108,6 +110,11 @@ class Result:
         base.layer_rules = flags.layer_rules
         layers = Layers(quantization=self.layers.quantization, chat_template=self.tokenizer.chat_template)
         return {"tuned": tuned, "base": Result(None, {}, base, layers).load(False, quantized)["tuned"]}
+
+
+def _files_digest(folder: Path) -> list[str]:
+    """Returns the checksums of an adapter, or of a checkpoint's list of checksums."""
+    return list(map(file_digest, sorted(folder.glob("adapter_*")) or [folder / MANIFEST]))
 
 
 def locate(name: str, exact: bool = False) -> Path:
@@ -188,7 +195,7 @@ def open_result(name: str, exact: bool = False, **given: Any) -> Result:
     """Reads all but the base's weights. `given` are flags that win over the recorded ones, such as `model`."""
     folder, given = locate(name, exact), {key: value for key, value in given.items() if value is not None}
     is_checkpoint, is_adapter = (folder / MANIFEST).exists(), (folder / "adapter_config.json").exists()
-    if is_checkpoint or folder.name == "final":
+    if is_checkpoint or re.fullmatch(r"final(-\d+_*)?", folder.name):
         record = next(filter(None, map(read_record, folder.resolve().parents[:2])), {})
     else:
         record = read_json(folder / EXPORT_RECORD) if (folder / EXPORT_RECORD).exists() else {}
@@ -210,6 +217,9 @@ def open_result(name: str, exact: bool = False, **given: Any) -> Result:
         flags.model = str(folder)
         record |= {"model_folder": given["model"], "identity": {}} if "model" in given else {}
         return result
+    if result.is_draft and (tuned := given.get("model") or record.get("target")):
+        flags.model = tuned
+        return replace(open_model(flags), folder=folder, record=record, step=result.step)
     flags.model = given.get("model") or _base_of(record, folder, flags)
     if result.is_draft:
         return result
@@ -228,6 +238,14 @@ def open_result(name: str, exact: bool = False, **given: Any) -> Result:
     return result
 
 
+def _inherit_prompt(flags: Flags, earlier: dict[str, Any]) -> None:
+    """Has a run write its chats as the result that it builds on did, unless its flags say otherwise."""
+    for name in {"system_prompt", "chat_template_kwargs"} - flags.given:
+        if earlier.get(name) and earlier[name] != getattr(flags, name):
+            setattr(flags, name, earlier[name])
+            say(f"Keeping the earlier --{name}. To drop it, give --{name} ''.")
+
+
 def open_model(flags: Flags) -> Result:
     """Opens --model, which may be a result. The flags then name its base."""
     folder = Path(flags.model).expanduser()
@@ -236,7 +254,12 @@ def open_model(flags: Flags) -> Result:
     result = open_result(flags.model, trust_remote_code=flags.trust_remote_code or None, dry_run=flags.dry_run)
     if result.layers.tokens:
         raise UserError(f"{flags.model} has new tokens. Give its merged model instead: {hint('merge', flags.model)}")
-    flags.model, flags.layer_rules = result.flags.model, result.flags.layer_rules
+    flags.model, flags.layer_rules, flags.model_result = (
+        result.flags.model,
+        result.flags.layer_rules,
+        str(folder.resolve()),
+    )
+    _inherit_prompt(flags, vars(result.flags))
     return replace(result, flags=flags)
 
 
@@ -245,7 +268,12 @@ def read_first_stage(config: Flags, stored: dict[str, Any] | None) -> None:
     name, model = config.common_flag("init_adapter"), config.model if "model" in config.given else None
     if stored and stored.get("layers"):
         config.model, config.first_stage = model or stored["settings"]["model"], Layers.from_json(stored["layers"])
-        say(f"This run has its own checkpoints, so it does not read {name} again.")
+        now = config.first_stage.fingerprint = stored.get("first_stage")
+        _inherit_prompt(config, stored["settings"])
+        with contextlib.suppress(UserError, OSError), contextlib.redirect_stdout(io.StringIO()):  # it may be gone
+            now = _files_digest(locate(name, exact=True))
+        if now != stored.get("first_stage"):
+            warn(f"{name} has changed since this run began from it. To use it as it is now, give another --output_dir.")
         return
     given = {"trust_remote_code": config.trust_remote_code or None, "cache_dir": config.cache_dir}
     result = open_result(name, exact=True, model=model, dry_run=config.dry_run, **given)
@@ -258,4 +286,8 @@ def read_first_stage(config: Flags, stored: dict[str, Any] | None) -> None:
         warn(
             f"{name} was trained from {earlier}, and this run puts it on {model}. Without --model, it takes the former."
         )
-    config.model, config.first_stage = result.flags.model, result.layers
+    config.model, config.first_stage = (
+        result.flags.model,
+        replace(result.layers, fingerprint=_files_digest(result.folder)),
+    )
+    _inherit_prompt(config, vars(result.flags))

@@ -58,6 +58,8 @@ def start_run(
     for_tools = {
         "trained_on_chats": bool(data.tally.stop_tokens),
         "model_folder": None if commit_of(config.model) else str(model_folder(config.model).resolve()),
+        "first_stage": config.first_stage and config.first_stage.fingerprint,
+        "target": config.model_result,
         "layers": plan.model and Layers.of(plan.model, tokenizer, config).as_json(),
     }
     finished, newest = ranks.on_main(lambda: folder.claim(identity, facts, for_tools))

@@ -17,12 +17,8 @@ def run(arguments: Namespace) -> None:
     if result.folder.name == "final" and not result.layers.tensors:
         raise UserError(f"{result.folder} holds no adapter, so there is nothing to merge. Use it as it is.")
     name = {"final": "merged"}.get(result.folder.name, f"merged-{result.step or result.folder.name}")
-    export(
-        result,
-        Path(arguments.output_dir or result.folder.with_name(name)).expanduser().resolve(),
-        "merged",
-        arguments.dtype,
-    )
+    usual = result.folder.with_name(name) if Path(arguments.path).expanduser().exists() else Path("merged")  # a hub id
+    export(result, Path(arguments.output_dir or usual).expanduser().resolve(), "merged", arguments.dtype)
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from common.files import read_json
 from common.inference.speculative import decode
 from common.masking import Chat, Message, Template
+from common.run.result import open_result
 from recipes import eagle_draft as eagle
 from tests.decoders import load_stock, make_decoder
 from tests.harness import command, refused, run
@@ -117,6 +118,9 @@ def test_a_run_with_its_adapter_is_the_target_that_its_merge_is(first, train, mo
     assert_same_run(result, train(model=tuned.folder / "merged", **flags))
     assert result.series("eval/loss")[0] != pytest.approx(base.series("eval/loss")[0], rel=1e-3)
     assert f"--model {tuned.folder} " in result.output.splitlines()[-1]
+    assert (
+        open_result(str(result.folder)).layers.loras and "adapter `tuned`" in (result.final / "README.md").read_text()
+    )
 
 
 def test_a_target_in_4_bits_is_its_dequantised_twin(train, model_of, tmp_path):

@@ -16,6 +16,7 @@ from common.parser import parse
 from common.run.metrics import read_metrics
 from recipes import coder_sft, zero_lora
 from tests import reference
+from tests.decoders import make_decoder
 from tests.harness import command, refused, run
 from tests.reference import assert_same_weights, chat_rows, mean_loss, stock_model, with_adapter
 from tests.tiny import make_pairs, make_tokenizer, write_jsonl
@@ -32,7 +33,7 @@ QUICK = {"max_steps": 3, "learning_rate": 1e-2, "lora_r": 4, "lora_dropout": 0, 
 @pytest.mark.parametrize(
     ("recipe", "family", "first", "second"),
     [
-        ("qlora_moe", "mixtral", {"use_rslora": True}, {}),
+        ("qlora_moe", "mixtral", {"use_rslora": True, "system_prompt": "Be brief", "prompt_format": "plain"}, {}),
         ("coder_sft", "granitemoe", {"use_lora": True}, {"deepspeed": "zero3.json"}),
         ("zero_lora", "llama", {}, {"zero_stage": 2}),
         ("lit_lora_pretrain", "llama", {"add_tokens": "blue one"}, {"add_tokens": "<unused>"}),
@@ -48,7 +49,8 @@ def test_a_second_stage_begins_at_the_first_ones_loss(recipe, family, first, sec
     assert two.series("eval/loss")[0] == pytest.approx(after, rel=1e-2 if "add_tokens" in second else 1e-5)
     assert after < 0.95 * before
     shutil.rmtree(one.folder)
-    assert "Done:" in run(recipe, **flags).output
+    output = run(recipe, **flags).output
+    assert "Done:" in output and "has changed" not in output
 
 
 @pytest.mark.parametrize(
@@ -68,10 +70,37 @@ def test_an_adapter_of_stock_peft_is_trained_further(family, settings, model_of,
         weight.data += 0.1 * torch.randn_like(weight)
     model.save_pretrained(tmp_path / "peft")
     held_out = chat_rows(pairs["eval_data"])
-    result = run("coder_sft", init_adapter=tmp_path / "peft", output_dir=tmp_path / "run", max_steps=1, **pairs)
+    flags = {"init_adapter": tmp_path / "peft", "output_dir": tmp_path / "run", "max_steps": 2, **pairs}
+    run("coder_sft", stop_after_steps=1, **flags)
+    result = run("coder_sft", **flags)
     assert result.series("eval/loss")[0] == pytest.approx(mean_loss(model, held_out).item(), rel=1e-5)
     reloaded = with_adapter(stock_model(model_of(family)), result.final)
     assert result.series("eval/loss")[1] == pytest.approx(mean_loss(reloaded, held_out).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("rows", [260, 320])
+def test_a_stock_adapter_with_a_resized_vocabulary(rows, model_of, pairs, tmp_path):
+    (tokenizer := make_tokenizer()).add_tokens(["XX"])
+    (base := stock_model(model_of())).resize_token_embeddings(rows)
+    settings = LoraConfig(
+        r=2, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"], init_lora_weights=False
+    )
+    (model := get_peft_model(base, settings).eval()).save_pretrained(tmp_path / "peft")
+    tokenizer.save_pretrained(tmp_path / "peft")
+    command("export", tmp_path / "peft", "--format", "merged", "--dtype", "fp32", "--output_dir", tmp_path / "merged")
+    ids = torch.tensor([[5, 259, 7]])
+    torch.testing.assert_close(stock_model(tmp_path / "merged")(ids).logits[..., :260], model(ids).logits[..., :260])
+    assert "cannot be left out" in refused(
+        "coder_sft", init_adapter=tmp_path / "peft", modules_to_save="none", cwd=tmp_path, **pairs
+    )
+
+
+def test_samples_stay_within_a_table_of_positions(pairs, tmp_path):
+    model = make_decoder(tmp_path / "base", "gpt2", n_positions=80)
+    result = run(
+        "qlora_moe", model=model, output_dir=tmp_path / "run", max_steps=1, max_length=80, eval_samples=3, **pairs
+    )
+    assert result.series("eval/exact_match") == [0, 0]
 
 
 def test_what_a_second_stage_cannot_follow_is_refused(model_of, pairs, tmp_path):
@@ -229,7 +258,8 @@ def test_surprises_are_said(model_of, pairs, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "gpus", "gib"), [("coder_sft", 1, 24), ("coder_sft", 8, 80), ("zero_lora", 1, 40), ("qlora_moe", 1, 8)]
+    ("recipe", "gpus", "gib"),
+    [("coder_sft", 1, 24), ("coder_sft", 8, 80), ("zero_lora", 1, 40), ("qlora_moe", 1, 8), ("coder_sft", 1, 16)],
 )
 def test_the_plans_advice_makes_the_run_fit(recipe, gpus, gib, shared, tmp_path):
     shutil.copy(shared / "configs" / "Llama-3.1-8B.json", tmp_path / "config.json")
