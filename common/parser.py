@@ -44,7 +44,7 @@ def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type |
     actions = parsers[-1]._option_string_actions
     actions |= {alias: actions[name] for alias, name in config_type.engine_aliases.items() if name in actions}
     _check_repeats(parsers, arguments, strict=issubclass(config_type, TuningFlags))
-    arguments = _with_yaml_defaults(arguments)
+    arguments = _with_yaml_defaults(arguments, issubclass(config_type, TuningFlags))
     parsed = []
     for parser in parsers:
         namespace, arguments = parser.parse_known_args(arguments)
@@ -92,7 +92,7 @@ def _is_flat(value: object) -> bool:
     return all(isinstance(item, str) for item in (value if isinstance(value, list) else [value]))
 
 
-def _with_yaml_defaults(arguments: list[str]) -> list[str]:
+def _with_yaml_defaults(arguments: list[str], has_mix: bool) -> list[str]:
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
     found, arguments = finder.parse_known_args(arguments)
@@ -105,7 +105,7 @@ def _with_yaml_defaults(arguments: list[str]) -> list[str]:
         raise UserError(f"Cannot read --config {found.config}: {error}") from None
     if not isinstance(settings, dict) or not all(map(_is_flat, settings.values())):
         raise UserError(f"--config {found.config} must hold lines such as `learning_rate: 1e-4`, without nesting.")
-    mix = ["--mix", *settings.pop("mix")] if isinstance(settings.get("mix"), list) else []
+    mix = ["--mix", *settings.pop("mix")] if has_mix and isinstance(settings.get("mix"), list) else []
     settings = {name: ",".join(value) if isinstance(value, list) else value for name, value in settings.items()}
     defaults = [f"--{name}={value}" for name, value in settings.items() if value not in ("", "null", "~")]
     return defaults + mix + arguments

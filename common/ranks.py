@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from common.errors import UserError
+from common.hints import hint
 
 T = TypeVar("T")
 
@@ -63,8 +64,8 @@ def connect(even_alone: bool = False) -> None:
     if not on_gpu() and (asked := os.environ.get("DEVICE")) != "cpu" and (asked == "cuda" or torch.cuda.device_count()):
         fix = f"Update the NVIDIA driver to one for CUDA {torch.version.cuda}" if torch.version.cuda else ""
         raise UserError(
-            f"torch {torch.__version__} cannot use a GPU here. {fix or 'Install its CUDA build'}; `make doctor` checks "
-            "both. To train on the CPU, set DEVICE=cpu."
+            f"torch {torch.__version__} cannot use a GPU here. {fix or 'Install its CUDA build'}; `{hint('doctor')}` "
+            "checks both. To train on the CPU, set DEVICE=cpu."
         )
     if device().type == "cuda":
         require_gpus(device().index + 1)

@@ -7,8 +7,8 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
-from benchmarks.peers import DEVICE, read_flags, report_trained
-from benchmarks.peers.trl_sft import Clock, adapters_for, load_model
+from benchmarks.peers import DEVICE, read_flags
+from benchmarks.peers.trl_sft import Clock, adapters_for, load_model, train
 
 
 class OnReadyTokens(DPOTrainer):
@@ -37,11 +37,7 @@ def main() -> None:
         peft_config=adapters_for(model, flags.lora_r), processing_class=AutoTokenizer.from_pretrained(flags.model),
         callbacks=[Clock(flags.output_dir)],
     )  # fmt: skip
-    for weight in trainer.model.parameters():
-        if weight.requires_grad:
-            weight.data = weight.data.float()  # TRL rounds the adapters of a quantised model to bf16
-    report_trained(flags.output_dir, trainer.model.parameters())
-    trainer.train()
+    train(trainer, flags.output_dir)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,14 @@ def adapters_for(model: Any, rank: int) -> Any:
     )
 
 
+def train(trainer: Any, folder: Path) -> None:
+    for weight in trainer.model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()  # TRL rounds the adapters of a quantised model to bf16
+    report_trained(folder, trainer.model.parameters())
+    trainer.train()
+
+
 def main() -> None:
     flags, rows = read_flags()
     model = load_model(flags.model, flags.dtype, flags.bits)
@@ -66,11 +74,7 @@ def main() -> None:
         model, config, train_dataset=Dataset.from_list(rows), peft_config=adapters_for(model, flags.lora_r),
         processing_class=AutoTokenizer.from_pretrained(flags.model), callbacks=[Clock(flags.output_dir)],
     )  # fmt: skip
-    for weight in trainer.model.parameters():
-        if weight.requires_grad:
-            weight.data = weight.data.float()  # TRL rounds the adapters of a quantised model to bf16
-    report_trained(flags.output_dir, trainer.model.parameters())
-    trainer.train()
+    train(trainer, flags.output_dir)
 
 
 if __name__ == "__main__":
