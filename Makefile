@@ -56,10 +56,10 @@ new: ## copy a recipe to edit: FROM=coder_sft NAME=my_experiment [EDIT=dpo]
 	@$${PYTHON:-python3} -m common.tools new "$$FROM" "$$NAME" $${EDIT:+--edit "$$EDIT"}
 
 test: ## the quick tests: units, the release's stored runs, and one run of each recipe
-	@$(WITH) ARGS $(DEV) -m pytest -n 2 -m quick
+	@$(WITH) ARGS $(DEV) -m pytest -n 2 --dist worksteal -m quick
 
 test-all: ## every test on the CPU but the soak and the cluster
-	@$(WITH) ARGS $(DEV) -m pytest -n 2 -m "not (gpu or soak or cluster)"
+	@$(WITH) ARGS $(DEV) -m pytest -n 2 --dist worksteal -m "not (gpu or soak or cluster)"
 
 test-gpu: ## hold the CUDA paths to the same references
 	@$(WITH) ARGS $(DEV) -m pytest -m gpu

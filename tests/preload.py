@@ -3,6 +3,9 @@
 import gc
 import importlib
 import os
+import runpy
+import tempfile
+from pathlib import Path
 
 import torch
 
@@ -16,6 +19,9 @@ for name in ("matplotlib.figure", "matplotlib.backends.backend_agg", "transforme
 if os.environ.get("DEVICE") == "cpu":
     for name in ON_CPU_ONLY:
         importlib.import_module(name)
+    assert importlib.import_module("deepspeed.ops").__compatible_ops__  # found by running compilers: over a second
     for name in MODELS:
         importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+with tempfile.TemporaryDirectory() as folder:  # loads the fonts
+    runpy.run_path(str(Path(__file__).parents[1] / "common/run/curves.py"))["plot_curves"]({}, Path(folder) / "x.png")
 gc.freeze()  # DeepSpeed and Trainer collect often, and would walk all of these modules each time

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from pathlib import Path
+from typing import Any
 
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -21,15 +22,16 @@ def has_tokenizer(model: str) -> bool:
     return any((model_folder(model) / name).exists() for name in TOKENIZER_FILES)
 
 
-def open_tokenizer(folder: Path, trust_remote_code: bool = False) -> PreTrainedTokenizerFast:
-    """Loads the tokenizer in a folder, and checks that training can use it."""
+def open_tokenizer(folder: Path, trust_remote_code: bool = False, config: Any = None) -> PreTrainedTokenizerFast:
+    """Loads the tokenizer in a folder, and checks that training can use it. The model's `config` chooses its class
+    in a folder that has none, as an adapter's."""
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
     try:
         if (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
             tokenizer = from_tiktoken(folder)
         else:
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, config=config)
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token is None:

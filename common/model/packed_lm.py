@@ -95,7 +95,8 @@ class PackedLM(nn.Module):
         """Returns the loss of each trained token: cross-entropy, or `loss` of its logits. That also gets the logits of
         any `reference`, which is a frozen model, or this one with its adapters off. Call it on every rank.
         A function in place of the batch is called with this model, inside the engine."""
-        with torch.autocast(ranks.device().type, self.dtype, enabled=self.autocasts):
+        device = ranks.device() if callable(batch) else batch.input_ids.device
+        with torch.autocast(device.type, self.dtype, enabled=self.autocasts):
             if not self.checked:
                 self.check()
             if callable(batch):

@@ -28,7 +28,8 @@ def plot_curves(runs: dict[str, list[dict[str, Any]]], path: Path) -> None:
 
     panels = panels_of(runs)
     rows = math.ceil(len(panels) / 3)
-    figure = Figure(figsize=(14, 3.8 * rows), layout="constrained")
+    figure = Figure(figsize=(14, 3.8 * rows))
+    figure.subplots_adjust(0.05, 0.14 / rows, 0.99, 1 - 0.09 / rows, wspace=0.2, hspace=0.35)
     for place, (name, curves) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, 3, place, title=TITLES.get(name, name).replace("$", r"\$"), xlabel="step")
         for label, points in curves.items():

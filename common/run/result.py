@@ -32,7 +32,7 @@ from common.model.packed_lm import PackedLM
 from common.model.precision import set_precision
 from common.ops.quantized import Quantization
 from common.run.record import read_record
-from common.weights.hub import model_fingerprint, model_folder, pin_revision
+from common.weights.hub import load_config, model_fingerprint, model_folder, pin_revision
 from common.weights.reader import Weights
 
 EXPORT_RECORD = "llm_recipes.json"
@@ -66,7 +66,7 @@ class Result:
     def tokenizer(self) -> PreTrainedTokenizerFast:
         """The tokenizer and template that it was trained with."""
         if self.folder and has_tokenizer(str(self.folder)):
-            return open_tokenizer(self.folder, self.flags.trust_remote_code)
+            return open_tokenizer(self.folder, self.flags.trust_remote_code, load_config(self.flags))
         settings = self.record.get("settings", {})
         if not self.layers.chat_template:
             flags = replace(self.flags, chat_template=settings.get("chat_template"))

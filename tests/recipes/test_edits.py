@@ -22,7 +22,9 @@ def edited(model_of, pairs, tmp_path):
 
 def test_adapters_of_two_ranks_all_train_export_and_merge(edited, model_of, pairs):
     call = "    set_precision(lm, config.compute_dtype)\n"
-    result = edited(call, "    add_lora(lm, routed_experts(lm), Lora(2, 6))\n" + call, lora_experts=False, lora_r=4)
+    result = edited(
+        call, "    adapt(lm, config, routed_experts(lm), Lora(2, 6))\n" + call, lora_experts=False, lora_r=4
+    )
     moved = {key for key, tensor in reference.final_tensors(result).items() if "lora_B" in key and tensor.any()}
     assert sum("experts" in key for key in moved) == 4 and sum("self_attn" in key for key in moved) == 8
     held_out = chat_rows(pairs["eval_data"])

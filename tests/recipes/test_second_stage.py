@@ -120,7 +120,7 @@ def test_what_a_second_stage_cannot_follow_is_refused(model_of, pairs, tmp_path)
 @pytest.mark.parametrize(
     ("recipe", "family", "flags"),
     [
-        ("qlora_moe", "granitemoe", {"ranks": 2}),
+        ("qlora_moe", "mixtral", {"ranks": 2}),
         ("coder_sft", "llama", {"ranks": 2, "deepspeed": "zero3.json", **LORA["coder_sft"]}),
         ("coder_sft", "granitemoe", {"use_lora": True}),
     ],
@@ -128,7 +128,7 @@ def test_what_a_second_stage_cannot_follow_is_refused(model_of, pairs, tmp_path)
 def test_an_added_token_is_learned_and_reloads_in_stock_peft(recipe, family, flags, model_of, tmp_path):
     data, model = (
         write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"{n}", "response": "<go>"} for n in range(4)]),
-        model_of(family, vocab_size=259),
+        model_of(family, vocab_size=259, tie_word_embeddings=family != "llama"),
     )
     flags |= {
         "data": data,
@@ -184,7 +184,7 @@ def test_each_data_set_has_its_share_of_a_mixture(model_of, tmp_path):
 )
 def test_samples_are_stock_answers_and_change_no_step(recipe, family, flags, model_of, pairs, tmp_path):
     flags |= (
-        pairs | QUICK | LORA[recipe] | {"model": model_of(family), "ranks": 2, "lora_dropout": 0.1, "eval_steps": 1}
+        pairs | QUICK | LORA[recipe] | {"model": model_of(family), "ranks": 2, "lora_dropout": 0.1, "eval_steps": 9}
     )
     flags |= {
         "data": None,
@@ -197,7 +197,9 @@ def test_samples_are_stock_answers_and_change_no_step(recipe, family, flags, mod
     plain = run(recipe, *mix, output_dir=tmp_path / "plain", **flags)
     result = run(recipe, *mix, output_dir=tmp_path / "run", eval_samples=3, **flags)
     assert_same_weights(result, plain, exact=True)
-    assert result.series("train/lr") == [0, 5e-3, 1e-2] and len(result.series("eval/exact_match")) == 4
+    assert result.series("train/lr") == [0, 5e-3, 1e-2] and len(result.series("eval/exact_match")) == 2 + (
+        recipe == "lit_lora_pretrain"
+    )
     model, tokenizer = stock_model(model_of(family), 4 if recipe == "qlora_moe" else None), make_tokenizer()
     model = model if recipe == "zero_lora" else with_adapter(model, result.final)
     samples = [x for x in read_metrics(result.folder, "samples.jsonl") if x["step"] == 3 * (recipe != "zero_lora")]

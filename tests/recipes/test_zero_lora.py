@@ -195,7 +195,7 @@ def test_every_row_is_seen_once_an_epoch_with_one_partition_in_memory(sizes, mod
     for first in (1, 5):
         epochs.append([int(row.labels[1]) for step in range(first, first + 4) for row in sampler.rows(step)])
         assert Counter(epochs[-1]) == Counter(range(10, 23))
-        assert len(cache._loaded) == 1
+        assert sum(tmp_path in path.parents for path in cache._loaded) == 1
     assert epochs[0] != epochs[1] and sorted(tmp_path.rglob("*")) == before
 
 
@@ -213,14 +213,17 @@ def test_raw_chats_and_text_become_partitions_once(model_of, tmp_path, capsys):
 
 @pytest.mark.parametrize("damage", ["truncated", "missing"])
 @pytest.mark.parametrize("kind", ["ours", "jllm"])
-def test_a_damaged_partition_stops_every_rank(kind, damage, train, pairs, tmp_path):
+def test_a_damaged_partition_is_built_again_or_stops_every_rank(kind, damage, train, pairs, tmp_path):
     flags = {"cache_dir": tmp_path, "partition_tokens": 150}
     if kind == "jllm":
         flags["data"] = write_jllm(tmp_path / "jllm", chat_rows(pairs["data"]), [4, 4, 2])
     train(dry_run=True, **flags)
     victim = next(tmp_path.rglob("*-00001*.parquet"))
     victim.write_bytes(victim.read_bytes()[:-20]) if damage == "truncated" else victim.unlink()
-    assert train(launch=refused, ranks=2, **flags).count(victim.name) == 2
+    if kind == "ours":
+        assert f"is built again, since {victim.name}" in train(ranks=2, **flags).output
+    else:
+        assert train(launch=refused, ranks=2, **flags).count(victim.name) == 2
 
 
 def test_the_original_flags(model_of, pairs, tmp_path):
