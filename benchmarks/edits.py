@@ -17,7 +17,7 @@ from common.flags import Flags
 from common.run.metrics import read_metrics
 from common.tools import new
 
-PAIRS, STEPS = 4, 2  # the first step is warm-up
+PAIRS, STEPS = 2, 2  # the first step is warm-up
 SMOOTHED = """
 def smoothed(logits, targets):
     loss = torch.nn.functional.cross_entropy(logits, targets, reduction="none", label_smoothing=0.1)
@@ -72,7 +72,7 @@ def dpo(folder: Path, rounds: int) -> None:
         )
         return speed, measured.peak_bytes, plan["trainable_parameters"]
 
-    ours, tried = [run()], {size: [run(size)] for size in (1, 2, PAIRS)}
+    ours, tried = [run()], {size: [run(size)] for size in (PAIRS, 1)}
     best = max(tried, key=tried.__getitem__)
     for _ in range(rounds - 1):
         ours, tried[best] = [*ours, run()], [*tried[best], run(best)]

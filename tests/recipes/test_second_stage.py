@@ -136,10 +136,11 @@ def test_an_added_token_is_learned_and_reloads_in_stock_peft(recipe, family, fla
         "add_tokens": "<go>,<other>",
         "dtype": "fp32",
         "eval_samples": 2,
+        "lr_scheduler_type": "constant",
         "eval_steps": 99,
     }
     result = run(
-        recipe, model=model, output_dir=tmp_path / "run", **QUICK | {"max_steps": 15, "learning_rate": 0.03}, **flags
+        recipe, model=model, output_dir=tmp_path / "run", **QUICK | {"max_steps": 24, "lora_alpha": 4}, **flags
     )
     assert result.series("eval/exact_match") == [0, 1]
     tokenizer = AutoTokenizer.from_pretrained(result.final)

@@ -159,6 +159,8 @@ def test_the_tutorial(checkout, model_of):
             words = shlex.split(line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(model_of())), comments=True)
             if words[:2] == ["llm-recipes", "launch"]:
                 assert "Done:" in run(words[2], *words[3:], max_steps=2, cwd=checkout).output
+            elif words[0] == "cp":
+                shell(line, checkout)
             elif words[0] == "llm-recipes":
                 run(tool("__main__"), *words[1:], cwd=checkout, before="import io, sys; sys.stdin = io.StringIO('Hi')")
     assert (checkout / "scores.json").exists() and (checkout / "router-adapter" / "README.md").exists()
