@@ -15,7 +15,7 @@ from benchmarks.techniques import techniques
 from common import ranks
 from common.flags import Flags
 
-WITHOUT_PEER = {"techniques": techniques, "data": tokenising.data, "corpus": scaling.corpus, "loading": scaling.loading}
+WITHOUT_PEER = {"techniques": techniques, "corpus": scaling.corpus, "loading": scaling.loading}
 WITHOUT_PEER["own_loss"] = edits.own_loss
 
 
@@ -31,7 +31,7 @@ def matrix_rate() -> float:
 
 
 def main() -> None:
-    known = [*versus.WORKLOADS, "dpo", *WITHOUT_PEER, "gpu_model"]
+    known = [*versus.WORKLOADS, "dpo", "data", *WITHOUT_PEER, "gpu_model"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=3, help="alternating runs of each side; the median counts")
@@ -54,6 +54,8 @@ def main() -> None:
                 subprocess.run([sys.executable, "-m", "benchmarks.gpu_model", *options], check=True)
             elif name == "dpo":
                 edits.dpo(Path(folder), arguments.rounds)
+            elif name == "data":
+                tokenising.data(Path(folder), arguments.rounds)
             elif name in WITHOUT_PEER:
                 WITHOUT_PEER[name](Path(folder))
             elif arguments.profile:

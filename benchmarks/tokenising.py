@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -36,7 +37,7 @@ def timed(side: str, tree: Path, model: str, file: Path) -> tuple[float, int, in
     return float(seconds), int(tokens), peak
 
 
-def data(folder: Path) -> None:
+def data(folder: Path, rounds: int) -> None:
     model, release = real_or_random(SMOL, folder), folder / "release"
     subprocess.run(
         ["git", "-C", ROOT, "archive", "--prefix=release/", "-o", folder / "release.tar", RELEASE], check=True
@@ -62,8 +63,10 @@ def data(folder: Path) -> None:
         file.write_text(content(size // 10))
         small_peak = timed("recipes", ROOT, model, file)[2]
         file.write_text(content(size))
-        seconds, tokens, peak = timed("recipes", ROOT, model, file)
-        before, peer = timed("recipes", release, model, file), timed("datasets", ROOT, model, file)
+        before = timed("recipes", release, model, file)
+        runs = [[timed(side, ROOT, model, file) for side in ("recipes", "datasets")] for _ in range(rounds)]
+        (seconds, tokens, peak), peer = (statistics.median_high(side) for side in zip(*runs, strict=True))
+        print("  runs, ours and datasets.map:", "; ".join(f"{ours[0]:.1f}, {other[0]:.1f}" for ours, other in runs))
         if tokens != before[1]:
             raise SystemExit("The first release gave other tokens.")
         print(
