@@ -15,6 +15,7 @@ from benchmarks.techniques import techniques
 from common import ranks
 from common.flags import Flags
 
+WITH_PEER = {"dpo": edits.dpo, "data": tokenising.data}
 WITHOUT_PEER = {"techniques": techniques, "corpus": scaling.corpus, "loading": scaling.loading}
 WITHOUT_PEER["own_loss"] = edits.own_loss
 
@@ -31,7 +32,7 @@ def matrix_rate() -> float:
 
 
 def main() -> None:
-    known = [*versus.WORKLOADS, "dpo", "data", *WITHOUT_PEER, "gpu_model"]
+    known = [*versus.WORKLOADS, *WITH_PEER, *WITHOUT_PEER, "gpu_model"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join(known))
     parser.add_argument("--rounds", type=int, default=3, help="alternating runs of each side; the median counts")
@@ -52,10 +53,8 @@ def main() -> None:
             if name == "gpu_model":  # in a process of its own, which pretends to have a GPU
                 options = ["--json", arguments.json] * bool(arguments.json) + ["--profile"] * arguments.profile
                 subprocess.run([sys.executable, "-m", "benchmarks.gpu_model", *options], check=True)
-            elif name == "dpo":
-                edits.dpo(Path(folder), arguments.rounds)
-            elif name == "data":
-                tokenising.data(Path(folder), arguments.rounds)
+            elif name in WITH_PEER:
+                WITH_PEER[name](Path(folder), arguments.rounds)
             elif name in WITHOUT_PEER:
                 WITHOUT_PEER[name](Path(folder))
             elif arguments.profile:
