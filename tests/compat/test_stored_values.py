@@ -36,18 +36,21 @@ def test_default_folders(name, recipes):
         assert default_folder(parse(own, flags.split()), Path(f"{name}.py"), rows_per_rank) == Path(folder)
 
 
+@pytest.mark.parametrize("release", ["recipes", "8ebc158/recipes"])
 @pytest.mark.parametrize("name", RUNS)
-def test_flags_keep_their_names_and_defaults(name):
+def test_flags_keep_their_names_and_defaults(name, release):
     today = {field.name: field for field in dataclasses.fields(config_type(name, "today"))}
-    for field in dataclasses.fields(config_type(name, "copy")):
+    for field in dataclasses.fields(runpy.run_path(str(RELEASED / release / f"{name}.py"))["Config"]):
         assert today[field.name].default == field.default
         assert set(today[field.name].metadata["aliases"]) >= set(field.metadata["aliases"])
 
 
-@pytest.mark.parametrize("path", stored("signatures"))
-def test_public_names_take_the_same_arguments(path):
+@pytest.mark.parametrize(
+    ("release", "path"), [(name, path) for name in ("signatures", "8ebc158/signatures") for path in stored(name)]
+)
+def test_public_names_take_the_same_arguments(release, path):
     module = importlib.import_module(path)
-    for name, parameters in stored("signatures")[path].items():
+    for name, parameters in stored(release)[path].items():
         owner, _, member = name.partition(".")
         value = getattr(getattr(module, owner), member) if member else getattr(module, owner)
         if parameters is None:

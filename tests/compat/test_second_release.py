@@ -1,0 +1,70 @@
+"""What 8ebc158 wrote goes on, under today's recipes and examples and under a user's copies of that release."""
+
+import json
+import tarfile
+
+import pytest
+from safetensors.torch import load_file
+
+from common.tools import new
+from tests.compat.record_second import EXAMPLES, RELEASED, with_new_defaults
+from tests.harness import ROOT, run
+from tests.reference import assert_same_weights
+
+RUNS = json.loads((RELEASED / "runs.json").read_text())
+
+
+@pytest.fixture
+def work(tmp_path):
+    with tarfile.open(RELEASED / "half_finished.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def recipe_of(name, version, folder):
+    """The file that a stored run's command names: a copy of the release, or its like of today."""
+    recipe = RUNS[name]["recipe"]
+    recipes = RELEASED / "recipes" if version == "copy" else ROOT / "recipes"
+    path = folder / f"{recipe}.py"
+    if recipe == "new_defaults":
+        path.write_text(with_new_defaults((recipes / "qlora_moe.py").read_text()))
+    elif recipe in EXAMPLES and version == "today":
+        assert new.main("qlora_moe", str(path), recipe) is None
+    else:
+        path = recipes / path.name
+    return path
+
+
+def start(name, version, folder, launch=run, **flags):
+    recipe = recipe_of(name, version, folder)
+    result = launch(recipe, *RUNS[name]["flags"].split(), cwd=folder, released=True, **flags)
+    if launch is run:
+        result.folder = folder / RUNS[name]["folder"]
+    return result
+
+
+def assert_ends_as_released(name, result):
+    for found, expected in zip(result.metrics, RUNS[name]["metrics"], strict=True):
+        compared = expected.keys() - {"train/seconds"}
+        expected = {key: expected[key] for key in compared}
+        assert {key: found[key] for key in compared} == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    results = load_file(RELEASED / "results.safetensors").items()
+    assert_same_weights(result, {key.partition("/")[2]: value for key, value in results if key.startswith(f"{name}/")})
+
+
+@pytest.mark.parametrize("version", ["today", "copy"])
+@pytest.mark.parametrize("name", RUNS)
+def test_the_original_command_ends_the_run_as_the_release_did(name, version, work):
+    caches = sorted(work.glob("cache/*/*"))
+    result = start(name, version, work)
+    assert f"Going on from {RUNS[name]['folder']}/checkpoint-2" in result.output
+    assert sorted(work.glob("cache/*/*")) == caches
+    assert_ends_as_released(name, result)
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name not in ("tools", "new_defaults")])
+def test_a_released_copy_trains_from_nothing_as_it_did(name, work):
+    (work / "runs").rename(work / "put aside")
+    result = start(name, "copy", work)
+    assert f"Starting in {RUNS[name]['folder']}" in result.output
+    assert_ends_as_released(name, result)
