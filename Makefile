@@ -20,7 +20,7 @@ setup: ## make .venv and install everything; any target does this when it has to
 	@bash launch/python.sh dev
 
 doctor: ## check Python, the compiler, the GPUs and the library versions
-	@python=$${PYTHON:-.venv/bin/python}; command -v "$$python" >/dev/null || python=python3; "$$python" -m common.tools doctor
+	@python=$${PYTHON:-.venv/bin/python}; command -v "$$python" >/dev/null || python=python3; "$$python" -m llm_recipes doctor
 
 qlora-moe: ## QLoRA on a mixture-of-experts model
 	@$(WITH) ARGS bash launch/accelerate.sh recipes/qlora_moe.py $(FLAGS)
@@ -38,22 +38,22 @@ lit-lora-pretrain: ## continued pretraining on weighted corpora
 	@$(WITH) ARGS bash launch/torchrun.sh recipes/lit_lora_pretrain.py $(FLAGS)
 
 chat: ## talk to a result: RUN=folder [ARGS=--base]
-	@$(WITH) ARGS $(PY) -m common.tools chat "$$RUN"
+	@$(WITH) ARGS $(PY) -m llm_recipes chat "$$RUN"
 
 eval: ## loss and exact match of a result: RUN=folder DATA=file [ARGS=--base]
-	@$(WITH) ARGS $(PY) -m common.tools eval "$$RUN" --data "$$DATA" $${OUT:+--output "$$OUT"}
+	@$(WITH) ARGS $(PY) -m llm_recipes eval "$$RUN" --data "$$DATA" $${OUT:+--output "$$OUT"}
 
 export: ## write a result for another program: RUN=folder FORMAT=merged|peft|vllm|gguf OUT=folder
-	@$(WITH) ARGS $(PY) -m common.tools export "$$RUN" $${FORMAT:+--format "$$FORMAT"} $${OUT:+--output_dir "$$OUT"}
+	@$(WITH) ARGS $(PY) -m llm_recipes export "$$RUN" $${FORMAT:+--format "$$FORMAT"} $${OUT:+--output_dir "$$OUT"}
 
 compare: ## plot runs together and list the settings that differ: RUNS='a b' [OUT=file.png]
-	@$(WITH) RUNS $(PY) -m common.tools compare $${OUT:+--output "$$OUT"}
+	@$(WITH) RUNS $(PY) -m llm_recipes compare $${OUT:+--output "$$OUT"}
 
 merge: ## fold an adapter into a bf16 model: RUN=folder [OUT=folder]
-	@$(WITH) ARGS $(PY) -m common.tools merge "$$RUN" $${OUT:+--output_dir "$$OUT"} $${MODEL:+--model "$$MODEL"}
+	@$(WITH) ARGS $(PY) -m llm_recipes merge "$$RUN" $${OUT:+--output_dir "$$OUT"} $${MODEL:+--model "$$MODEL"}
 
 new: ## copy a recipe to edit: FROM=coder_sft NAME=my_experiment [EDIT=dpo]
-	@$${PYTHON:-python3} -m common.tools new "$$FROM" "$$NAME" $${EDIT:+--edit "$$EDIT"}
+	@$${PYTHON:-python3} -m llm_recipes new "$$FROM" "$$NAME" $${EDIT:+--edit "$$EDIT"}
 
 test: ## the quick tests: units, the release's stored runs, and one run of each recipe
 	@$(WITH) ARGS $(DEV) -m pytest -n 2 --dist worksteal -m quick

@@ -15,7 +15,7 @@ from common.data import BatchSampler, load_tokenizer, prepare_data
 from common.data.preview import write_preview
 from common.flags import Flags
 from common.run.metrics import read_metrics
-from common.tools import new
+from llm_recipes import new
 
 PAIRS, STEPS = 2, 2  # the first step is warm-up
 SMOOTHED = """

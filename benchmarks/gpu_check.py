@@ -27,7 +27,7 @@ from benchmarks.models import config_of, random_model
 from benchmarks.versus import LORA, Contest, Workload
 from common import ranks
 from common.entry import clear_errors
-from common.ops.kernels import Kernel
+from fast_lm.ops.kernels import Kernel
 
 SECONDS = 470
 SHORT_LAYERS = {"qwen_16k": 4, "dense": 4}  # of the models that are written to disk

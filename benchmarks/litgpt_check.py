@@ -48,8 +48,8 @@ def write(root: Path) -> None:
 
 def check(python: str) -> None:
     from common.flags import Flags
-    from common.model.build import empty_model
-    from common.model.load import load_weights
+    from fast_lm.model.build import empty_model
+    from fast_lm.model.load import load_weights
 
     with tempfile.TemporaryDirectory() as root:
         subprocess.run([python, __file__, "--write", root], check=True)

@@ -21,10 +21,10 @@ from pathlib import Path
 from typing import Any
 
 from common.data.tokenizer import load_tokenizer, stop_tokens
-from common.inference.prompts import first_prompt, read_prompts
-from common.inference.speculative import decode
+from common.hub import weight_files
 from common.masking.template import Template
-from common.weights.hub import weight_files
+from fast_lm.inference.prompts import first_prompt, read_prompts
+from fast_lm.inference.speculative import decode
 from recipes.eagle_draft import Config, Target, load_draft
 
 CHAIN = 3
@@ -50,11 +50,7 @@ def main() -> None:
     flags = parser.parse_args()
     config = Config(model=flags.model, dtype="fp32", measure=str(flags.draft))
     tokenizer, target, base = load_tokenizer(config), Target(config), weight_files(flags.model)[0].parent
-    draft, template, stops = (
-        load_draft(config, target, tokenizer),
-        Template(tokenizer),
-        stop_tokens(flags.model, tokenizer),
-    )
+    draft, template, stops = (load_draft(config, target), Template(tokenizer), stop_tokens(flags.model, tokenizer))
     ours, theirs = [0, 0], [0, 0]  # tokens, and passes of the target
     with tempfile.TemporaryDirectory() as name, target.loaded().stock():
         folder, convert = (

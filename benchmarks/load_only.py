@@ -4,14 +4,15 @@ from common import ranks
 from common.console import say
 from common.engines.ds_config import DeepSpeedSetup
 from common.entry import start
-from common.model.load import load_weights
+from fast_lm.model.load import load_weights
 from recipes.qlora_moe import Config, build_model, choose_ep_size
 
 
 def main(config: Config) -> None:
     ranks.connect()
     zero = DeepSpeedSetup(config, config.deepspeed)
-    lm = build_model(config, choose_ep_size(config)).lm
+    config.ep_size = choose_ep_size(config)
+    lm = build_model(config).lm
     load_weights(lm, config, zero.partitioner())
     say(f"bytes held: {sum(getattr(weight, 'ds_tensor', weight).nbytes for weight in lm.parameters())}")
 

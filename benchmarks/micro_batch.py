@@ -16,9 +16,11 @@ from benchmarks.measure import quietly
 from benchmarks.models import LLAMA, QWEN_MOE, config_of
 from common.data.batches import Batch, BatchSampler
 from common.data.rows import IGNORE, Row, Rows
-from common.model import Experts, PackedLM, make_blocks_lean
-from common.model.build import codec_of
-from common.run.plan import Plan, make_plan
+from fast_lm.model.blocks import make_blocks_lean
+from fast_lm.model.build import codec_of
+from fast_lm.model.experts import Experts
+from fast_lm.model.packed_lm import PackedLM
+from fast_lm.plan.memory import Plan, make_plan
 
 RANK = 16  # of the adapters
 
@@ -71,7 +73,7 @@ def build(case: Case, layers: int) -> Built:
         flags = {"dtype": "bf16", "max_length": case.length, "dry_run": True, "gpu_memory_gb": 80} | case.flags
         config = recipe.Config(model=folder, **flags)
         if case.recipe == "eagle_draft":
-            target = recipe.Target(config)
+            target = recipe.open_target(config)
             model, settings = target.model, recipe.derive_draft_config(config, target.model.config, None)
             with torch.device("meta"):
                 draft = recipe.Draft(settings, list(range(settings["draft_vocab_size"])))
@@ -79,7 +81,8 @@ def build(case: Case, layers: int) -> Built:
             for weight in draft.parameters():  # as DeepSpeed would
                 weight.data = weight.data.to(config.compute_dtype)
         else:
-            model = recipe.build_model(config, *[case.ep_size] * (case.recipe == "qlora_moe"))
+            config.ep_size = case.ep_size
+            model = recipe.build_model(config)
         data = mock.Mock(train=Rows([]), max_tokens=lambda rows, length: rows * length)
         plan = make_plan(config, model.lm, data, BatchSampler(data.train, 0, case.rows, case.rows, 1, 1), draft=draft)
     model.checked = True
@@ -91,7 +94,7 @@ def build(case: Case, layers: int) -> Built:
         if case.recipe == "eagle_draft":
             return recipe.compute_loss(config, draft, target, batch)[0]
         if case.recipe == "qlora_moe":
-            return torch.add(*recipe.compute_loss(config, model, model, batch))
+            return recipe.compute_loss(config, model, model, batch)[1]
         return (
             model(batch).sum() * batch.loss_weight if case.recipe == "coder_sft" else recipe.compute_loss(model, batch)
         )

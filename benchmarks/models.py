@@ -11,8 +11,8 @@ from benchmarks.measure import SHARED
 from common import ranks
 from common.data.rows import Row, trained_tokens
 from common.errors import UserError
-from common.ops.prefixes import find_shared_prefixes
-from common.weights.hub import weight_files
+from common.hub import weight_files
+from fast_lm.ops.prefixes import find_shared_prefixes
 
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 QWEN_MOE, LLAMA, DEEPSEEK = "Qwen/Qwen3-30B-A3B", "meta-llama/Llama-3.1-8B", "deepseek-ai/DeepSeek-V3"

@@ -16,7 +16,7 @@ import torch
 from transformers import LlamaConfig
 
 from common.data import Batch, Row
-from common.export.draft import NORMS, TAPS, read_draft
+from fast_lm.export.draft import NORMS, TAPS, read_draft
 from recipes.eagle_draft import Draft
 
 WIDTH, VOCAB, DRAFT_VOCAB, TOKENS, STEPS = 32, 50, 20, 12, 3

@@ -16,14 +16,15 @@ from common import ranks
 from common.data.batches import Batch
 from common.data.rows import IGNORE
 from common.flags import Flags
-from common.model.blocks import make_blocks_lean
-from common.model.build import empty_model
-from common.model.linear import Lora
-from common.model.load import load_weights
-from common.model.lora import add_lora, block_linears, routed_experts
-from common.model.packed_lm import PackedLM
-from common.model.precision import set_precision
-from common.ops.quantized import Quantization
+from fast_lm.model.blocks import make_blocks_lean
+from fast_lm.model.build import empty_model
+from fast_lm.model.linear import Lora
+from fast_lm.model.load import load_weights
+from fast_lm.model.lora import add_lora, block_linears, routed_experts
+from fast_lm.model.packed_lm import PackedLM
+from fast_lm.model.precision import set_precision
+from fast_lm.ops import prefixes
+from fast_lm.ops.quantized import Quantization
 
 ROWS, ROUNDS, MB = 4, 5, 1e6
 SYSTEM_PROMPT = "Solve the problem step by step, and end with the number that answers it."
@@ -52,7 +53,7 @@ def ladder(flags: Flags, batch: Batch, rank: int) -> Iterator[Rung]:
         return name, model, lambda: model(**inputs).loss
 
     apart = copy.copy(batch)
-    apart.shared = None
+    prefixes.FOUND[apart] = None
 
     def with_our_head(name: str, model: PackedLM, rows: Batch = apart) -> Rung:
         return name, model, lambda: model(rows).mean()

@@ -57,6 +57,11 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+def quiet() -> contextlib.AbstractContextManager[Any]:
+    """Drops what is said inside it."""
+    return contextlib.redirect_stdout(io.StringIO())
+
+
 def gib(size: float) -> str:
     return f"{size / 2**30:,.2f} GiB"
 

@@ -2,6 +2,7 @@
 
 import atexit
 import errno
+import functools
 import gc
 import os
 import sys
@@ -12,10 +13,10 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from common import heap, network, ranks, stall, stop, workarounds
-from common.console import Progress, outlive_the_output
+from common import cleanup, heap, network, ranks, stall, stop, workarounds
+from common.console import outlive_the_output
 from common.errors import UserError, is_out_of_memory
-from common.parser import ConfigT, parse
+from common.parser import ConfigT, parse, with_sample
 
 OUT_OF_MEMORY = (
     "Out of memory. Lower --micro_batch_size, --micro_batch_tokens or --max_length, turn on --gradient_checkpointing, "
@@ -32,6 +33,7 @@ def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_fl
     """Parses the command line into a `config_type` and runs `main` with it. See `parse` for `engine_flags`."""
     with clear_errors():
         stop.follow_launcher()
+        cleanup.leave_to_exit()
         config = parse(config_type, sys.argv[1:], engine_flags)
         network.choose_interface()
         main(config)
@@ -39,6 +41,25 @@ def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_fl
         if dist.is_initialized():
             dist.destroy_process_group()
         workarounds.let_other_nodes_leave_first()
+
+
+def entry_point(main: Callable[[ConfigT], None]) -> Callable[[ConfigT], None]:
+    """Decorates a recipe's `main`, so that Python can call it any number of times. It works on a copy of the config,
+    and leaves the environment, the signal handlers and the run folder's lock as it found them."""
+
+    @functools.wraps(main)
+    def run(config: ConfigT) -> None:
+        environment = dict(os.environ)
+        try:
+            with cleanup.scope():
+                _prepare_environment()
+                main(with_sample(config))
+        finally:
+            for name in os.environ.keys() - environment.keys():
+                del os.environ[name]
+            os.environ.update(environment)
+
+    return run
 
 
 @contextmanager
@@ -65,15 +86,18 @@ def clear_errors() -> Iterator[None]:
         raise
 
 
-def _prepare_process() -> None:
-    outlive_the_output()
-    Progress.listeners.append(stall.beat)
+def _prepare_environment() -> None:
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # every micro-batch has new shapes, which would fragment fixed segments
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if ranks.on_gpu() else "cpu")
-    os.environ.setdefault("RECIPES_USER_PATH", os.environ.get("PATH", ""))
+    path = os.environ.setdefault("RECIPES_USER_PATH", os.environ.get("PATH", os.defpath))
     # DeepSpeed compiles with the ninja beside this interpreter, whether or not the environment is activated.
-    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", path), os.path.dirname(sys.executable)])
+
+
+def _prepare_process() -> None:
+    outlive_the_output()
+    _prepare_environment()
     atexit.register(workarounds.wait_for_gloo_threads)
     gc.freeze()  # spares every later collection a walk over the imported libraries
     if not ranks.on_gpu():

@@ -18,6 +18,6 @@ def hint(*words: object) -> str:
         command = ["llm-recipes"]
     else:
         command = (
-            [str(script)] if script.exists() else ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "common.tools"]
+            [str(script)] if script.exists() else ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", "llm_recipes"]
         )
     return shlex.join([*command, *map(str, words)])

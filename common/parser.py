@@ -1,6 +1,7 @@
 """A command line and an optional YAML file -> a recipe's `Config`."""
 
 import argparse
+import copy
 import dataclasses
 import difflib
 import inspect
@@ -8,14 +9,15 @@ import itertools
 import re
 import sys
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import yaml
 from transformers import HfArgumentParser
 
 from common.console import say, warn
+from common.defaults import changed_defaults, default_of, sample_settings
 from common.errors import UserError
-from common.flags import DataFlags, Flags, ModelFlags, RecipeFlags, RunFlags, ScheduleFlags, TuningFlags
+from common.flags import TRAITS, DataFlags, Flags, ModelFlags, RecipeFlags, RunFlags, ScheduleFlags, TuningFlags
 
 ConfigT = TypeVar("ConfigT", bound=Flags)
 SAMPLES = Path(__file__).parent / "data" / "samples"
@@ -29,6 +31,12 @@ class _Parser(HfArgumentParser):
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse's own takes -1e-3 for a flag
         for action in self._actions:
             action.default, action.required = argparse.SUPPRESS, False
+
+    @staticmethod
+    def _parse_dataclass_field(parser: argparse.ArgumentParser, field: Any) -> None:
+        plain = copy.copy(field)  # transformers hands all metadata to argparse
+        plain.metadata = {key: value for key, value in field.metadata.items() if key not in TRAITS}
+        HfArgumentParser._parse_dataclass_field(parser, plain)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
@@ -55,18 +63,42 @@ def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type |
         close = difflib.get_close_matches(unknown, known, n=1)
         raise UserError(f"Unknown flag {unknown}. " + (f"Did you mean {close[0]}? " if close else "") + "See --help.")
 
-    given, defaults = parsed[0], {}
-    has_data = "data" in given or ("mix" in given and issubclass(config_type, TuningFlags))
-    if not has_data and given.keys() & {"plan_gpus", "gpu_memory_gb"}:
-        defaults = {"data": str(SAMPLES / config_type.sample)}  # the plan is for a real run's settings
-    elif not has_data:
-        defaults = {"data": str(SAMPLES / config_type.sample), **config_type.sample_settings}
-        settings = " ".join(f"--{k} {v}" for k, v in config_type.sample_settings.items() if k not in given)
-        say(f"No --data given: using the bundled, model-written sample {config_type.sample}. {settings}")
-    config = config_type(**{**defaults, **given})
-    config.given = set(given)
+    config = make_config(config_type, parsed[0])
     config.passed_on = parsed[1] if engine_flags else {}
     return config
+
+
+def make_config(config_type: type[ConfigT], arguments: dict[str, Any]) -> ConfigT:
+    """Returns the config of these arguments. If neither they nor its defaults name data, it has the bundled sample."""
+    sources = {"data", "mix"} if issubclass(config_type, TuningFlags) else {"data"}
+    changed = changed_defaults(config_type)
+    implied: dict[str, Any] = {}
+    if sources & arguments.keys():
+        implied = dict.fromkeys(sources)  # either flag replaces a default of the other
+    elif not sources & changed:
+        implied = {"data": str(SAMPLES / config_type.sample)}
+        if not {"plan_gpus", "gpu_memory_gb"} & {*arguments, *changed}:  # a plan is for a real run's settings
+            settings = {name: value for name, value in sample_settings(config_type).items() if name not in arguments}
+            listed = " ".join(f"--{name} {value}" for name, value in settings.items())
+            say(f"No --data given: using the bundled, model-written sample {config_type.sample}. {listed}")
+            implied |= settings
+    config = config_type(**implied | arguments)
+    config.given = arguments.keys() | (changed - implied.keys())
+    config.found.arguments = arguments
+    return config
+
+
+def with_sample(config: ConfigT) -> ConfigT:
+    """Returns a copy of a config that Python has made, with the bundled sample if it names no data."""
+    if config.data or config.mix:
+        return copy.deepcopy(config)
+    arguments = config.found.arguments
+    untouched = vars(type(config)(**arguments))
+    set_since = {name: vars(config)[name] for name in config.__dataclass_fields__.keys() & untouched.keys()}
+    set_since = {name: value for name, value in set_since.items() if value != untouched[name]}
+    other = make_config(type(config), arguments | set_since)
+    other.passed_on = dict(config.passed_on)
+    return other
 
 
 def _check_repeats(parsers: list[_Parser], arguments: list[str], strict: bool) -> None:
@@ -131,7 +163,7 @@ def help_text(config_type: type[Flags]) -> str:
         for name in names:
             field = fields[name]
             text = field.metadata.get("help") or shared.get(name, field).metadata.get("help", "")
-            default = "" if field.default is None else f" [{field.default}]"
+            default = "" if default_of(field) is None else f" [{default_of(field)}]"
             aliases = "".join(f" (or {alias})" for alias in field.metadata.get("aliases", []))
             lines.append(f"  --{name:<27} {text}{default}{aliases}")
     lines.append(f"  --{'config':<27} YAML file of `flag: value` lines that sets defaults")

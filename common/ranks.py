@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from common import cleanup, stop, workarounds
 from common.errors import UserError
 from common.hints import hint
 
@@ -61,7 +62,8 @@ def free_port() -> int:
 def connect(even_alone: bool = False) -> None:
     """Joins the ranks that a launcher started. DeepSpeed and FSDP need a group `even_alone`."""
     # The cards are counted through the driver, which can be too old for this torch to use them.
-    if not on_gpu() and (asked := os.environ.get("DEVICE")) != "cpu" and (asked == "cuda" or torch.cuda.device_count()):
+    asked = os.environ.get("DEVICE")
+    if not on_gpu() and asked != "cpu" and (asked == "cuda" or torch.cuda.device_count()):
         fix = f"Update the NVIDIA driver to one for CUDA {torch.version.cuda}" if torch.version.cuda else ""
         raise UserError(
             f"torch {torch.__version__} cannot use a GPU here. {fix or 'Install its CUDA build'}; `{hint('doctor')}` "
@@ -73,13 +75,49 @@ def connect(even_alone: bool = False) -> None:
     if even_alone and "WORLD_SIZE" not in os.environ:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1")
         os.environ["MASTER_PORT"] = str(free_port())
-    if "WORLD_SIZE" in os.environ and not dist.is_initialized():
+    is_new = not dist.is_initialized()
+    if "WORLD_SIZE" in os.environ and is_new:
         dist.init_process_group("cuda:nccl,cpu:gloo" if device().type == "cuda" else "gloo")
+    cleanup.at_end(workarounds.forget_engines)
+    if is_new and dist.is_initialized() and world_size() == 1:  # a launcher's ranks stay joined for the next run
+        cleanup.at_end(dist.destroy_process_group)
     expected = int(os.environ.get("RECIPES_WORLD_SIZE", world_size()))
     if world_size() != expected:
         raise UserError(f"NODES x GPUS is {expected}, but {world_size()} ranks started. Check both on every node.")
     if world_size() > 1:
         _patient_group()
+
+
+def layout(devices: int | None, nodes: int) -> tuple[int, int, str | None]:
+    """Returns the ranks on each node, the nodes, and what has started this process: "torchrun", "launcher" (ours, for
+    one process) or None. Unless that is torchrun, an engine may start as many ranks as are asked for. 0 `devices` is
+    the CPU."""
+    if devices == 0:
+        os.environ["DEVICE"] = "cpu"
+    started_by = None
+    if "RANK" in os.environ:
+        started_by = "torchrun"
+        world = int(os.environ["WORLD_SIZE"])
+        local = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world)
+        if (devices or local) != local:
+            raise UserError(f"--devices is {devices}, but the launcher started {local} ranks. Set GPUS instead.")
+        if nodes not in (1, world // local):
+            raise UserError(f"--num_nodes is {nodes}, but the launcher has {world // local}. Set NODES instead.")
+        devices, nodes = local, world // local
+    elif os.environ.pop("RECIPES_WORLD_SIZE", None):
+        started_by = "launcher"
+    elif "LOCAL_RANK" in os.environ:  # one of the ranks that the engine has started
+        stop.follow(os.getppid())
+    if on_gpu() or os.environ.get("DEVICE") == "cuda":
+        require_gpus(devices or 1)
+    return devices or 1, nodes, started_by
+
+
+def adopt(global_rank: int, local_rank: int, ranks_on_node: int) -> None:
+    """As `connect`, for ranks that an engine has started and joined."""
+    if dist.is_initialized():
+        os.environ.update(RANK=str(global_rank), LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=str(ranks_on_node))
+    connect()
 
 
 @functools.cache
@@ -122,6 +160,17 @@ def all_reduce_sum(value: torch.Tensor) -> torch.Tensor:
     if world_size() > 1:
         dist.all_reduce(value)
     return value
+
+
+def sum_gradients(gradients: list[torch.Tensor], group: dist.ProcessGroup | None = None) -> torch.Tensor:
+    """Sums these gradients in place over a group of ranks, by default all. Returns this rank's share of their squared
+    norm: the shares of the group add up to it."""
+    copies = group.size() if group else world_size()
+    if copies > 1 and gradients:  # as one message, not thousands
+        flat = torch.nn.utils.parameters_to_vector(gradients)
+        dist.all_reduce(flat, group=group)
+        torch._foreach_copy_([x.view(-1) for x in gradients], flat.split([x.numel() for x in gradients]))
+    return torch.nn.utils.get_total_norm(gradients).to(device()) ** 2 / copies
 
 
 def require_shared(folder: Path, flag: str) -> None:

@@ -14,7 +14,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from common import ranks, stop, workarounds
+from common import cleanup, ranks, stop, workarounds
+from common.console import Progress
 from common.files import write_file
 
 MINUTES = 30
@@ -42,19 +43,26 @@ def beat() -> None:
 def watch(run_folder: Path) -> None:
     """Starts this rank's watch, with the limit for loading."""
     allow(SETUP_SECONDS)
-    threading.Thread(
-        target=_watch, args=(run_folder / ".partial-stall", ranks.rank(), ranks.world_size()), daemon=True
-    ).start()
+    ended = threading.Event()
+    cleanup.at_end(ended.set)
+    Progress.listeners.append(beat)
+    cleanup.at_end(Progress.listeners.remove, beat)
+    arguments = run_folder / ".partial-stall", ranks.rank(), ranks.world_size(), ended
+    threading.Thread(target=_watch, args=arguments, daemon=True).start()
 
 
-def _watch(folder: Path, rank: int, world_size: int) -> None:
+def _watch(folder: Path, rank: int, world_size: int, ended: threading.Event) -> None:
     global _quiet
-    told, is_called = None, False
+    told = None
+    is_called = False
     while _limit is None or (_quiet < _limit and not is_called):
-        if told != (pulse := f"{_limit:.0f} {_beats}" if _limit else ""):
-            stop.tell_launcher("pulse", told := pulse)
+        pulse = f"{_limit:.0f} {_beats}" if _limit else ""
+        if pulse != told:
+            stop.tell_launcher("pulse", pulse)
+            told = pulse
         before = time.monotonic()
-        time.sleep(0.5)
+        if ended.wait(0.5):
+            return
         _quiet += min(time.monotonic() - before, 5)  # the time of a suspended job does not count
         is_called = _quiet > 2 and os.path.isdir(folder)
     stop.tell_launcher(f"answered-{os.getpid()}")

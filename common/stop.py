@@ -17,6 +17,7 @@ from typing import NoReturn
 
 import psutil
 
+from common import cleanup
 from common.console import speaks
 from common.files import write_file
 
@@ -69,9 +70,10 @@ def listen() -> None:
             raise KeyboardInterrupt
         _received.append(number)
 
-    for number in SIGNALS:
+    cleanup.at_end(_received.clear)
+    for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, note)
+            cleanup.at_end(signal.signal, number, signal.signal(number, note))
     tell_launcher("training")
 
 

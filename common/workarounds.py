@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -14,7 +15,7 @@ import psutil
 NOISY_WARNINGS = (
     r"`torch\.(jit|distributed)\.\w+` is deprecated",  # torch 2.13, of DeepSpeed 0.20.3's calls
     r"`broadcast_buffers` is deprecated",  # torch 2.13, of accelerate 1.16.0's call
-    r"FSDP2-wrapped module \(FSDPPackedLM\) returned a view",  # torch 2.13; nothing writes to the token losses
+    r"FSDP2-wrapped module \(FSDP\w+LM\) returned a view",  # torch 2.13; nothing writes to the token losses
     r"Detected call of `lr_scheduler\.step\(\)` before",  # a resumed run replays its schedule
     r"Experiment logs directory .* exists",  # lightning 2.6.6; a resumed run writes its metrics.csv anew
 )
@@ -89,3 +90,13 @@ def collectives_begun() -> int:
             for device in group._device_types
         )
     return 0
+
+
+def forget_engines() -> None:
+    """Resets what accelerate 1.16.0 and DeepSpeed 0.20.3 keep for the whole process, so that another run can start."""
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+    if groups := sys.modules.get("deepspeed.utils.groups"):
+        vars(groups)["_WORLD_GROUP"] = None
+        vars(sys.modules["deepspeed.comm.comm"])["cdb"] = None

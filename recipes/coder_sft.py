@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import torch
+from peft import LoraConfig
 from transformers import (
-    PreTrainedModel,
-    PreTrainedTokenizerFast,
+    BitsAndBytesConfig,
     PrinterCallback,
     TrainerCallback,
     TrainerControl,
@@ -24,29 +24,17 @@ from transformers import (
     TrainingArguments,
 )
 
-from common import TuningFlags, UserError, flag, ranks, start
-from common.data import Batch, BatchSampler, Data, load_tokenizer, prepare_data, show_rows
-from common.engines import DeepSpeedSetup
-from common.engines.trainer import CheckpointingTrainer
-from common.engines.trainer_flags import settle_trainer_flags, trainer_sharding, training_arguments
-from common.export import result_writer
-from common.inference import held_out_metrics
-from common.model import (
-    Lora,
-    PackedLM,
-    Quantization,
-    adapt,
-    block_linears,
-    empty_model,
-    ends_with,
-    load_weights,
-    match_modules,
-    routed_experts,
-    set_precision,
-    warn_of_untrained_stop,
-    warn_of_whole_modules,
+from common import TuningFlags, UserError, entry_point, flag, ranks, start
+from common.data import Batch, load_tokenizer, prepare_data, show_rows
+from common.engines import (
+    CheckpointingTrainer,
+    DeepSpeedSetup,
+    settle_trainer_flags,
+    trainer_engine,
+    training_arguments,
 )
-from common.run import Plan, RunFolder, TrainingRun, finish_run, make_plan, start_run
+from common.run import RunFolder, TrainingRun, held_out_metrics
+from fast_lm import FastLM, add_adapters, empty_model, find_targets
 
 # ---- config
 
@@ -65,28 +53,26 @@ class Config(TuningFlags):
     gradient_checkpointing: bool | None = flag(False, aliases="--activation_checkpointing")
     report_to: str = flag("none", "wandb, tensorboard, or both with a comma")
 
-    prompt_format: Literal["chat", "instruction"] | None = flag(
-        None, "chat, or instruction; chat if there is a template"
-    )
+    prompt_format: Literal["chat", "instruction"] | None = flag(None, "chat if there is a template; or instruction")
     use_lora: bool = flag(False, "train adapters instead of all weights")
-    trainable: str = flag(
-        ALL_PROJECTIONS, "modules to adapt; the default follows the family's own names", "--lora_targets"
-    )
-    lora_rank: int = flag(8, "rank of each adapter", "--lora_r")
-    lora_alpha: float = flag(32.0, "adapters are scaled by alpha / rank")
-    lora_dropout: float = flag(0.1, "dropout on the adapters' input")
+    trainable: str = flag(ALL_PROJECTIONS, "modules to adapt; the default follows the family's names", "--lora_targets")
+    lora_rank: int = flag(8, "rank of each adapter", "--lora_r", positive=True)
+    lora_alpha: float = flag(32.0, "adapters are scaled by alpha / rank", positive=True)
+    lora_dropout: float = flag(0.1, "dropout on the adapters' input", share=True)
     modules_to_save: str = flag(EMBEDDINGS, "trained in full beside the adapters; or none")
     bits: Literal[4, 8, 16, 32] = flag(16, "4 or 8 quantise the base, 16 does not, 32 also computes in fp32")
     quant_type: Literal["nf4", "fp4"] = flag("nf4", "nf4 or fp4, for --bits 4")
     double_quant: bool = flag(True, "quantise the 4-bit scales too")
-    attn_implementation: str | None = flag(None, "a stock attention on padded rows, instead of the padding-free one")
-    per_device_train_batch_size: int = flag(8, "rows in a forward pass on one rank")
-    gradient_accumulation_steps: int = flag(1, "such passes in an optimiser step, unless --global_batch_size is given")
-    eval_strategy: Literal["no", "steps", "epoch"] | None = flag(
-        None, "no (hold nothing out), steps or epoch", "--evaluation_strategy"
+    attn_implementation: str | None = flag(None, "a stock attention on padded rows, instead of ours", free=True)
+    per_device_train_batch_size: int = flag(8, "rows in a forward pass on one rank", positive=True, free=True)
+    gradient_accumulation_steps: int = flag(
+        1, "such passes in a step, or --global_batch_size", positive=True, free=True
     )
-    warmup_ratio: float | None = flag(None, "warm-up as a share of the run")
-    deepspeed: str | None = flag(None, "DeepSpeed file, such as ds_configs/zero2.json")
+    eval_strategy: Literal["no", "steps", "epoch"] | None = flag(
+        None, "no (hold nothing out), steps or epoch", "--evaluation_strategy", free=True
+    )
+    warmup_ratio: float | None = flag(None, "warm-up as a share of the run", not_negative=True)
+    deepspeed: str | None = flag(None, "DeepSpeed file, such as ds_configs/zero2.json", free=True)
 
     sample: ClassVar = "code.jsonl"
     sample_settings: ClassVar = {"num_epochs": 2.0, "eval_fraction": 0.125}
@@ -95,16 +81,15 @@ class Config(TuningFlags):
         {"deepspeed": "ds_configs/zero3.json"}, {"use_lora": True, "modules_to_save": "none"},
         {"use_lora": True, "modules_to_save": "none", "bits": 4}, {"deepspeed": "ds_configs/zero3_offload.json"},
     ]  # fmt: skip
+    stop_token_advice: ClassVar = f"Use --modules_to_save {EMBEDDINGS}."
     trackers: ClassVar = {"none", "wandb", "tensorboard"}
     free_on_resume: ClassVar = {
-        "per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size", "deepspeed",
-        "attn_implementation", "eval_strategy", "save_strategy", "logging_steps", "logging_strategy", "bf16", "fp16",
+        "per_device_eval_batch_size", "save_strategy", "logging_steps", "logging_strategy", "bf16", "fp16",
         "resume_from_checkpoint", "run_name", "ddp_timeout", "torch_compile", "dataloader_num_workers",
     }  # fmt: skip
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("lora_rank", "lora_alpha", "per_device_train_batch_size", "gradient_accumulation_steps")
         self.use_lora |= bool(self.init_adapter)
         if self.bits < 16 and not self.use_lora:
             raise UserError(f"Weights in {self.bits} bits cannot be trained. Add --use_lora, or remove --bits.")
@@ -112,7 +97,8 @@ class Config(TuningFlags):
         if self.bits == 32 and self.dtype == "auto":
             self.dtype = "fp32"
         if self.eval_strategy == "no":
-            self.eval_fraction, self.eval_data = 0, None
+            self.eval_fraction = 0
+            self.eval_data = None
         elif self.eval_strategy and (self.eval_strategy == "steps") != bool(self.eval_steps):
             raise UserError("--eval_strategy steps needs --eval_steps, and epoch excludes it. Add or remove that flag.")
 
@@ -120,41 +106,41 @@ class Config(TuningFlags):
 # ---- model
 
 
-def build_model(config: Config) -> PackedLM:
-    """Builds the model on the meta device; `load_weights` fills it."""
-    quantization = Quantization(config.bits, config.quant_type, config.double_quant) if config.bits < 16 else None
-    lm = empty_model(config, quantization)
+def quantization_of(config: Config) -> BitsAndBytesConfig | None:
+    if config.bits >= 16:
+        return None
+    return BitsAndBytesConfig(
+        load_in_4bit=config.bits == 4,
+        load_in_8bit=config.bits == 8,
+        bnb_4bit_quant_type=config.quant_type,
+        bnb_4bit_use_double_quant=config.double_quant,
+        bnb_4bit_compute_dtype=config.compute_dtype,
+    )
+
+
+def adapters_of(config: Config, targets: list[str] | str) -> LoraConfig:
+    whole = [name.strip() for name in config.modules_to_save.split(",")]
     # EDIT: what is trained
+    return LoraConfig(
+        r=config.lora_rank,
+        lora_alpha=config.lora_alpha,
+        lora_dropout=config.lora_dropout,
+        use_rslora=config.use_rslora,
+        target_modules=targets,
+        modules_to_save=[name for name in whole if name.lower() not in ("", "none")],
+    )
+
+
+def build_model(config: Config) -> FastLM:
+    """Builds the model on the meta device; `load_weights` fills it."""
+    lm = empty_model(config, quantization_of(config))
     if config.use_lora:
-        if set(config.trainable.split(",")) == set(ALL_PROJECTIONS.split(",")):
-            targets = block_linears(lm) + routed_experts(lm)
-        else:
-            targets = match_modules(lm, config.trainable, "--trainable")
-        adapt(lm, config, targets, Lora(config.lora_rank, config.lora_alpha, config.lora_dropout))
-        if not config.init_adapter or "modules_to_save" in config.given:
-            for module in modules_to_save(config, lm):
-                module.requires_grad_(True)
-            warn_of_whole_modules(lm, "To train only those, give --modules_to_save none.")
+        is_default = set(config.trainable.split(",")) == set(ALL_PROJECTIONS.split(","))
+        targets = find_targets(lm, "all-linear" if is_default else config.trainable, flag="--trainable")
+        add_adapters(lm, config, adapters_of(config, targets))
     else:
         config.warn_of_unused_lora_flags("Add --use_lora.")
-    set_precision(lm, config.compute_dtype)
-    return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing, config.attn_implementation)
-
-
-def modules_to_save(config: Config, lm: PreTrainedModel) -> list[torch.nn.Module]:
-    by_role = {"embed_tokens": [lm.get_input_embeddings()], "lm_head": [lm.get_output_embeddings()]}
-    found = []
-    for entry in map(str.strip, config.modules_to_save.split(",")):
-        if entry.lower() in ("", "none"):
-            continue
-        modules = by_role.get(entry) or [module for name, module in lm.named_modules() if ends_with(name, entry)]
-        inside = [part for module in modules for part in module.modules()]
-        if not modules or any(getattr(part, name, None) for part in inside for name in ("lora", "codec", "codecs")):
-            raise UserError(
-                f"--modules_to_save: '{entry}' is missing, quantised or has an adapter. Remove it from the list."
-            )
-        found += modules
-    return found
+    return FastLM(lm, config, config.attn_implementation)
 
 
 # ---- loss and loop
@@ -164,7 +150,8 @@ class MicroBatches:
     """Trainer's data loader: what is left of the current epoch, as this rank's micro-batches."""
 
     def __init__(self, run: TrainingRun) -> None:
-        self.run, self.sampler = run, run.sampler
+        self.run = run
+        self.sampler = run.sampler
         self.current: list[Batch] = []
 
     def __len__(self) -> int:
@@ -179,8 +166,8 @@ class MicroBatches:
 class SftTrainer(CheckpointingTrainer):
     """Trainer on the run's micro-batches, with the loss of packed rows."""
 
-    def __init__(self, run: TrainingRun, data: Data, **kwargs: Any) -> None:
-        super().__init__(run, eval_dataset=data.held_out, **kwargs)
+    def __init__(self, run: TrainingRun, **kwargs: Any) -> None:
+        super().__init__(run, eval_dataset=run.data.held_out, processing_class=run.tokenizer, **kwargs)
         self.batches = MicroBatches(run)
         self.step_loss = torch.zeros((), device=ranks.device())
         self.loss_is_scaled_for_ga = True  # by `batch.loss_weight`
@@ -212,7 +199,8 @@ class RunCallback(TrainerCallback):
     """Keeps the run's books, and tells Trainer when to evaluate, save and stop."""
 
     def __init__(self, trainer: SftTrainer) -> None:
-        self.trainer, self.run = trainer, trainer.run
+        self.trainer = trainer
+        self.run = trainer.run
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -233,9 +221,8 @@ class RunCallback(TrainerCallback):
         run.end_step(trainer.batches.current, self.loss, trainer.grad_norm, self.learning_rate, skipped)
         ending = control.should_training_stop  # at the last step, or by another callback
         control.should_evaluate |= run.evaluation_due(run.step) or (ending and run.evaluates)
-        control.should_save |= (
-            ending or run.save_due(run.step) or (control.should_evaluate and args.load_best_model_at_end)
-        )
+        may_be_best = control.should_evaluate and args.load_best_model_at_end
+        control.should_save |= ending or may_be_best or run.save_due(run.step)
         control.should_training_stop |= run.stopping
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -247,51 +234,32 @@ class RunCallback(TrainerCallback):
         control.should_evaluate = control.should_save = False  # done with the epoch's last step
 
 
-def train(
-    config: Config,
-    run: TrainingRun,
-    model: PackedLM,
-    data: Data,
-    zero: DeepSpeedSetup,
-    tokenizer: PreTrainedTokenizerFast,
-) -> None:
-    arguments = training_arguments(run, run.sampler, zero.config or None, model.config.get_text_config().hidden_size)
-    load_weights(model.lm, config, zero.partitioner())
+def train(run: TrainingRun, model: FastLM, zero: DeepSpeedSetup) -> None:
+    arguments = training_arguments(run, run.sampler, zero.config or None, model.width)
+    model.load_weights(zero.partitioner())
     # EDIT: add callbacks here
-    trainer = SftTrainer(run, data, model=model, args=arguments, processing_class=tokenizer, callbacks=[])
+    trainer = SftTrainer(run, model=model, args=arguments, callbacks=[])
     trainer.train(resume_from_checkpoint=str(run.checkpoint.folder) if run.checkpoint else None)
 
 
 # ---- main
 
 
+@entry_point
 def main(config: Config) -> None:
     # With several GPUs and no group, Trainer would fall back on DataParallel.
     ranks.connect(even_alone=bool(config.deepspeed) or torch.cuda.device_count() > 1)
-    if config.warmup_ratio:
-        if config.passed_on.setdefault("warmup_steps", config.warmup_ratio) != config.warmup_ratio:
-            raise UserError("--warmup_ratio and --warmup_steps are the same setting, with different values. Keep one.")
     zero = settle_trainer_flags(config, config.deepspeed)
     rows_per_rank = config.per_device_train_batch_size * config.gradient_accumulation_steps
     folder = RunFolder(config, __file__, zero.rows_per_rank(rows_per_rank))
     tokenizer = load_tokenizer(config, config.prompt_format, fallback="instruction")
     data = prepare_data(config, tokenizer)
-    model = build_model(config)
-    sampler = folder.batch_sampler(data, config.micro_batch_size or 1, model.family, fixed_count=True)
-    plan = make_plan(config, model.lm, data, sampler, trainer_sharding(config, zero))
-
-    def replan(config: Config, sampler: BatchSampler) -> Plan:
-        sharding = trainer_sharding(config, DeepSpeedSetup(config, config.deepspeed))
-        return make_plan(config, build_model(config).lm, data, sampler, sharding)
-
-    run = start_run(folder, data, sampler, plan, tokenizer, zero.resume_identity, replan)
-    if run is None:
+    run = folder.start(build_model, data, tokenizer, trainer_engine)
+    if run is None:  # it was a dry run, or is finished
         return
     show_rows(data.train, tokenizer)
-    warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, f"Use --modules_to_save {EMBEDDINGS}.")
-    if not run.is_last(run.step):  # else only `final/` is left to write
-        train(config, run, model, data, zero, tokenizer)
-    finish_run(run, result_writer(model.lm, config, tokenizer, as_adapter=config.use_lora), run.notes.get("best_step"))
+    train(run, run.model, zero)
+    run.finish(as_adapter=config.use_lora)
 
 
 def cli() -> None:

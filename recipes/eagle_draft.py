@@ -14,28 +14,21 @@ import functools
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import LlamaConfig, PreTrainedConfig, PreTrainedTokenizerFast
+from transformers import BitsAndBytesConfig, LlamaConfig, PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
-from common import RecipeFlags, UserError, digest, flag, hint, ranks, read_json, say, start
-from common.data import IGNORE, Batch, BatchSampler, Data, RowStore, load_tokenizer, prepare_data, trained_tokens
-from common.engines import DeepSpeedSetup, engine_state, guard_optimizer_step, read_ds_file, step_was_skipped
-from common.export.draft import NORMS, TAPS, StoredDraft, draft_writer, flat_settings, read_draft
-from common.inference import evaluation_batches, model_answerer, regenerate, server_answerer
-from common.inference.speculative import measure, replay
-from common.model import PackedLM, Quantization, blocks_of, load_weights, make_blocks_lean, set_precision
-from common.ops import CHUNK_LOGITS, RowBounds, attend
-from common.run import RunFolder, TrainingRun, finish_run, locate, make_plan, open_model, start_run
-from common.weights import model_fingerprint
+from common import RecipeFlags, UserError, entry_point, flag, ranks, say, start
+from common.data import IGNORE, Batch
+from common.engines import DeepSpeedSetup
+from common.run import RunFolder, TrainingRun, evaluation_batches
+from fast_lm.drafts import NORMS, TAPS, DraftPair, RowBounds, StoredDraft, Target, attend, measure, replay
 
 # ---- config
 
@@ -57,36 +50,31 @@ class Config(RecipeFlags):
     micro_batch_size: int | None = flag(None, f"rows in a forward pass; without it, {ROWS_PER_RANK}")
     save_steps: float | None = flag(None, "steps between checkpoints (below 1: share of the run); else each epoch")
 
-    model_type: Literal["llama", "qwen3"] | None = flag(None, "only checked against the target's own type")
+    model_type: Literal["llama", "qwen3"] | None = flag(None, "only checked against the target's own type", free=True)
     bits: Literal[4, 8, 16] | None = flag(None, "4 or 8 quantise the target; without it, as a run has trained it")
     init_draft: str | None = flag(None, "start from this draft: ours, the EAGLE authors', SpecForge's or speculators'")
-    deepspeed_config: str = flag("ds_configs/eagle.json", "DeepSpeed file; the numbers that it states win over flags")
-    draft_config: str | None = flag(None, "JSON file that overrides the config derived from the target")
-    draft_vocab_size: int = flag(32000, "most frequent trained tokens that the draft can propose")
+    deepspeed_config: str = flag("ds_configs/eagle.json", "DeepSpeed file; its numbers win over flags", free=True)
+    draft_config: str | None = flag(None, "JSON file that overrides the config derived from the target", free=True)
+    draft_vocab_size: int = flag(32000, "most frequent trained tokens that the draft can propose", positive=True)
     draft_norms: str | None = flag(None, f"further norms, with commas: {', '.join(NORMS)}")
-    ttt_steps: int = flag(7, "unroll steps in training")
+    ttt_steps: int = flag(7, "unroll steps in training", positive=True)
     loss: Literal["ce", "lk"] = flag("ce", "ce, cross-entropy to the target; or lk, which aims at acceptance")
-    grad_clip: float = flag(0.5, "largest global gradient norm; 0 for no clipping")
+    grad_clip: float = flag(0.5, "largest global gradient norm; 0 for no clipping", not_negative=True)
     regenerate: bool = flag(False, "have the target rewrite the answers first; prompts alone are then enough")
-    regenerate_url: str | None = flag(None, "an OpenAI-compatible server that does the rewriting")
-    regenerate_batch_size: int = flag(64, "prompts answered at a time")
-    max_new_tokens: int = flag(512, "longest answer, for --regenerate and --measure")
-    temperature: float = flag(0.0, "of --regenerate, --measure and test/acceptance_length; 0 is greedy")
-    cache_features: bool = flag(False, "keep the target's states on disk, so that later epochs skip it")
+    regenerate_url: str | None = flag(None, "an OpenAI-compatible server that does the rewriting", free=True)
+    regenerate_batch_size: int = flag(64, "prompts answered at a time", positive=True)
+    max_new_tokens: int = flag(512, "longest answer, for --regenerate and --measure", positive=True)
+    temperature: float = flag(0.0, "of --regenerate and of measured acceptance; 0 is greedy", not_negative=True)
+    cache_features: bool = flag(False, "keep the target's states on disk, so that later epochs skip it", free=True)
     measure: str | None = flag(None, "do not train: decode --data speculatively with this draft folder")
-    chain: int = flag(3, "tokens drafted at a time, for --measure and test/acceptance_length")
+    chain: int = flag(3, "tokens drafted at a time, when acceptance is measured", positive=True, free=True)
 
     sample_settings: ClassVar = {
         "learning_rate": 1e-3, "draft_vocab_size": 2048, "num_epochs": 4.0, "global_batch_size": 4,
     }  # fmt: skip
-    free_on_resume: ClassVar = {
-        "deepspeed_config", "draft_config", "cache_features", "regenerate_url", "model_type", "chain",
-    }  # fmt: skip
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("draft_vocab_size", "ttt_steps", "regenerate_batch_size", "max_new_tokens", "chain")
-        self.require_not_negative("temperature")
         if unknown := set((self.draft_norms or NORMS[0]).split(",")) - set(NORMS):
             raise UserError(f"--draft_norms does not know {min(unknown)}. Choose from {', '.join(NORMS)}.")
         if self.init_draft and (self.draft_config or self.draft_norms):
@@ -94,12 +82,13 @@ class Config(RecipeFlags):
 
 
 def derive_draft_config(
-    config: Config, target: PreTrainedConfig, tokenizer: PreTrainedTokenizerFast, first: StoredDraft | None = None
+    config: Config, target: PreTrainedConfig, vocabulary_digest: str | None, first: StoredDraft | None = None
 ) -> dict[str, Any]:
     """Returns the config.json to export. The draft is built from this dict, so training and serving cannot differ."""
     if config.model_type and not target.model_type.startswith(config.model_type):
         raise UserError(f"--model_type is {config.model_type}, but the target is {target.model_type}. Remove the flag.")
-    layers, rope = target.num_hidden_layers, getattr(target, "rope_parameters", None) or {}
+    layers = target.num_hidden_layers
+    rope = getattr(target, "rope_parameters", None) or {}
     rope = dict(rope.get("full_attention") or rope)  # Gemma has one for each kind of layer
     scaled = rope.get("rope_type") in ("llama3", "linear", "yarn") and not hasattr(target, "qk_rope_head_dim")
     draft = {
@@ -124,11 +113,11 @@ def derive_draft_config(
         "bos_token_id": getattr(target, "bos_token_id", None),
         "eos_token_id": getattr(target, "eos_token_id", None),
         TAPS: [2, layers // 2, layers - 3],  # inputs of these blocks
-        "target_vocabulary": digest(tokenizer.get_vocab()) if tokenizer else None,
+        "target_vocabulary": vocabulary_digest,
     }
     draft |= dict.fromkeys(config.draft_norms.split(",") if config.draft_norms else (), True)
     source = config.init_draft or config.draft_config
-    given = first.settings if first else flat_settings(read_json(Path(source))) if source else {}
+    given = first.settings if first else StoredDraft.read_settings(source) if source else {}
     fixed = {key: draft[key] for key in ("hidden_size", "vocab_size", "num_hidden_layers", "attention_bias")}
     fixed |= {"draft_vocab_size": config.draft_vocab_size} if "draft_vocab_size" in config.given else {}
     for key, value in fixed.items():
@@ -157,89 +146,34 @@ def derive_draft_config(
 # ---- data
 
 
-def choose_vocabulary(data: Data, size: int, target_size: int, eos: int) -> list[int]:
-    """Returns the most frequent trained tokens and EOS, in ascending order. Ties and unseen tokens go by id."""
-    counts = np.zeros(target_size, dtype=np.int64)
-    for row in data.train:
+def choose_vocabulary(run: TrainingRun, settings: dict[str, Any], first: StoredDraft | None) -> list[int]:
+    """Returns the most frequent trained tokens and EOS, in ascending order; or those of the `first` draft. Ties and
+    unseen tokens go by id."""
+    counts = np.zeros(settings["vocab_size"], dtype=np.int64)
+    for row in run.data.train:
         np.add.at(counts, row.labels[row.labels != IGNORE], 1)
     priority = -counts
-    priority[eos] = priority.min() - 1
-    chosen = np.sort(np.argsort(priority, kind="stable")[:size])
-    say(f"The draft's {size:,} tokens cover {counts[chosen].sum() / counts.sum():.2%} of the trained tokens.")
-    return chosen.tolist()
+    priority[run.tokenizer.eos_token_id] = priority.min() - 1
+    chosen = first.vocabulary if first else sorted(np.argsort(priority, kind="stable")[: settings["draft_vocab_size"]])
+    say(f"The draft's {len(chosen):,} tokens cover {counts[chosen].sum() / counts.sum():.2%} of the trained tokens.")
+    return list(map(int, chosen))
 
 
 # ---- model
 
 
-class Target:
-    """The frozen model, as far as the draft sees it."""
-
-    def __init__(self, config: Config) -> None:
-        self.name, self.result = config.model, open_model(config)
-        if config.bits:
-            self.result.layers.quantization = Quantization(config.bits) if config.bits < 16 else None
-        lm = self.result.skeleton(self.result.layers.quantization).requires_grad_(False).eval()
-        set_precision(lm, config.compute_dtype)
-        self.config, self.model, self.head = config, PackedLM(lm, config.compute_dtype), lm.get_output_embeddings()
-        self.store: RowStore | None = None
-
-    def loaded(self) -> PackedLM:
-        if self.head.weight.is_meta:
-            load_weights(self.model.lm, self.config, together=False)
-        return self.model
-
-    def embed(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.model.lm.get_input_embeddings().weight).to(self.config.compute_dtype)
-
-    @contextmanager
-    def tapped(self, taps: list[int]) -> Iterator[list[Tensor]]:
-        states: list[Tensor] = []
-        with ExitStack() as hooks:
-            for tap in taps:
-                block = blocks_of(self.model.lm)[tap]
-                hooks.enter_context(block.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])))
-            yield states
-
-    @torch.no_grad()
-    def states(self, batch: Batch, taps: list[int]) -> dict[str, Tensor]:
-        """Every token's `features`, and each trained token's `last` state; with a store, also its `best` token."""
-        stored: list[Any] = [self.store.get(row) for row in batch.rows] if self.store else [None]
-        if all(stored):
-            return {name: torch.cat([row[name] for row in stored]) for name in stored[0]}
-        with self.tapped(taps) as tapped:
-            last = self.model.hidden_states(batch).index_select(0, batch.label_positions)
-        features = torch.cat([torch.cat(tapped[tap :: len(taps)], dim=1) for tap in range(len(taps))], dim=-1)
-        states = {"features": self.model.real_tokens(features, batch), "last": last}
-        if self.store:
-            states["best"] = torch.cat([self.head(part).argmax(-1) for part in last.split(self.chunk(last))])
-            trained = [row.trained_tokens for row in batch.rows]
-            parts = {
-                name: x.split(batch.bounds.lengths if name == "features" else trained) for name, x in states.items()
-            }
-            for index, row in enumerate(batch.rows):
-                self.store.put(row, {name: part[index] for name, part in parts.items()})
-        return states
-
-    def chunk(self, like: Tensor, draft_logits: int = 0) -> int:
-        """Tokens whose logits are held at a time, when the draft has `draft_logits` more for each."""
-        return max(1, 2 * CHUNK_LOGITS[like.device.type] // (self.head.out_features + draft_logits) // 32) * 32
-
-    @torch.no_grad()
-    def teach(self, states: dict[str, Tensor], vocabulary: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """For a chunk of trained tokens at a time: the distribution over `vocabulary`, and the best of all tokens."""
-        last, size = states["last"], self.chunk(states["last"], self.config.ttt_steps * len(vocabulary))
-        if knows_best := "best" in states and not self.head.lora:
-            weight = self.head.weight[vocabulary].to(last.dtype)
-            bias = None if self.head.bias is None else self.head.bias[vocabulary]
-        for first in range(0, len(last), size):
-            rows = slice(first, first + size)
-            if knows_best:
-                logits, best = F.linear(last[rows], weight, bias), states["best"][rows]
-            else:
-                logits = self.head(last[rows])
-                logits, best = logits.index_select(1, vocabulary), logits.argmax(-1)
-            yield rows, self.head.final_logits(logits).softmax(-1), best
+def open_target(config: Config) -> Target:
+    """Returns the frozen model, still empty."""
+    if config.bits is None:
+        return Target(config)
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=config.bits == 4,
+        load_in_8bit=config.bits == 8,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=config.compute_dtype,
+    )
+    return Target(config, quantization)
 
 
 class Layer(nn.Module):
@@ -320,7 +254,9 @@ class Draft(nn.Module):
     def __init__(self, settings: dict[str, Any], vocabulary: list[int]) -> None:
         super().__init__()
         config = LlamaConfig.from_dict(json.loads(json.dumps(settings)))  # a copy: it rewrites what it is given
-        self.taps, self.feeds_normed, self.recompute = settings[TAPS], settings.get("norm_output"), False
+        self.taps = settings[TAPS]
+        self.feeds_normed = settings.get("norm_output")
+        self.recompute = False
         width, eps = config.hidden_size, config.rms_norm_eps
         # EDIT: what is trained. Engines load only these tensors, under these names.
         self.fc = nn.Linear(len(self.taps) * width, width, bias=False)
@@ -377,7 +313,7 @@ class Draft(nn.Module):
         """The summed loss; its unweighted part from each step; and [steps, trained tokens] hits and chances to hit."""
         states = target.states(batch, self.taps)
         outputs, exists = self.unroll(batch, states["features"], target.embed(batch.input_ids), steps)
-        teacher = target.teach(states, self.vocabulary)
+        teacher = target.teach(states, self.vocabulary, steps)
         settings = (teacher, self.vocabulary, exists, LOSSES[loss], torch.is_grad_enabled())
         return *HeadLoss.apply(outputs, self.lm_head.weight, *settings), exists
 
@@ -463,9 +399,9 @@ def compute_loss(config: Config, engine: nn.Module, target: Target, batch: Batch
     return loss * batch.loss_weight, torch.stack([sums, hits.sum(1), exists.sum(1)]) * bool(batch.loss_weight)
 
 
-def summarise(tally: Tensor, prefix: str) -> tuple[float, dict[str, float]]:
-    """Returns a tally's weighted loss, and each unroll step's loss and accuracy as metrics."""
-    sums, hits, chances = tally.tolist()
+def summarise(totals: Tensor, prefix: str) -> tuple[float, dict[str, float]]:
+    """Returns the totals' weighted loss, and each unroll step's loss and accuracy as metrics."""
+    sums, hits, chances = totals.tolist()
     losses = [value / chances[0] for value in sums]  # every trained token has a step 0
     metrics = {f"{prefix}ploss_{step}": value for step, value in enumerate(losses)}
     metrics |= {f"{prefix}acc_{step}": value / max(chances[step], 1) for step, value in enumerate(hits)}
@@ -475,58 +411,65 @@ def summarise(tally: Tensor, prefix: str) -> tuple[float, dict[str, float]]:
 # ---- loop
 
 
-def make_engine(config: Config, draft: Draft, sampler: BatchSampler, zero: DeepSpeedSetup) -> Any:
+def make_engine(config: Config, run: TrainingRun, draft: Draft, zero: DeepSpeedSetup) -> Any:
     import deepspeed
 
     # EDIT: the optimiser and its schedule, here or in the DeepSpeed file
-    warmup = max(2, math.ceil(0.015 * sampler.steps))
+    warmup = max(2, math.ceil(0.015 * run.sampler.steps))
     values = {"betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.0}
     values |= {"warmup_num_steps": warmup, "warmup_min_lr": config.learning_rate / warmup}
-    ds_config = zero.filled(sampler, draft.fc.out_features, **values)
+    ds_config = zero.filled(run.sampler, draft.fc.out_features, **values)
     return deepspeed.initialize(model=draft, model_parameters=list(draft.parameters()), config=ds_config)[0]
 
 
-def train(config: Config, run: TrainingRun, draft: Draft, target: Target, data: Data, zero: DeepSpeedSetup) -> None:
-    sampler = run.sampler
-    engine = make_engine(config, draft, sampler, zero)
-    gradient_norm = guard_optimizer_step(engine)
-    run.restore(engine_state(draft, engine), engine.lr_scheduler)
+@torch.no_grad()
+def evaluate(config: Config, run: TrainingRun, engine: Any, target: Target) -> None:
+    totals, replays = [], []
+    for batch in evaluation_batches(run.data.held_out, run.sampler.limits):
+        totals.append(compute_loss(config, engine, target, batch)[1])
+        replays.append(replay(target, engine.module, batch, config.chain, config.temperature))
+    loss, metrics = summarise(ranks.all_reduce_sum(torch.stack(totals).sum(0)), "test/epoch")
+    tokens, passes = ranks.all_reduce_sum(torch.stack(replays).sum(0))
+    acceptance = float(tokens / passes.clamp(min=1))
+    run.metrics.log(run.step, {"eval/loss": loss, **metrics, "test/acceptance_length": acceptance})
+    say(f"step {run.step}: estimated acceptance length {acceptance:.3f}, chain of {config.chain}")
 
-    @torch.no_grad()
-    def evaluate(step: int) -> None:
-        tallies, replays = [], []
-        for batch in evaluation_batches(data.held_out, sampler.limits):
-            tallies.append(compute_loss(config, engine, target, batch)[1])
-            replays.append(replay(target, draft, batch, config.chain, config.temperature))
-        tally, (tokens, passes) = (ranks.all_reduce_sum(torch.stack(parts).sum(0)) for parts in (tallies, replays))
-        (loss, metrics), acceptance = summarise(tally, "test/epoch"), float(tokens / passes.clamp(min=1))
-        run.metrics.log(step, {"eval/loss": loss, **metrics, "test/acceptance_length": acceptance})
-        say(f"step {step}: estimated acceptance length {acceptance:.3f}, chain of {config.chain}")
+
+def log_epoch(run: TrainingRun, totals: Tensor) -> None:
+    """Adds a step's totals to those of its epoch, which are logged at its end."""
+    totals = totals + torch.tensor(run.notes.pop("epoch_tally", [0])[:3], dtype=totals.dtype)
+    ends_epoch = run.step % run.sampler.steps_per_epoch == 0
+    if not ends_epoch:
+        run.notes["epoch_tally"] = totals.tolist()
+    if ends_epoch or run.is_last(run.step):
+        run.metrics.log(run.step, summarise(totals, "train/epoch")[1])
+
+
+def train(config: Config, run: TrainingRun, draft: Draft, target: Target, zero: DeepSpeedSetup) -> None:
+    engine = make_engine(config, run, draft, zero)
+    last_update = zero.attach(run, draft, engine)  # this also loads the newest checkpoint
 
     if run.evaluation_due(0):
-        evaluate(0)
+        evaluate(config, run, engine, target)
     for step in run.steps():
-        batches, learning_rate = sampler.batches(step), engine.get_lr()[0]
-        if target.store:
-            target.store.prefetch(sampler.own_rows(step + 1))
-        tally = torch.zeros(3, config.ttt_steps, device=ranks.device())
+        batches = run.sampler.batches(step)
+        learning_rate = engine.get_lr()[0]
+        target.prefetch(run.sampler, step + 1)
+        totals = torch.zeros(3, config.ttt_steps, device=ranks.device())
         for batch in batches:
-            loss, batch_tally = compute_loss(config, engine, target, batch)
-            tally += batch_tally
+            loss, batch_totals = compute_loss(config, engine, target, batch)
+            totals += batch_totals
             engine.backward(loss * ranks.world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
             engine.step()  # clips and updates after the last micro-batch
-        tally = ranks.all_reduce_sum(tally).cpu().double()
+        totals = ranks.all_reduce_sum(totals).cpu().double()
 
-        step_loss, metrics = summarise(tally, "train/")
-        run.end_step(batches, step_loss, gradient_norm(), learning_rate, step_was_skipped(engine))
+        step_loss, metrics = summarise(totals, "train/")
+        grad_norm, skipped = last_update()
+        run.end_step(batches, step_loss, grad_norm, learning_rate, skipped)
         run.metrics.log(step, metrics)
-        tally += torch.tensor(run.notes.pop("epoch_tally", [0])[:3], dtype=tally.dtype)
-        if step % sampler.steps_per_epoch:
-            run.notes["epoch_tally"] = tally.tolist()
-        if step % sampler.steps_per_epoch == 0 or run.is_last(step):
-            run.metrics.log(step, summarise(tally, "train/epoch")[1])
+        log_epoch(run, totals)
         if run.evaluation_due(step):
-            evaluate(step)
+            evaluate(config, run, engine, target)
         if run.save_due(step):
             run.save(step)
 
@@ -534,16 +477,9 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, data: 
 # ---- main
 
 
-def open_draft(name: str, target: Target, tokenizer: PreTrainedTokenizerFast) -> StoredDraft:
-    sizes = target.model.config.get_text_config()
-    ours = {"vocab_size": sizes.vocab_size, "hidden_size": sizes.hidden_size}
-    ours["target_vocabulary"] = tokenizer and digest(tokenizer.get_vocab())
-    return read_draft(locate(name, exact=True), ours, sizes.num_hidden_layers, target.config.cache)
-
-
-def load_draft(config: Config, target: Target, tokenizer: PreTrainedTokenizerFast) -> Draft:
+def load_draft(config: Config, target: Target) -> Draft:
     """Returns the draft of --measure, ready to decode."""
-    stored = open_draft(str(config.measure), target, tokenizer)
+    stored = target.read_draft(str(config.measure))
     draft = Draft(stored.settings, stored.vocabulary)
     stored.fill(draft, target.loaded().lm.get_input_embeddings().weight)
     for weight in draft.parameters():  # not `draft.to`, which would round RoPE's frequencies too
@@ -551,95 +487,59 @@ def load_draft(config: Config, target: Target, tokenizer: PreTrainedTokenizerFas
     return draft.to(ranks.device())
 
 
-def load_data(config: Config, target: Target, tokenizer: PreTrainedTokenizerFast) -> Data:
-    if not (config.regenerate or config.regenerate_url) or not tokenizer:
-        return prepare_data(config, tokenizer, drop_long=True)
-    if config.regenerate_url:
-        answer = server_answerer(config.regenerate_url, target.name, config.max_new_tokens, config.temperature)
-    else:
-        answer = model_answerer(target.loaded, config, tokenizer, config.max_new_tokens, config.temperature)
-    settings = [config.max_new_tokens, bool(config.regenerate_url), *target.result.fingerprint]
-    settings += [config.temperature, config.seed] * bool(config.temperature)
-    flags = regenerate(config, tokenizer, answer, config.regenerate_batch_size, settings)
-    return prepare_data(flags, tokenizer, drop_long=True)
-
-
-def feature_bytes(config: Config, data: Data, settings: dict[str, Any]) -> int:
-    tokens = data.sizes.tokens + sum(map(len, data.held_out))
-    states = len(settings[TAPS]) * tokens + data.sizes.trained_tokens + trained_tokens(data.held_out)
-    return states * settings["hidden_size"] * config.compute_dtype.itemsize
-
-
-def open_feature_store(config: Config, target: Target, data: Data, settings: dict[str, Any]) -> RowStore:
-    shape = [ranks.on_main(lambda: model_fingerprint(config.model)), settings[TAPS], str(config.compute_dtype)]
-    shape += target.result.fingerprint
-    store, size = RowStore(config.cache / "features" / digest(shape)), feature_bytes(config, data, settings)
-    ranks.on_main(lambda: store.require_space(size, "Move --cache_dir, lower --max_samples, or drop --cache_features."))
-    return store
-
-
-def load_target(config: Config) -> tuple[Target, PreTrainedTokenizerFast]:
-    """Returns the target, still empty, and its tokenizer. A run's chats are in the template that it was trained in."""
-    target = Target(config)
-    is_own = target.result.folder and not config.chat_template
-    return target, target.result.tokenizer if is_own else load_tokenizer(config, fallback="chatml")
-
-
-def main(config: Config) -> None:
-    ranks.connect(even_alone=True)
-    if config.measure:
-        target, tokenizer = load_target(config)
-        return measure(config, target, load_draft(config, target, tokenizer), tokenizer)
-    bundled = read_ds_file("eagle.json", config.compute_dtype)
-    zero = DeepSpeedSetup(config, config.deepspeed_config, {key: bundled[key] for key in ("optimizer", "scheduler")})
-    if zero.sharding.stage > 2:
-        raise UserError(
-            f"A draft is one layer, which ZeRO-3 cannot split usefully. Set stage 2 in {config.deepspeed_config}."
-        )
-    folder = RunFolder(config, __file__, zero.rows_per_rank(ROWS_PER_RANK))
-    (target, tokenizer), stored = load_target(config), config.is_resumed and folder.record
-    first = open_draft(config.init_draft, target, tokenizer) if config.init_draft and not stored else None
-    if stored and not config.draft_config:  # it goes on as it began
-        settings = stored["identity"]["draft"]
-    else:
-        settings = derive_draft_config(config, target.model.config.get_text_config(), tokenizer, first)
-    data = load_data(config, target, tokenizer)
-    rows = config.micro_batch_size or ROWS_PER_RANK
-    sampler = folder.batch_sampler(data, rows, target.model.family, fixed_count=True)
-    config.save_steps = config.save_steps or sampler.steps_per_epoch
-    if config.cache_features and not config.dry_run:
-        target.store = open_feature_store(config, target, data, settings)
-
-    with torch.device("meta"):
-        outline = Draft(settings, [])
-    kept = 16 * settings["hidden_size"] + (0 if config.gradient_checkpointing else 2 * settings["intermediate_size"])
-    activations = config.ttt_steps * kept * config.compute_dtype.itemsize
-    plan = make_plan(config, target.model.lm, data, sampler, zero.sharding, outline, activations)
-    if config.cache_features:
-        plan.disk["features"] = feature_bytes(config, data, settings)
-    identity = {"draft": settings, "target's layers": target.result.fingerprint or None, **zero.resume_identity}
-    run = start_run(folder, data, sampler, plan, tokenizer, identity)
-    if run is None:
-        return
-    if first:
-        run.notes["vocabulary"] = first.vocabulary
-    elif "vocabulary" not in run.notes:  # a resumed run keeps the one in its checkpoint
-        sizes = settings["draft_vocab_size"], settings["vocab_size"]
-        run.notes["vocabulary"] = ranks.on_main(lambda: choose_vocabulary(data, *sizes, tokenizer.eos_token_id))
-    target.loaded().check()  # also a barrier: ranks load at their own pace, and DeepSpeed would not wait for that
+def new_draft(config: Config, run: TrainingRun, settings: dict[str, Any], first: StoredDraft | None) -> Draft:
+    """Returns a draft with its starting weights: those of `first`, or random ones and the target's head."""
+    target = run.model.target
+    if "vocabulary" not in run.notes:  # a resumed run keeps the one in its checkpoint
+        run.notes["vocabulary"] = ranks.on_main(lambda: choose_vocabulary(run, settings, first))
     torch.manual_seed(config.seed)
     draft = Draft(settings, run.notes["vocabulary"]).to(ranks.device())
     draft.lm_head.weight.data.copy_(target.head.weight[draft.vocabulary])
     if first:
         first.fill(draft, target.model.lm.get_input_embeddings().weight)
     draft.recompute = bool(config.gradient_checkpointing)
-    make_blocks_lean(draft, draft.recompute)
-    train(config, run, draft, target, data, zero)
-    words = ["--model", target.name, "--data", config.eval_data or config.data, "--max_samples", 20]
-    for name in ("bits", "temperature", "prompt_field", "response_field", "system_prompt", "chat_template", "encoding"):
-        words += [f"--{name}", getattr(config, name)] * (name in config.given)
-    then = hint("launch", __file__, *words, "--measure", run.folder / "final")
-    finish_run(run, draft_writer(settings, config, tokenizer), then=then)
+    return run.model.make_lean(draft)
+
+
+def outline(config: Config, target: Target, settings: dict[str, Any]) -> DraftPair:
+    """Returns the target with an empty draft, from which the run is planned."""
+    with torch.device("meta"):
+        draft = Draft(settings, [])
+    kept = 16 * settings["hidden_size"] + (0 if config.gradient_checkpointing else 2 * settings["intermediate_size"])
+    return DraftPair(target, draft, settings, bytes_a_token=config.ttt_steps * kept * config.compute_dtype.itemsize)
+
+
+def set_up_deepspeed(config: Config) -> DeepSpeedSetup:
+    zero = DeepSpeedSetup(config, config.deepspeed_config, defaults="eagle.json")
+    if zero.sharding.stage > 2:
+        raise UserError(f"A draft is too small for ZeRO-3 to split. Set stage 2 in {config.deepspeed_config}.")
+    return zero
+
+
+@entry_point
+def main(config: Config) -> None:
+    ranks.connect(even_alone=True)
+    if config.measure:
+        target = open_target(config)
+        return measure(config, target, load_draft(config, target), target.tokenizer)
+    zero = set_up_deepspeed(config)
+    folder = RunFolder(config, __file__, zero.rows_per_rank(ROWS_PER_RANK))
+    config.micro_batch_size = config.micro_batch_size or ROWS_PER_RANK
+    target = open_target(config)
+    first = target.first_draft(config.init_draft)  # None once the run has a checkpoint
+    if config.found.is_resumed and not config.draft_config:  # it goes on as it began
+        settings = folder.stored_identity["draft"]
+    else:
+        settings = derive_draft_config(config, target.model.config.get_text_config(), target.vocabulary_digest, first)
+    data = target.prepare_data()  # with --regenerate, in the target's own words
+
+    build = functools.partial(outline, target=target, settings=settings)
+    run = folder.start(build, data, target.tokenizer, set_up_deepspeed, {"draft": settings} | target.identity)
+    if run is None:  # it was a dry run, or is finished
+        return
+    config.save_steps = config.save_steps or run.sampler.steps_per_epoch
+    train(config, run, new_draft(config, run, settings, first), target, zero)
+    run.finish(then=target.measure_command(__file__, run))
 
 
 def cli() -> None:

@@ -9,7 +9,6 @@ a transformers folder or a lit-gpt folder. The result is a peft adapter, or a wh
 """
 
 import math
-import os
 import time
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -19,49 +18,21 @@ from lightning.fabric import Fabric
 from lightning.fabric.loggers import CSVLogger
 from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
 from lightning.fabric.strategies import ModelParallelStrategy
+from peft import LoraConfig
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from common import Optim, Schedule, TuningFlags, UserError, flag, ranks, say, start, stop, write_json
-from common.checkpoint import LossScale, TorchState, trained_parameters
-from common.data import Batch, BatchSampler, Row, load_tokenizer, prepare_corpora, show_rows, trained_tokens
-from common.export import result_writer
-from common.inference import held_out_metrics
-from common.model import (
-    Lora,
-    PackedLM,
-    adapt,
-    adaptable,
-    blocks_of,
-    empty_model,
-    load_weights,
-    match_modules,
-    roles_of,
-    routed_experts,
-    set_precision,
-    warn_of_untrained_stop,
-)
-from common.run import (
-    Plan,
-    RunFolder,
-    Sharding,
-    TrainingRun,
-    adamw,
-    finish_run,
-    learning_rates,
-    make_plan,
-    planned_ranks,
-    read_metrics,
-    require_plain_adamw,
-    settings_of,
-    start_run,
-    warmup_of,
-)
+from common import Optim, Schedule, TuningFlags, UserError, entry_point, flag, ranks, say, start, write_json
+from common.checkpoint import LossScale, TorchState
+from common.data import Batch, load_tokenizer, prepare_corpora, show_rows
+from common.run import Engine, RunFolder, TrainingRun, adamw, learning_rates, read_metrics, warmup_of
+from fast_lm import FastLM, add_adapters, empty_model, find_targets
 
 # ---- config
 
+BETAS = (0.9, 0.999)
 MAX_HELD_OUT = 4000  # rows in an evaluation, over all corpora
 PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16": "bf16", "bf16-true": "bf16", "bf16-mixed": "bf16"}
 PRECISIONS |= {"16": "fp16", "16-true": "fp16", "16-mixed": "fp16"}
@@ -71,9 +42,7 @@ SWITCHES = ("query", "key", "value", "projection", "mlp", "head")
 @dataclass
 class Config(TuningFlags):
     model: str = flag("HuggingFaceTB/SmolLM2-135M", "hub id, transformers folder or lit-gpt folder", "--checkpoint_dir")
-    data: str | None = flag(
-        None, "raw corpora, or a folder that Lit-Claire prepared; without it, a sample", "--data_dir"
-    )
+    data: str | None = flag(None, "raw corpora, or a folder of Lit-Claire's; without it, a sample", "--data_dir")
     output_dir: str | None = flag(None, aliases="--out_dir")
     max_length: int = flag(2048, "tokens in a row of raw corpora")
     micro_batch_size: int | None = flag(12)
@@ -84,24 +53,22 @@ class Config(TuningFlags):
 
     language: str | None = flag(None, "keep the corpora whose names start with this, such as fr")
     weights: str | None = flag(None, "NAME=W,... for every corpus; without it, from the metadata, or by size")
-    metadata_csv: str | None = flag(None, "CSV with the columns dataset and weight, or with Lit-Claire's")
-    devices: int | None = flag(None, "ranks on each node; without it, the launcher's, else 1; 0 is the CPU")
-    num_nodes: int = flag(1, "nodes, when no launcher says")
-    precision: str | None = flag(None, "Fabric's name for --dtype, such as bf16-true")
-    force_fsdp: bool = flag(False, "shard even on one device")
-    batch_size: int = flag(132, "rows on each rank in a step, unless --global_batch_size is given")
+    metadata_csv: str | None = flag(None, "CSV with the columns dataset and weight, or Lit-Claire's", free=True)
+    devices: int | None = flag(None, "on each node; else the launcher's; 0 is the CPU", not_negative=True, free=True)
+    num_nodes: int = flag(1, "nodes, when no launcher says", positive=True, free=True)
+    precision: str | None = flag(None, "Fabric's name for --dtype, such as bf16-true", free=True)
+    force_fsdp: bool = flag(False, "shard even on one device", free=True)
+    batch_size: int = flag(132, "rows on each rank in a step, or --global_batch_size", positive=True, free=True)
     optim: Optim = flag("adamw_torch", "on one device also adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
     lr_scheduler_type: Schedule | None = flag(None, "as in transformers; without it, constant after the warm-up")
-    warmup_steps: float = flag(50, "steps until the learning rate is reached; below 1, a share of the run")
-    weight_decay: float = flag(0.01, "AdamW's decay")
-    grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping")
+    warmup_steps: float = flag(50, "warm-up steps; below 1, a share of the run", not_negative=True)
+    weight_decay: float = flag(0.01, "AdamW's decay", not_negative=True)
+    grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping", not_negative=True)
     use_lora: bool = flag(True, "train adapters instead of all weights")
-    lora_r: int = flag(8, "rank of each adapter")
-    lora_alpha: float = flag(16.0, "adapters are scaled by alpha / rank")
-    lora_dropout: float = flag(0.05, "dropout on the adapters' input")
-    lora_targets: str | None = flag(
-        None, "modules to adapt instead of those below, such as q_proj,v_proj; or all-linear"
-    )
+    lora_r: int = flag(8, "rank of each adapter", positive=True)
+    lora_alpha: float = flag(16.0, "adapters are scaled by alpha / rank", positive=True)
+    lora_dropout: float = flag(0.05, "dropout on the adapters' input", share=True)
+    lora_targets: str | None = flag(None, "modules to adapt instead, such as q_proj,v_proj; or all-linear")
     lora_query: bool = flag(True, "adapt the queries")
     lora_key: bool = flag(True, "adapt the keys")
     lora_value: bool = flag(True, "adapt the values")
@@ -109,47 +76,38 @@ class Config(TuningFlags):
     lora_mlp: bool = flag(True, "adapt the MLPs, and any experts")
     lora_head: bool = flag(True, "adapt the output layer")
     enable_validation: bool = flag(True, "evaluate on held-out rows")
-    save_interval: float = flag(3540.0, "between checkpoints, in --interval_unit")
-    eval_interval: float = flag(3540.0, "between evaluations, in --interval_unit")
-    interval_unit: Literal["time", "step"] = flag("time", "time, in seconds, or step")
-    log_interval: int = flag(1, "steps between lines of metrics.csv")
-    max_checkpoints: int | None = flag(None, "end the run with this many scheduled checkpoints")
-    early_stopping: int | None = flag(None, "end the run after this many evaluations without gain")
+    save_interval: float = flag(3540.0, "between checkpoints, in --interval_unit", positive=True, free=True)
+    eval_interval: float = flag(3540.0, "between evaluations, in --interval_unit", positive=True, free=True)
+    interval_unit: Literal["time", "step"] = flag("time", "time, in seconds, or step", free=True)
+    log_interval: int = flag(1, "steps between lines of metrics.csv", positive=True, free=True)
+    max_checkpoints: int | None = flag(None, "end the run with this many scheduled checkpoints", positive=True)
+    early_stopping: int | None = flag(None, "end the run after this many evaluations without gain", positive=True)
     try_small: bool = flag(False, "a two-step trial of everything")
-    debug: bool = flag(False, "print decoded rows of the first step")
+    debug: bool = flag(False, "print decoded rows of the first step", free=True)
 
     sample: ClassVar = "corpora"
     sample_settings: ClassVar = {
         "max_length": 128, "batch_size": 4, "learning_rate": 1e-3, "warmup_steps": 2, "num_epochs": 2.0,
     }  # fmt: skip
     memory_savers: ClassVar = [{"use_lora": True}]
-    free_on_resume: ClassVar = {
-        "devices", "num_nodes", "precision", "force_fsdp", "batch_size", "save_interval", "eval_interval",
-        "interval_unit", "log_interval", "debug", "metadata_csv",
-    }  # fmt: skip
+    stop_token_advice: ClassVar = "Use --use_lora false."
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("num_nodes", "batch_size", "lora_r", "lora_alpha", "max_checkpoints", "early_stopping")
-        self.require_positive("save_interval", "eval_interval", "log_interval")
-        self.warmup_steps = (
-            int(self.warmup_steps) if self.warmup_steps % 1 == 0 else self.warmup_steps
-        )  # as runs record it
+        if self.warmup_steps % 1 == 0:  # as runs record it
+            self.warmup_steps = int(self.warmup_steps)
         if self.init_adapter and not self.use_lora:
             raise UserError("--init_adapter goes on with adapters. Remove --use_lora false.")
         if self.precision:
             if self.precision not in PRECISIONS or self.dtype not in ("auto", PRECISIONS[self.precision]):
-                raise UserError(
-                    f"--precision must be one of {', '.join(PRECISIONS)}, and agree with --dtype if both are given."
-                )
+                raise UserError(f"--precision must be one of {', '.join(PRECISIONS)}, and agree with any --dtype.")
             self.dtype = PRECISIONS[self.precision]  # type: ignore[assignment]
         if self.interval_unit == "step":
-            self.save_steps, self.eval_steps = (
-                self.save_steps or self.save_interval,
-                self.eval_steps or self.eval_interval,
-            )
+            self.save_steps = self.save_steps or self.save_interval
+            self.eval_steps = self.eval_steps or self.eval_interval
         if self.try_small:
-            self.max_steps, self.batch_size = 2, min(self.batch_size, 2 * (self.micro_batch_size or 1))
+            self.max_steps = 2
+            self.batch_size = min(self.batch_size, 2 * (self.micro_batch_size or 1))
 
 
 # ---- model
@@ -159,29 +117,38 @@ def lora_targets(config: Config, lm: PreTrainedModel) -> list[str]:
     if config.lora_targets:
         if switches := sorted(config.given & {f"lora_{name}" for name in SWITCHES}):
             raise UserError(f"--lora_targets and --{switches[0]} both choose the modules. Keep one.")
-        return match_modules(lm, config.lora_targets, "--lora_targets")
-    targets, head = routed_experts(lm) if config.lora_mlp else [], lm.get_output_embeddings()
-    for name, module in adaptable(lm).items():
-        roles = ["head"] if module is head else roles_of(name)
+        return find_targets(lm, config.lora_targets)
+    targets = []
+    for name in find_targets(lm, None, experts=config.lora_mlp):
+        roles = lm.family.roles_of(name)  # such as query and key
         wanted = {getattr(config, f"lora_{role}") for role in roles}
         if len(wanted) > 1:
             flags = ", ".join(f"--lora_{role}" for role in roles)
             raise UserError(f"This model computes {', '.join(roles)} in one matrix, {name}. Set {flags} alike.")
-        if wanted.pop() and not (module is head and config.added_tokens and "lora_head" not in config.given):
+        if wanted.pop():
             targets.append(name)
+    if config.lora_head and ("lora_head" in config.given or not config.found.added_tokens):  # peft cannot hold both
+        targets += [name for name, module in lm.named_modules() if module is lm.get_output_embeddings()]
     return targets
 
 
-def build_model(config: Config) -> PackedLM:
+def build_model(config: Config) -> FastLM:
     """Builds the model on the meta device; `load_weights` fills it."""
     lm = empty_model(config)
-    # EDIT: what is trained
-    if config.use_lora:
-        adapt(lm, config, lora_targets(config, lm), Lora(config.lora_r, config.lora_alpha, config.lora_dropout))
-    else:
+    if not config.use_lora:
         config.warn_of_unused_lora_flags("Remove --use_lora false.")
-    set_precision(lm, config.compute_dtype)
-    return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing)
+        return FastLM(lm, config)
+
+    # EDIT: what is trained
+    adapters = LoraConfig(
+        r=config.lora_r,
+        lora_alpha=config.lora_alpha,
+        lora_dropout=config.lora_dropout,
+        use_rslora=config.use_rslora,
+        target_modules=lora_targets(config, lm),
+    )
+    add_adapters(lm, config, adapters)
+    return FastLM(lm, config)
 
 
 # ---- loss
@@ -194,50 +161,27 @@ def compute_loss(engine: torch.nn.Module, batch: Batch) -> torch.Tensor:
     return token_losses.sum() * batch.loss_weight
 
 
-def corpus_metrics(run: TrainingRun, engine: torch.nn.Module, held_out: dict[str, list[Row]]) -> dict[str, float]:
-    found = {name: held_out_metrics(engine, rows, run.sampler.limits) for name, rows in held_out.items()}
-    tokens, keys = {name: trained_tokens(rows) for name, rows in held_out.items()}, next(iter(found.values()))
-    metrics = {key: sum(found[name][key] * tokens[name] for name in found) / sum(tokens.values()) for key in keys}
-    metrics |= {f"eval/loss/{name}": own["eval/loss"] for name, own in found.items()}
-    return metrics | run.answer_samples(engine, [row for rows in held_out.values() for row in rows])
-
-
 # ---- loop
 
 
 def launch_fabric(config: Config) -> Fabric:
     """Joins a launcher's ranks, or starts them. Fabric computes in the model's own dtype, over fp32 masters."""
 
-    def shard(model: PackedLM, mesh: DeviceMesh) -> PackedLM:
+    def shard(model: FastLM, mesh: DeviceMesh) -> FastLM:
         policy = MixedPrecisionPolicy(config.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in [*blocks_of(model.lm), model]:
+        for module in [*model.blocks(), model]:
             fully_shard(module, mesh=mesh["data_parallel"], mp_policy=policy)
-        load_weights(model.lm, config)  # each rank keeps its slice of one tensor at a time
+        model.load_weights()  # each rank keeps its slice of one tensor at a time
         return model
 
-    if config.devices == 0:
-        os.environ["DEVICE"] = "cpu"
-    devices, nodes, plugins = config.devices or 1, config.num_nodes, []
-    if "RANK" in os.environ:
-        devices = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or os.environ["WORLD_SIZE"])
-        nodes, plugins = int(os.environ["WORLD_SIZE"]) // devices, [TorchElasticEnvironment()]
-        if (config.devices or devices) != devices:
-            raise UserError(
-                f"--devices is {config.devices}, but the launcher started {devices} ranks. Set GPUS instead."
-            )
-    elif "RECIPES_WORLD_SIZE" in os.environ:  # our launcher with one process; Fabric may start more
-        del os.environ["RECIPES_WORLD_SIZE"]
-        plugins = [LightningEnvironment()]
-    elif "LOCAL_RANK" in os.environ:  # one of the ranks that Fabric started
-        stop.follow(os.getppid())
-    if ranks.on_gpu() or os.environ.get("DEVICE") == "cuda":
-        ranks.require_gpus(devices)
+    devices, nodes, started_by = ranks.layout(config.devices, config.num_nodes)
     strategy: Any = "auto"
     if devices * nodes > 1 or config.force_fsdp:
-        config.may_use_fp16 = False
+        config.found.may_use_fp16 = False
         if config.compute_dtype == torch.float16:
             raise UserError("fp16 is not supported with FSDP. Use --precision bf16-true or 32-true.")
         strategy = ModelParallelStrategy(shard, data_parallel_size=devices * nodes, tensor_parallel_size=1)
+    plugins = {"torchrun": [TorchElasticEnvironment()], "launcher": [LightningEnvironment()], None: []}[started_by]
     fabric = Fabric(
         accelerator=ranks.device().type,
         strategy=strategy,
@@ -247,12 +191,23 @@ def launch_fabric(config: Config) -> Fabric:
         plugins=plugins,
     )
     fabric.launch()
-    if strategy != "auto":
-        os.environ.update(
-            RANK=str(fabric.global_rank), LOCAL_RANK=str(fabric.local_rank), LOCAL_WORLD_SIZE=str(devices)
-        )
-    ranks.connect()
+    ranks.adopt(fabric.global_rank, fabric.local_rank, devices)
     return fabric
+
+
+def describe_engine(config: Config) -> Engine:
+    return Engine.fsdp(config.optim) if config.planned_ranks > 1 or config.force_fsdp else Engine()
+
+
+def log_csv(config: Config, logger: CSVLogger, line: dict[str, Any]) -> None:
+    if line["step"] % config.log_interval == 0 or "eval/loss" in line:
+        speed = {"tokens_per_second": line["train/tokens"] / line["train/seconds"]} if line["step"] else {}
+        logger.log_metrics(line | speed, line["step"])
+
+
+def is_due(run: TrainingRun, steps: float | None, seconds: float, interval: float) -> bool:
+    """Whether an interval in steps, or else in seconds, has passed. So has the first step: a fault shows early."""
+    return run.step == 1 or (run.every(run.step, steps) if steps else seconds >= interval)
 
 
 def note_evaluation(config: Config, run: TrainingRun, step: int) -> bool:
@@ -269,36 +224,36 @@ def note_evaluation(config: Config, run: TrainingRun, step: int) -> bool:
     return best
 
 
-def train(config: Config, run: TrainingRun, fabric: Fabric, model: PackedLM, held_out: dict[str, list[Row]]) -> None:
+def train(config: Config, run: TrainingRun, fabric: Fabric, model: FastLM, held_out: dict[str, Any]) -> None:
     sampler = run.sampler
     if not isinstance(fabric.strategy, ModelParallelStrategy):
-        load_weights(model.lm, config)
+        model.load_weights()
     engine = fabric.setup_module(model)
     model.require_engine(model)  # FSDP works through this module's own call
-    weights = list(trained_parameters(model.lm).values())
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     # EDIT: the optimiser and its schedule
-    optimizer = adamw(config.optim)(weights, config.learning_rate, weight_decay=config.weight_decay)
-    schedule, warmup = config.lr_scheduler_type, warmup_of(config.warmup_steps, sampler.steps)
+    optimizer = adamw(config.optim)(weights, config.learning_rate, betas=BETAS, weight_decay=config.weight_decay)
+    warmup = warmup_of(config.warmup_steps, sampler.steps)
+    schedule = config.lr_scheduler_type
     rate_of = schedule and learning_rates(schedule, config.learning_rate, warmup, sampler.steps)
     scale = LossScale() if config.compute_dtype == torch.float16 else None
     run.restore(TorchState(model.lm, optimizer, scale))
-    logger, last_evaluation = CSVLogger(run.folder, name=None, version=""), time.monotonic()
 
-    def log_csv(line: dict[str, Any]) -> None:
-        if line["step"] % config.log_interval == 0 or "eval/loss" in line:
-            speed = {"tokens_per_second": line["train/tokens"] / line["train/seconds"]} if line["step"] else {}
-            logger.log_metrics(line | speed, line["step"])
-
+    logger = CSVLogger(run.folder, name=None, version="")
     for line in read_metrics(run.folder) if ranks.is_main() else []:  # the logger starts its file anew
-        log_csv(line)
+        log_csv(config, logger, line)
+    last_evaluation = time.monotonic()
     if run.evaluation_due(0):
-        run.metrics.log(0, corpus_metrics(run, engine, held_out))
-        log_csv(run.metrics.line)
+        run.evaluate_corpora(engine, held_out)
+        log_csv(config, logger, run.metrics.line)
+
     for step in run.steps():
-        batches, loss = sampler.batches(step), torch.zeros((), device=ranks.device())
+        batches = sampler.batches(step)
         learning_rate = rate_of(step) if rate_of else config.learning_rate * min(1, step / max(warmup, 1))
-        optimizer.param_groups[0]["lr"] = learning_rate
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
         factor = scale.value if scale else 1
+        loss = torch.zeros((), device=ranks.device())
         for batch in batches:
             batch_loss = compute_loss(engine, batch)
             loss += batch_loss.detach()
@@ -306,7 +261,7 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: PackedLM, hel
         loss = ranks.all_reduce_sum(loss).cpu()
 
         if scale:
-            torch._foreach_div_([weight.grad for weight in weights], factor)
+            torch._foreach_div_([weight.grad for weight in weights if weight.grad is not None], factor)
         norm = torch.nn.utils.clip_grad_norm_(weights, config.grad_clip or math.inf)
         grad_norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         skipped = scale is not None and not scale.accepts(grad_norm)
@@ -316,22 +271,18 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: PackedLM, hel
         optimizer.zero_grad()
         run.end_step(batches, loss, grad_norm, learning_rate, skipped)
 
-        # Rank 0's clock decides for all. The first step saves and evaluates, so that a fault shows early.
-        since_evaluation = ranks.all_gather(time.monotonic() - last_evaluation)[0]
-        save = step == 1 or (
-            run.every(step, config.save_steps) if config.save_steps else run.seconds_since_save >= config.save_interval
-        )
-        evaluate = step == 1 or (
-            run.every(step, config.eval_steps) if config.eval_steps else since_evaluation >= config.eval_interval
-        )
+        since_evaluation = ranks.all_gather(time.monotonic() - last_evaluation)[0]  # rank 0's clock decides for all
+        evaluate = is_due(run, config.eval_steps, since_evaluation, config.eval_interval)
+        save = is_due(run, config.save_steps, run.seconds_since_save, config.save_interval)
         run.notes["checkpoints"] = run.notes.get("checkpoints", 0) + save
         if config.max_checkpoints and run.notes["checkpoints"] >= config.max_checkpoints:
             say(f"Ending at checkpoint {config.max_checkpoints}, as --max_checkpoints asks.")
             run.ended_early = True
         if held_out and (evaluate or run.is_last(step)):
-            run.metrics.log(step, corpus_metrics(run, engine, held_out))
-            save, last_evaluation = note_evaluation(config, run, step) or save, time.monotonic()
-        log_csv(run.metrics.line)
+            run.evaluate_corpora(engine, held_out)
+            save |= note_evaluation(config, run, step)
+            last_evaluation = time.monotonic()
+        log_csv(config, logger, run.metrics.line)
         if save or run.stopping or run.is_last(step):
             logger.save()
             run.save(step)
@@ -341,45 +292,42 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: PackedLM, hel
 # ---- main
 
 
+def write_settings(config: Config, run: TrainingRun) -> None:
+    """Writes the two files that Lit-Claire's tools read."""
+    write_json(run.folder / "hparams.json", run.record["settings"])
+    if config.use_lora and not (config.lora_targets or config.init_adapter):
+        lora = {"r": config.lora_r, "alpha": config.lora_alpha, "dropout": config.lora_dropout}
+        switches = {f"to_{name}": getattr(config, f"lora_{name}") for name in SWITCHES}
+        write_json(run.folder / "lora_config.json", lora | switches)
+
+
+@entry_point
 def main(config: Config) -> None:
     fabric = launch_fabric(config)
-    sharded = planned_ranks(config) > 1 or config.force_fsdp
+    is_sharded = describe_engine(config).sharding.stage > 0
     if config.gradient_checkpointing is None:
-        config.gradient_checkpointing = sharded
-    if sharded:
-        require_plain_adamw(config.optim, "FSDP", "Remove it, or use one device.")
+        config.gradient_checkpointing = is_sharded
     folder = RunFolder(config, __file__, config.batch_size)
     tokenizer = load_tokenizer(config)
-    held_out_rows = 0 if not config.enable_validation else 2 * config.batch_size if config.try_small else MAX_HELD_OUT
+    most_held_out = 2 * config.batch_size if config.try_small else MAX_HELD_OUT
     data, held_out = prepare_corpora(
-        config, tokenizer, config.language, config.weights, config.metadata_csv, held_out_rows
+        config,
+        tokenizer,
+        config.language,
+        config.weights,
+        config.metadata_csv,
+        most_held_out * config.enable_validation,
     )
     if config.early_stopping and tokenizer and not held_out:
         raise UserError("--early_stopping needs held-out rows. Turn on --enable_validation, or give --eval_data.")
-    model = build_model(config)
-    sampler = folder.batch_sampler(data, config.micro_batch_size or 1, model.family)
-    sharding = Sharding(stage=3 if sharded else 0)
-
-    def replan(config: Config, sampler: BatchSampler) -> Plan:
-        return make_plan(config, build_model(config).lm, data, sampler, sharding)
-
-    plan = make_plan(config, model.lm, data, sampler, sharding)
-    run = start_run(folder, data, sampler, plan, tokenizer, replan=replan)
-    if run is None:
+    run = folder.start(build_model, data, tokenizer, describe_engine)
+    if run is None:  # it was a dry run, or is finished
         return
     if config.debug:
-        show_rows(sampler.rows(1), tokenizer)
-    warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, "Use --use_lora false.")
-    if ranks.is_main():
-        write_json(run.folder / "hparams.json", settings_of(config))
-        lora = {"r": config.lora_r, "alpha": config.lora_alpha, "dropout": config.lora_dropout}
-        if config.use_lora and not (config.lora_targets or config.init_adapter):
-            write_json(
-                run.folder / "lora_config.json",
-                lora | {f"to_{name}": getattr(config, f"lora_{name}") for name in SWITCHES},
-            )
-    train(config, run, fabric, model, held_out)
-    finish_run(run, result_writer(model.lm, config, tokenizer, as_adapter=config.use_lora), run.notes.get("best_step"))
+        show_rows(run.sampler.rows(1), tokenizer)
+    ranks.on_main(lambda: write_settings(config, run))
+    train(config, run, fabric, run.model, held_out)
+    run.finish(as_adapter=config.use_lora)
 
 
 def cli() -> None:

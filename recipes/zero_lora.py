@@ -13,36 +13,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from transformers import get_scheduler
+from peft import LoraConfig
+from transformers import PreTrainedModel, get_scheduler
 
-from common import Optim, Schedule, TuningFlags, UserError, flag, ranks, say, start
-from common.data import Batch, BatchSampler, Data, load_tokenizer, prepare_data
-from common.engines import DeepSpeedSetup, engine_state, guard_optimizer_step, step_was_skipped
-from common.export import result_writer
-from common.model import (
-    Lora,
-    PackedLM,
-    adapt,
-    empty_model,
-    is_adapter,
-    load_weights,
-    match_modules,
-    set_precision,
-    warn_of_untrained_stop,
-    warn_of_whole_modules,
-)
-from common.run import (
-    Plan,
-    RunFolder,
-    TrainingRun,
-    adamw,
-    finish_run,
-    make_plan,
-    require_plain_adamw,
-    start_run,
-    warmup_of,
-    with_warmup,
-)
+from common import Optim, Schedule, TuningFlags, UserError, entry_point, flag, ranks, say, start
+from common.data import Batch, load_tokenizer, prepare_data
+from common.engines import DeepSpeedSetup
+from common.run import RunFolder, TrainingRun, adamw, require_plain_adamw, warmup_of, with_warmup
+from fast_lm import FastLM, add_adapters, empty_model, find_targets
 
 # ---- config
 
@@ -51,34 +29,34 @@ BETAS = (0.9, 0.95)
 
 @dataclass
 class Config(TuningFlags):
-    data: str | None = flag(
-        None, "raw data in any form, or a cache folder; without it, a bundled sample", "--train_data"
-    )
+    data: str | None = flag(None, "raw data in any form, or a cache folder; without it, a sample", "--train_data")
     max_length: int = flag(2048, aliases="--seq_length")
     num_epochs: float = flag(1.0, aliases="--num_train_epochs")
     seed: int = flag(1234)
-    gradient_checkpointing: bool | None = flag(
-        None, "recompute activations; without it, on unless only LoRA is trained"
-    )
+    gradient_checkpointing: bool | None = flag(None, "recompute activations; by default, unless only LoRA is trained")
 
-    per_device_train_batch_size: int = flag(1, "rows in a forward pass on one rank")
-    gradient_accumulation_steps: int = flag(1, "such passes in an optimiser step, unless --global_batch_size is given")
-    zero_stage: int | None = flag(None, "0 to 3; without it, 0, or 2 with --offload")
-    offload: bool = flag(False, "keep the optimiser, and at stage 3 the weights, in host memory")
-    deepspeed_config: str | None = flag(None, "DeepSpeed file to use instead of those two flags")
-    lora_dim: int = flag(0, "rank of each adapter; 0 is full tuning", "--lora_r")
-    lora_alpha: float = flag(1.0, "adapters are scaled by alpha / rank")
-    lora_dropout: float = flag(0.0, "dropout on the adapters' input")
+    per_device_train_batch_size: int = flag(1, "rows in a forward pass on one rank", positive=True, free=True)
+    gradient_accumulation_steps: int = flag(
+        1, "such passes in a step, or --global_batch_size", positive=True, free=True
+    )
+    zero_stage: int | None = flag(None, "0 to 3; without it, 0, or 2 with --offload", free=True)
+    offload: bool = flag(False, "keep the optimiser, and at stage 3 the weights, in host memory", free=True)
+    deepspeed_config: str | None = flag(None, "DeepSpeed file to use instead of those two flags", free=True)
+    lora_dim: int = flag(0, "rank of each adapter; 0 is full tuning", "--lora_r", not_negative=True)
+    lora_alpha: float = flag(1.0, "adapters are scaled by alpha / rank", positive=True)
+    lora_dropout: float = flag(0.0, "dropout on the adapters' input", share=True)
     lora_module_name: str = flag("self_attn,mlp", "parts of the names of the modules to adapt")
     lora_targets: str | None = flag(None, "their last names instead, such as q_proj,v_proj; or all-linear")
     only_optimize_lora: bool = flag(False, "freeze the embeddings, norms and head too")
-    weight_decay: float = flag(0.01, "AdamW's decay; not on norms and biases")
-    grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping")
+    weight_decay: float = flag(0.01, "AdamW's decay; not on norms and biases", not_negative=True)
+    grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping", not_negative=True)
     optim: Optim = flag("adamw_torch", "at stage 0 in fp32 also adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
     lr_scheduler_type: Schedule = flag("cosine", "or linear, constant, ..., as in transformers")
-    num_warmup_steps: float = flag(0.0, "warm-up steps; below 1, a share of the run", "--warmup_steps")
-    partition_tokens: int = flag(2**23, "tokens in a partition of a new cache: 8 bytes of memory each")
-    steps_per_print: int = flag(10, "steps between progress lines, when there is no terminal")
+    num_warmup_steps: float = flag(0.0, "warm-up; below 1, a share of the run", "--warmup_steps", not_negative=True)
+    partition_tokens: int = flag(
+        8_388_608, "tokens in a partition of a new cache: 8 bytes of memory each", positive=True
+    )
+    steps_per_print: int = flag(10, "steps between progress lines, without a terminal", positive=True, free=True)
 
     sample_settings: ClassVar = {
         "global_batch_size": 4, "micro_batch_size": 4, "learning_rate": 5e-5, "eval_fraction": 0.125,
@@ -87,15 +65,10 @@ class Config(TuningFlags):
         {"zero_stage": 3}, {"offload": True},
         {"lora_dim": 8, "only_optimize_lora": True, "gradient_checkpointing": True},
     ]  # fmt: skip
-    free_on_resume: ClassVar = {
-        "per_device_train_batch_size", "gradient_accumulation_steps", "zero_stage", "offload", "deepspeed_config",
-        "steps_per_print",
-    }  # fmt: skip
+    stop_token_advice: ClassVar = "Remove --only_optimize_lora."
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_positive("per_device_train_batch_size", "gradient_accumulation_steps")
-        self.require_positive("lora_alpha", "partition_tokens", "steps_per_print")
         if self.zero_stage not in (None, 0, 1, 2, 3):
             raise UserError(f"--zero_stage is {self.zero_stage}; it must be 0, 1, 2 or 3.")
         if self.only_optimize_lora and not (self.lora_dim or self.init_adapter):
@@ -128,28 +101,37 @@ def set_up_deepspeed(config: Config) -> DeepSpeedSetup:
 # ---- model
 
 
-def build_model(config: Config) -> PackedLM:
+def lora_targets(config: Config, lm: PreTrainedModel) -> list[str]:
+    by_part = "lora_module_name" in config.given
+    if config.lora_targets and by_part:
+        raise UserError("--lora_targets and --lora_module_name both choose the modules. Keep one.")
+    if config.lora_targets or (config.init_adapter and not by_part):
+        return find_targets(lm, config.lora_targets or "all-linear")
+    return find_targets(lm, config.lora_module_name, flag="--lora_module_name", by_part=True)
+
+
+def build_model(config: Config) -> FastLM:
     """Builds the model on the meta device; `load_weights` fills it."""
     lm = empty_model(config)
-    # EDIT: what is trained
-    if config.lora_dim or config.init_adapter:
-        if config.lora_targets and "lora_module_name" in config.given:
-            raise UserError("--lora_targets and --lora_module_name both choose the modules. Keep one.")
-        if config.lora_targets or config.init_adapter and "lora_module_name" not in config.given:
-            targets = match_modules(lm, config.lora_targets or "all-linear", "--lora_targets")
-        else:
-            targets = match_modules(lm, config.lora_module_name, "--lora_module_name", lambda name, part: part in name)
-        adapt(lm, config, targets, Lora(config.lora_dim, config.lora_alpha, config.lora_dropout))
-        if not config.only_optimize_lora and not config.init_adapter:
-            lm.requires_grad_(True)
-            for target in targets:
-                for name, weight in lm.get_submodule(target).named_parameters():
-                    weight.requires_grad_(is_adapter(name) or name == "bias")
-            warn_of_whole_modules(lm, "To train only those, add --only_optimize_lora.")
-    else:
+    if not (config.lora_dim or config.init_adapter):
         config.warn_of_unused_lora_flags("Add --lora_r 8.")
-    set_precision(lm, config.compute_dtype)
-    return PackedLM(lm, config.compute_dtype, config.gradient_checkpointing)
+        return FastLM(lm, config)
+
+    # EDIT: what is trained
+    adapters = LoraConfig(
+        r=config.lora_dim,
+        lora_alpha=config.lora_alpha,
+        lora_dropout=config.lora_dropout,
+        use_rslora=config.use_rslora,
+        target_modules=lora_targets(config, lm),
+    )
+    add_adapters(lm, config, adapters)
+    if not (config.only_optimize_lora or config.init_adapter):
+        for module in lm.modules():  # all but the matrices that have an adapter
+            for name, weight in module.named_parameters(recurse=False):
+                weight.requires_grad |= name == "bias" or not getattr(module, "lora", None)
+        say("The embeddings, norms and head train too. To train only the adapters, add --only_optimize_lora.")
+    return FastLM(lm, config)
 
 
 # ---- loss
@@ -165,14 +147,15 @@ def compute_loss(engine: torch.nn.Module, batch: Batch) -> torch.Tensor:
 # ---- loop
 
 
-def make_engine(config: Config, model: PackedLM, sampler: BatchSampler, zero: DeepSpeedSetup) -> Any:
+def make_engine(config: Config, run: TrainingRun, model: FastLM, zero: DeepSpeedSetup) -> Any:
     import deepspeed
 
+    sampler = run.sampler
     warmup = warmup_of(config.num_warmup_steps, sampler.steps)
     values = {"betas": list(BETAS), "eps": 1e-8, "weight_decay": config.weight_decay}
-    ds_config = zero.filled(sampler, model.config.get_text_config().hidden_size, warmup_num_steps=warmup or 1, **values)
+    ds_config = zero.filled(sampler, model.width, warmup_num_steps=warmup or 1, **values)
     vectors = {name for name, weight in model.named_parameters() if weight.dim() == 1}  # ZeRO-3 will flatten all
-    load_weights(model.lm, config, zero.partitioner())
+    model.load_weights(zero.partitioner())
 
     # EDIT: the optimiser and its schedule
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
@@ -198,21 +181,20 @@ def make_engine(config: Config, model: PackedLM, sampler: BatchSampler, zero: De
     )[0]
 
 
-def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: DeepSpeedSetup) -> None:
-    sampler = run.sampler
-    engine = make_engine(config, model, sampler, zero)
-    gradient_norm = guard_optimizer_step(engine)
+def train(config: Config, run: TrainingRun, model: FastLM, zero: DeepSpeedSetup) -> None:
+    engine = make_engine(config, run, model, zero)
+    last_update = zero.attach(run, model.lm, engine)  # this also loads the newest checkpoint
     run.print_every = config.steps_per_print
-    run.restore(engine_state(model.lm, engine), engine.lr_scheduler)
 
     def evaluate(step: int) -> None:
-        run.evaluate(engine, data.held_out)
+        run.evaluate(engine, run.data.held_out)
         run.metrics.log(step, {"eval/perplexity": math.exp(min(run.metrics.line["eval/loss"], 700))})
 
     if run.evaluation_due(0):
         evaluate(0)
     for step in run.steps():
-        batches, learning_rate = sampler.batches(step), engine.get_lr()[0]
+        batches = run.sampler.batches(step)
+        learning_rate = engine.get_lr()[0]
         step_loss = torch.zeros((), device=ranks.device())
         for batch in batches:
             loss = compute_loss(engine, batch)
@@ -220,9 +202,8 @@ def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: D
             engine.backward(loss * ranks.world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks
             engine.step()  # clips and updates after the last micro-batch
 
-        run.end_step(
-            batches, ranks.all_reduce_sum(step_loss).item(), gradient_norm(), learning_rate, step_was_skipped(engine)
-        )
+        grad_norm, skipped = last_update()
+        run.end_step(batches, ranks.all_reduce_sum(step_loss).item(), grad_norm, learning_rate, skipped)
         if run.evaluation_due(step):
             evaluate(step)
         if run.save_due(step):
@@ -232,6 +213,7 @@ def train(config: Config, run: TrainingRun, model: PackedLM, data: Data, zero: D
 # ---- main
 
 
+@entry_point
 def main(config: Config) -> None:
     ranks.connect(even_alone=True)
     zero = set_up_deepspeed(config)
@@ -241,19 +223,11 @@ def main(config: Config) -> None:
         require_plain_adamw(config.optim, "ZeRO", "Remove it, or use stage 0 with --dtype fp32, or coder_sft.")
     tokenizer = load_tokenizer(config)
     data = prepare_data(config, tokenizer, partition_tokens=config.partition_tokens)
-    model = build_model(config)
-    sampler = folder.batch_sampler(data, config.micro_batch_size or 1, model.family, fixed_count=True)
-    plan = make_plan(config, model.lm, data, sampler, zero.sharding)
-
-    def replan(config: Config, sampler: BatchSampler) -> Plan:
-        return make_plan(config, build_model(config).lm, data, sampler, set_up_deepspeed(config).sharding)
-
-    run = start_run(folder, data, sampler, plan, tokenizer, zero.resume_identity, replan)
-    if run is None:
+    run = folder.start(build_model, data, tokenizer, set_up_deepspeed)
+    if run is None:  # it was a dry run, or is finished
         return
-    warn_of_untrained_stop(model.lm, config, tokenizer, data.tally.stop_tokens, "Remove --only_optimize_lora.")
-    train(config, run, model, data, zero)
-    finish_run(run, result_writer(model.lm, config, tokenizer, as_adapter=False))
+    train(config, run, run.model, zero)
+    run.finish(as_adapter=False)
 
 
 def cli() -> None:

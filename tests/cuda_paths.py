@@ -17,7 +17,7 @@ from triton.compiler import ASTSource
 from benchmarks.fake_cuda.trace import trace_of
 from benchmarks.micro_batch import CASES, Case
 from benchmarks.models import DEEPSEEK, LLAMA, QWEN_MOE
-from common.ops import triton_kernels
+from fast_lm.ops import triton_kernels
 
 BALANCED = {"lora_r": 4, "lora_dropout": 0.1, "router_aux_loss_coef": 0.1}
 RECIPES = [

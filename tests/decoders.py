@@ -13,15 +13,15 @@ from common.data.batches import Batch
 from common.data.rows import Row
 from common.errors import UserError
 from common.flags import Flags
-from common.model.build import empty_model
-from common.model.experts import Experts
-from common.model.linear import Lora
-from common.model.load import load_weights
-from common.model.lora import adaptable, add_lora, block_linears, is_adapter
-from common.model.packed_lm import PackedLM
-from common.model.precision import set_precision
-from common.ops.quantized import Quantization
-from common.weights.skeleton import auto_class
+from fast_lm.model.build import empty_model
+from fast_lm.model.experts import Experts
+from fast_lm.model.linear import Lora
+from fast_lm.model.load import load_weights
+from fast_lm.model.lora import adaptable, add_lora, block_linears, is_adapter
+from fast_lm.model.packed_lm import PackedLM
+from fast_lm.model.precision import set_precision
+from fast_lm.ops.quantized import Quantization
+from fast_lm.weights.skeleton import auto_class
 from tests import reference
 from tests.tiny import VOCAB, make_tokenizer
 

@@ -18,16 +18,16 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preload"])
 
 
-def _forget_old_names():
-    """So that every run of one of today's recipes proves that it needs nothing from common/compat.py."""
-    from common import compat
+def _forbid_compat():
+    """So that every run of today's recipes proves that it needs nothing from llm_recipes/compat/."""
+    from common import released
 
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, compat._Finder)]
-    for name in compat.MOVED_NAMES | compat.RENAMED_ATTRIBUTES:
-        if module := sys.modules.get(f"common.{name}"):
-            vars(module).pop("__getattr__", None)
-            for owner, old, _ in compat.RENAMED_ATTRIBUTES.get(name, []):
-                delattr(getattr(module, owner), old)
+    def refuse(part):
+        # Only a model that has changed is also held against the fingerprint of earlier releases.
+        assert part == "weights", f"compat/{part}.py was asked for"
+        return load(part)
+
+    load, released.load = released.load, refuse
 
 
 def _rank(path, arguments, environment, log, cwd, before, released):
@@ -40,7 +40,7 @@ def _rank(path, arguments, environment, log, cwd, before, released):
     sys.argv, status = [path, *arguments], 0
     try:
         if not released:
-            _forget_old_names()
+            _forbid_compat()
         exec(before, {})
         runpy.run_path(path, run_name="__main__")
     except SystemExit as stopped:
@@ -82,7 +82,7 @@ class Result:
 
 
 class Job:
-    """`before` is Python that each rank runs first. A `released` recipe may use the names of the first release."""
+    """`before` is Python that each rank runs first. A `released` recipe or run may need the compatibility code."""
 
     def __init__(self, recipe, *words, ranks=1, env=None, before="", cwd=ROOT, released=False, **flags):
         path = str(recipe if isinstance(recipe, Path) else ROOT / "recipes" / f"{recipe}.py")
@@ -150,7 +150,7 @@ def refused(recipe, *words, **flags):
 
 
 def tool(name):
-    return ROOT / "common" / "tools" / f"{name}.py"
+    return ROOT / "llm_recipes" / f"{name}.py"
 
 
 def command(*words, expect=0, **flags):

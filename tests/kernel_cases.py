@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import torch
 
-from common.model.head import Head
-from common.ops.cross_entropy import softmax_losses
-from common.ops.gated import swiglu, swiglu_backward
-from common.ops.grouped import grouped_matmul, grouped_outer, sum_rows
-from common.ops.kernels import Kernel
-from common.ops.published import E2M1, INT4, PublishedCodec, decode_published
-from common.ops.quantized import Codec, Quantization, decode_blocks, join_sections
-from common.ops.rope import rotate
+from fast_lm.model.head import Head
+from fast_lm.ops.cross_entropy import softmax_losses
+from fast_lm.ops.gated import swiglu, swiglu_backward
+from fast_lm.ops.grouped import grouped_matmul, grouped_outer, sum_rows
+from fast_lm.ops.kernels import Kernel
+from fast_lm.ops.published import E2M1, INT4, PublishedCodec, decode_published
+from fast_lm.ops.quantized import Codec, Quantization, decode_blocks, join_sections
+from fast_lm.ops.rope import rotate
 
 
 def published_calls(device, dtype):

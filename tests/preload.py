@@ -11,7 +11,7 @@ import torch
 
 torch.set_num_threads(1)
 # These start CUDA when they find it, and a process that has done so cannot fork.
-ON_CPU_ONLY = ["bitsandbytes", "deepspeed", "peft", "lightning.fabric", "transformers.trainer", "common.run"]
+ON_CPU_ONLY = ["bitsandbytes", "deepspeed", "peft", "lightning.fabric", "transformers.trainer", "fast_lm.drafts"]
 MODELS = ["llama", "deepseek_v3", "mixtral", "qwen3_moe"]
 
 for name in ("matplotlib.figure", "matplotlib.backends.backend_agg", "transformers", "pyarrow.parquet"):

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common.model import experts
 from common.run import TrainingRun
+from fast_lm.model import experts
 
-OURS = tuple(str(Path(__file__).parent.parent / folder) for folder in ("common", "recipes"))
+OURS = tuple(str(Path(__file__).parent.parent / folder) for folder in ("common", "fast_lm", "recipes"))
 
 
 def caller(frame):

@@ -17,13 +17,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.micro_batch import RANK, Case, build, fill
-from common.ops import triton_kernels
-from common.ops.kernels import Kernel
+from fast_lm.ops import triton_kernels
+from fast_lm.ops.kernels import Kernel
+from fast_lm.ops.prefixes import shared_prefixes_of
 
 CUDA = torch.device("cuda", 0)
 FREE = ("empty", "detach", "_unsafe_view", "lift_fresh", "new_empty", "device", "_reshape_alias")
 PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "_grouped_mm")
-OURS = tuple(str(Path(__file__).parents[2] / folder) for folder in ("common", "recipes"))
+OURS = tuple(str(Path(__file__).parents[2] / folder) for folder in ("common", "fast_lm", "recipes"))
 
 
 def size_of(tensor: Tensor) -> int:
@@ -165,7 +166,7 @@ def fake_gpu(trace: Trace) -> Iterator[None]:
         "recipes.qlora_moe.all_to_all": lambda x, received, *_: x[:1].repeat(sum(received), 1),
         "recipes.qlora_moe.wait_tensor": lambda x: x,
         "torch.nn.functional.rms_norm": lambda x, *_, **__: _FusedNorm.apply(x),
-        "common.ops.quantized.scale_levels": table,
+        "fast_lm.ops.quantized.scale_levels": table,
     }
     with ExitStack() as stack:
         for name, stand_in in stand_ins.items():
@@ -184,7 +185,8 @@ def trace_of(case: Case, layers: int) -> Trace:
     with fake_gpu(trace):
         fill(built, CUDA, with_values=False)
         batch = built.batch(CUDA)
-        tokens = len(batch.shared.distinct if batch.shared else batch.input_ids)
+        shared = shared_prefixes_of(batch)
+        tokens = len(shared.distinct if shared else batch.input_ids)
         trace.slots = tokens * getattr(built.model.config, "num_experts_per_tok", 0)
         with trace:
             built.loss(batch).backward()

@@ -138,14 +138,21 @@ def damaged_file(folder: Path) -> str | None:
         raise UserError(f"Cannot read {folder} ({error}). Nothing was changed; run the same command again.") from None
 
 
-def newest_whole(run_folder: Path) -> Path | None:
-    """Returns the newest checkpoint whose checksums hold. Damaged newer ones are renamed and reported."""
-    damaged, whole = {}, None
+def find_whole(run_folder: Path, trusted: Path | None = None) -> tuple[Path | None, dict[Path, str]]:
+    """Returns the newest checkpoint whose checksums hold, and the damaged file of each newer one. A `trusted` one has
+    just been checked."""
+    damaged: dict[Path, str] = {}
     for folder in reversed(checkpoint_folders(run_folder).values()):
-        if not (name := damaged_file(folder)):
-            whole = folder
-            break
+        name = None if folder == trusted else damaged_file(folder)
+        if name is None:
+            return folder, damaged
         damaged[folder] = name
+    return None, damaged
+
+
+def newest_whole(run_folder: Path, trusted: Path | None = None) -> Path | None:
+    """As `find_whole`, but it renames and reports the damaged checkpoints."""
+    whole, damaged = find_whole(run_folder, trusted)
     for folder, name in damaged.items():
         moved = set_aside(folder, f"damaged-{folder.name}")
         warn(f"{folder} is damaged ({name}). It is now {moved.name}; going on from the state before it.")

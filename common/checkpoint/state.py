@@ -13,12 +13,22 @@ from torch.optim import Optimizer
 from common import ranks
 from common.checkpoint.resume import Checkpoint
 from common.errors import UserError
-from common.model.experts import expert_ranges
 
 
 def trained_parameters(model: nn.Module) -> dict[str, Any]:
     """Returns the parameters that take gradients, by name."""
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def expert_ranges(model: nn.Module) -> dict[str, tuple[range, int]]:
+    """Maps each tensor that is stacked by expert to the experts that this rank owns, and their number in all. A module
+    says so with its `owned` and its `num_experts`."""
+    ranges = {}
+    for path, module in model.named_modules():
+        if owned := getattr(module, "owned", None):
+            for name, _ in module.named_parameters(recurse=False):
+                ranges[f"{path}.{name}"] = owned, getattr(module, "num_experts", len(owned))
+    return ranges
 
 
 @dataclass

@@ -10,15 +10,24 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from common import ranks
+from common import ranks, released
 from common.data.rows import IGNORE, Row, Rows, trained_tokens
-from common.ops.attention import RowBounds
-from common.ops.prefixes import find_shared_prefixes
 
 DUMMY_ROW = Row.of(np.zeros(2), np.zeros(2), "dummy")
 MAX_SCANNED_ROWS = 200_000
 
 
+@released.attributes("offsets")
+class RowBounds:
+    """Where rows begin and end: `lengths` on the host and `cu_seqlens` on the device, so that neither waits."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        self.lengths = lengths
+        cu_seqlens = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        self.cu_seqlens = cu_seqlens.to(device, non_blocking=True)
+
+
+@released.attributes("weight", "trained", "shared")
 class Batch:
     """One micro-batch: rows end to end, on the device. `loss_weight` is what one trained token counts for, which is 1 /
     the trained tokens of the whole step; `row_weight` is 1 / its rows, where a group is one. A dummy batch has 0."""
@@ -28,7 +37,9 @@ class Batch:
             return torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True)
 
         rows = [member for row in rows for member in row.members()]
-        self.rows, self.loss_weight, self.row_weight = rows, weight, 0.0
+        self.rows = rows
+        self.loss_weight = weight
+        self.row_weight = 0.0
         self.metrics: dict[str, torch.Tensor] = {}
         self.bounds = RowBounds([len(row) for row in rows], device)
         labels = np.concatenate([row.labels for row in rows])
@@ -37,7 +48,6 @@ class Batch:
         self.position_ids = tensor(np.concatenate([np.arange(len(row)) for row in rows]))
         self.label_positions = tensor(trained)  # where the trained tokens stand in input_ids
         self.targets = tensor(labels[trained])
-        self.shared = find_shared_prefixes([row.input_ids for row in rows], device)
 
     def row_sums(self, token_values: torch.Tensor) -> torch.Tensor:
         """Sums a value of each trained token over each sequence. A group's members stand side by side."""
@@ -110,6 +120,7 @@ def make_micro_batches(rows: list[Row], micro_batch_size: int | Limits, count: i
 
 
 @dataclass
+@released.attributes("fullest")
 class BatchSampler:
     """Chooses each step's rows, from nothing but the data, the seed and the global batch size. Steps count from 1."""
 

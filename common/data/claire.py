@@ -18,7 +18,7 @@ from common.data.rows import Row, Rows
 from common.data.tables import read_table
 from common.errors import BadRow, UserError
 from common.files import digest, file_digest, read_json
-from common.weights.hub import model_folder
+from common.hub import model_folder
 
 HEADER = struct.Struct("<7sQBQ")
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}

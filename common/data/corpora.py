@@ -9,12 +9,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from common import ranks
+from common import ranks, released
 from common.console import say, warn
 from common.data import claire
-from common.data.first_release import first_source, first_split
 from common.data.mixture import Mixture
-from common.data.prepare import ROW_FLAGS, Data, encoding_of, prepare_data, report, warn_of_overlap
+from common.data.prepare import Data, encoding_of, prepare_data, report, sample_together, warn_of_overlap
 from common.data.rows import Row, Rows
 from common.data.sources import HELD_OUT_SPLITS, Source, find_all_splits
 from common.data.splits import SPLITS, without_split
@@ -54,7 +53,7 @@ def _prepared(
 ) -> list[Corpus]:
     vocab_size = encoding_of(flags).vocab_size
     claire.check_tokenizer(folder, flags.model, tokenizer, vocab_size)
-    if ignored := sorted(flags.given & {*ROW_FLAGS, "max_length", "chat_template"}):
+    if ignored := sorted(flags.given & {*flags.names_with("shapes_rows"), "max_length", "chat_template"}):
         warn(f"{folder} holds tokens already, which --{' and --'.join(ignored)} cannot change.")
     splits: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for prefix in claire.prefixes(folder):
@@ -79,35 +78,48 @@ def _is_metadata(path: Path) -> bool:
 
 
 def _raw_splits(name: str, flags: Flags, held_out: bool) -> dict[str, tuple[list[Path], list[Path]]] | Source:
-    """Returns each corpus's training and held-out files, or the source itself if it is one corpus. A folder is a
-    corpus, and so is each loose file at the top, unless it is named as a split."""
-    root, is_old_run = Path(name).expanduser(), flags.reading == 1
+    """Returns each corpus's training and held-out files, or the source itself if it is one corpus."""
+    root = Path(name).expanduser()
     if (root / "cache.json").is_file():
         raise UserError(f"{root} is a token cache, which holds no corpora to weight. Give the raw data instead.")
-    source = (first_source if is_old_run else find_all_splits)(name, held_out)
+    find_files, corpus_of = (_find_files, _corpus_of) if flags.found.reading > 1 else released.load("reading").CORPORA
+    source = find_files(name, flags, held_out)
     if not source.files or root.is_file():
         return source
     source.leave_out(list(filter(_is_metadata, source.files)), "the corpora's weights")
     with_train = {path.parent for path in source.files if path.name.startswith("train")}
     whole = [path for path in source.files if path.name.split(".")[0] == "full" and path.parent in with_train]
     source.leave_out(whole, "not read, since the folder has a train file")
-    if flags.eval_data and not held_out and not is_old_run:
-        evaluated = Path(flags.eval_data).expanduser().resolve()
-        inside = [path for path in source.files if path.resolve().is_relative_to(evaluated)]
-        source.leave_out(inside if inside != source.files else [], "in --eval_data, so not trained on")
     source.show()
+
     splits: dict[str, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
     for path in source.files:
-        split = first_split(path) if is_old_run else source.splits[path]
-        folders, stem = path.parent.relative_to(root).parts if root.is_dir() else (), path.name.split(".")[0]
-        if not is_old_run:  # FR/test/a.txt is held out from FR, and news_test.txt from news
-            folders = tuple(folder for folder in folders if not split or folder.lower() not in SPLITS)
-            stem = "" if stem == "full" or len(folders) + 1 < len(path.parts) - len(root.parts) else stem
-            stem = without_split(stem) if split else stem
-        corpus = "/".join(folders) or (stem if stem and not (is_old_run and split) else "")
+        folders = path.parent.relative_to(root).parts if root.is_dir() else ()
+        corpus, split = corpus_of(source, path, folders)
         corpus = corpus or (root if root.is_dir() else path.parent).resolve().name
         splits[corpus][split in HELD_OUT_SPLITS].append(path)
     return splits
+
+
+def _find_files(name: str, flags: Flags, held_out: bool) -> Source:
+    source = find_all_splits(name, held_out)
+    if flags.eval_data and not held_out:
+        evaluated = Path(flags.eval_data).expanduser().resolve()
+        inside = [path for path in source.files if path.resolve().is_relative_to(evaluated)]
+        others = [path for path in source.files if path not in inside and not _is_metadata(path)]
+        source.leave_out(inside if others else [], "in --eval_data, so not trained on")
+    return source
+
+
+def _corpus_of(source: Source, path: Path, folders: tuple[str, ...]) -> tuple[str, str | None]:
+    """Returns a file's corpus and its split. A folder is a corpus, and so is each loose file at the top: FR/test/a.txt
+    is held out from FR, and news_test.txt from news."""
+    split = source.splits[path]
+    named = [folder for folder in folders if not split or folder.lower() not in SPLITS]
+    stem = path.name.split(".")[0]
+    if stem == "full" or len(named) + 1 < len(path.parts) - len(Path(source.name).expanduser().parts):
+        stem = ""
+    return "/".join(named) or (without_split(stem) if split else stem), split
 
 
 def _raw(name: str, caches: TokenCaches, language: str | None, tally: Tally, held_out: bool = False) -> list[Corpus]:
@@ -162,7 +174,7 @@ def prepare_corpora(
     """Returns the mixture, and each corpus's held-out rows: `held_out_rows` at most, shared equally between them."""
     if tokenizer is None:
         return prepare_data(flags, None), {}
-    if flags.common_flag("mix"):
+    if flags.mix:
         if language or weights or metadata_csv:
             raise UserError("--language, --weights and --metadata_csv are for --data. With --mix, use --mix_weights.")
         if not held_out_rows:
@@ -191,10 +203,8 @@ def prepare_corpora(
         others = _raw(flags.eval_data, caches, None, Tally(), held_out=True)
         held = {corpus.name: corpus.held_out if len(corpus.held_out) else corpus.train for corpus in others}
         fingerprints += [corpus.fingerprint for corpus in others]
-    total = sum(len(corpus.train) for corpus in trained)
-    for corpus in trained:
-        if flags.max_samples:
-            corpus.train = corpus.train.sample(max(1, round(flags.max_samples * len(corpus.train) / total)), flags.seed)
+    for corpus, sampled in zip(trained, sample_together([corpus.train for corpus in trained], flags), strict=True):
+        corpus.train = sampled
         if held_out_rows and not flags.eval_data and corpus.name not in held and not claire.is_prepared(root):
             corpus.train, held[corpus.name] = corpus.train.hold_out(flags.eval_fraction, flags.seed)
     held = {name: rows for name, rows in held.items() if len(rows) and held_out_rows}

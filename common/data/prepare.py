@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerFast
 
-from common import ranks
+from common import ranks, released
 from common.console import say, warn
 from common.data.cache import open_cache
 from common.data.columns import Layout
 from common.data.encode import Encoding
-from common.data.first_release import first_source
 from common.data.jllm import is_jllm_cache, open_jllm_cache
 from common.data.mixture import ExactMixture, parse_weights
 from common.data.rows import Row, Rows, Sizes, row_hash
@@ -24,13 +23,11 @@ from common.data.tokenise import TokenCaches
 from common.errors import UserError
 from common.files import read_json
 from common.flags import Flags
-from common.weights.hub import load_config
-
-ROW_FLAGS = """prompt_field response_field text_field split_text encoding system_prompt train_on chat_template_kwargs
-    keep_control_tokens""".split()
+from common.hub import vocab_size
 
 
 @dataclass
+@released.attributes("fullest")
 class Data:
     """A run's rows to train on and to hold out, with what is known about them."""
 
@@ -51,27 +48,35 @@ def encoding_of(
     flags: Flags, drop_long: bool = False, prompts_suffice: bool = False, group: tuple[str, ...] = ()
 ) -> Encoding:
     """Collects the flags that shape rows."""
-    fields = flags.prompt_field, flags.response_field, flags.text_field
-    layout = Layout(*fields, flags.split_text, prompts_suffice, flags.common_flag("encoding"), group)
-    later = {name: flags.common_flag(name) for name in ("train_on", "chat_template_kwargs", "keep_control_tokens")}
     try:
-        dict(**json.loads(later["chat_template_kwargs"] or "{}"))
+        dict(**json.loads(flags.chat_template_kwargs or "{}"))
     except (ValueError, TypeError):
         raise UserError(
             """--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": false}'."""
         ) from None
-    vocab_size = max(load_config(flags).get_text_config().vocab_size, max(flags.added_tokens, default=0) + 1)
-    return Encoding(layout, flags.max_length, vocab_size, flags.system_prompt, flags.skip_bad_rows, drop_long, **later)
+    fields = flags.prompt_field, flags.response_field, flags.text_field
+    return Encoding(
+        Layout(*fields, flags.split_text, prompts_suffice, flags.encoding, group),
+        flags.max_length,
+        vocab_size=max(vocab_size(flags), max(flags.found.added_tokens, default=0) + 1),
+        system_prompt=flags.system_prompt,
+        skip_bad_rows=flags.skip_bad_rows,
+        drop_long=drop_long,
+        train_on=flags.train_on,
+        chat_template_kwargs=flags.chat_template_kwargs,
+        keep_control_tokens=flags.keep_control_tokens,
+    )
 
 
 def source_of(name: str, flags: Flags, held_out: bool = False) -> Source:
     """Returns the files that this run reads for --data, or for a `held_out` --eval_data."""
-    if flags.reading == 1:
-        return first_source(name, held_out)
+    if flags.found.reading == 1:
+        return released.load("reading").source_of(name, held_out)
     source = find_source(name, held_out)
     if source.splits and not held_out and flags.eval_data and Path(flags.eval_data).expanduser().exists():
         evaluated = {path.resolve() for path in find_source(flags.eval_data, held_out=True).files}
-        if len(both := [path for path in source.files if path.resolve() in evaluated]) < len(source.files):
+        both = [path for path in source.files if path.resolve() in evaluated]
+        if len(both) < len(source.files):
             source.leave_out(both, "in --eval_data, so not trained on")
     return source
 
@@ -79,12 +84,8 @@ def source_of(name: str, flags: Flags, held_out: bool = False) -> Source:
 def check_ready_rows(name: str, flags: Flags, rows: Rows, tally: Tally, made_with: dict[str, Any]) -> None:
     """Refuses the flags that rows which are tokens already cannot follow, unless they were `made_with` them."""
     made_with = made_with | made_with.get("layout", {})
-    ignored = [
-        flag
-        for flag in ROW_FLAGS
-        if (value := getattr(flags, flag)) != getattr(Flags, flag) and value != made_with.get(flag)
-        if flag not in ("encoding", "train_on") or flags.is_common(flag)
-    ]
+    values = {name: getattr(flags, name) for name in flags.names_with("shapes_rows")}
+    ignored = [name for name, value in values.items() if value not in (getattr(Flags, name), made_with.get(name))]
     longest = max(ranks.on_main(rows.sizes).lengths, default=0)
     was_cut = any("--max_length" in what or "windows" in what for what in tally.dropped + tally.notes)
     if longest > flags.max_length + 1 or (was_cut and longest < flags.max_length != made_with.get("max_length")):
@@ -92,11 +93,12 @@ def check_ready_rows(name: str, flags: Flags, rows: Rows, tally: Tally, made_wit
             ignored.append("max_length")
         else:
             say(f"{name}: its rows keep their lengths of up to {longest:,} tokens.")
+    if not ignored:
+        return
     message = f"{name} holds tokens already, which --{' and --'.join(ignored)} cannot change."
-    if ignored and flags.reading > 1:
+    if not flags.found.is_resumed:
         raise UserError(f"{message} Remove that flag, or give the raw data.")
-    if ignored:
-        warn(message)
+    warn(message)
 
 
 def _open(name: str, caches: TokenCaches, partition_tokens: int | None, held_out: bool) -> tuple[Rows, Tally, str]:
@@ -113,22 +115,11 @@ def _open(name: str, caches: TokenCaches, partition_tokens: int | None, held_out
     else:
         if not path.exists():
             ranks.on_main(lambda: bool(source_of(name, flags, held_out)))  # one rank downloads; the others wait
-        (source := source_of(name, flags, held_out)).show()
-        if flags.reading == 1:
-            warn_of_first_choice(source, held_out)
+        source = source_of(name, flags, held_out)
+        source.show()
         rows, tally, fingerprint = caches.rows_of(source, partition_tokens)
     report(name, rows, tally)
     return rows, tally, fingerprint
-
-
-def warn_of_first_choice(source: Source, held_out: bool) -> None:
-    """Warns if a run that the first release began reads files that a new run would not."""
-    try:
-        today = set(find_source(source.name, held_out).files) if source.files else set()
-    except UserError:
-        today = set()
-    if names := [path.name for path in source.files if path not in today]:
-        warn(f"today's reading of {source.name} differs: it leaves out {', '.join(names)}. This run keeps its files.")
 
 
 def report(name: str, rows: Rows, tally: Tally) -> None:
@@ -168,26 +159,37 @@ def prepare_data(
         return Data(Rows([]), [], Tally(), "", Sizes())
     ranks.require_shared(flags.cache, "--cache_dir")
     caches = TokenCaches(flags, tokenizer, encoding_of(flags, drop_long, group=group))
-    names, stated = flags.common_flag("mix") or [str(flags.data)], flags.common_flag("mix_weights")
-    weights = parse_weights(stated, len(names)) if stated else None
-    sets, tallies, keys = map(list, zip(*(_open(name, caches, partition_tokens, False) for name in names), strict=True))
-    if flags.max_samples:
-        total = sum(map(len, sets))
-        sets = [rows.sample(max(1, round(flags.max_samples * len(rows) / total)), flags.seed) for rows in sets]
+    names = flags.mix or [str(flags.data)]
+    weights = parse_weights(flags.mix_weights, len(names)) if flags.mix_weights else None
+    opened = [_open(name, caches, partition_tokens, held_out=False) for name in names]
+    sets = sample_together([rows for rows, _, _ in opened], flags)
+    fingerprint = "".join(key for _, _, key in opened)
+    tally = Tally()
+    for _, own_tally, _ in opened:
+        tally.add(own_tally)
+
     held_out: Rows | list[Row]
     if flags.eval_data:
         held_out, _, key = _open(flags.eval_data, caches, None, held_out=True)
-        keys.append(key)
+        fingerprint += key
     else:
-        sets, held = map(list, zip(*(rows.hold_out(flags.eval_fraction, flags.seed) for rows in sets), strict=True))
-        held_out = [row for rows in held for row in rows]
+        splits = [rows.hold_out(flags.eval_fraction, flags.seed) for rows in sets]
+        sets = [rest for rest, _ in splits]
+        held_out = [row for _, held in splits for row in held]
     ranks.on_main(lambda: warn_of_overlap(sets, held_out))
+
     if len(sets) == 1:
-        return Data(sets[0], held_out, tallies[0], "".join(keys), ranks.on_main(sets[0].sizes), bool(group))
-    for tally in tallies[1:]:
-        tallies[0].add(tally)
+        return Data(sets[0], held_out, tally, fingerprint, ranks.on_main(sets[0].sizes), bool(group))
     mixture = ExactMixture(sets, weights or [len(rows) for rows in sets])
-    return Data(mixture, held_out, tallies[0], "".join(keys), ranks.on_main(lambda: mixture.show(names)), bool(group))
+    return Data(mixture, held_out, tally, fingerprint, ranks.on_main(lambda: mixture.show(names)), bool(group))
+
+
+def sample_together(sets: list[Rows], flags: Flags) -> list[Rows]:
+    """Keeps --max_samples rows in all, of each set its share."""
+    if not flags.max_samples:
+        return sets
+    total = sum(map(len, sets))
+    return [rows.sample(max(1, round(flags.max_samples * len(rows) / total)), flags.seed) for rows in sets]
 
 
 def held_out_rows(name: str, flags: Flags, tokenizer: PreTrainedTokenizerFast) -> Rows:

@@ -1,6 +1,5 @@
 """A source -> its rows, through the token cache."""
 
-import contextlib
 import re
 import shutil
 from collections.abc import Iterator
@@ -9,22 +8,26 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from common import ranks
-from common.console import say, warn
+from common import ranks, released
+from common.console import say
 from common.data.cache import cached_rows, damage_of, open_whole_cache
 from common.data.encode import Encoder, Encoding
 from common.data.file_formats import format_of
-from common.data.first_release import difference
 from common.data.rows import Row, Rows
 from common.data.sources import Source
 from common.data.tally import Tally
 from common.data.tokenizer import tokenizer_fingerprint
 from common.data.workers import tokenise_on_all_cores
 from common.errors import UserError
-from common.files import digest, read_json, write_json
+from common.files import digest
 from common.flags import READING, Flags
 
 KEY_VERSION = 1  # a run's identity holds its cache's key, so this stays when the reading or the format changes
+
+
+def reading_mark(source: Source, reading: int) -> str:
+    """Returns the end of a cache's name, which says how the files were read."""
+    return digest([reading, list(map(format_of, source.files))])[:6]
 
 
 class TokenCaches:
@@ -38,7 +41,7 @@ class TokenCaches:
         """Returns a source's rows, what happened to them, and their key. Call it on every rank."""
         state = ranks.on_main(lambda: (source.times(), source.fingerprint()))
         key = digest([(KEY_VERSION, self.tokenizer_fingerprint, self.encoding.hashed(), partition_tokens), state[1]])
-        reading = digest([READING, list(map(format_of, source.files))])[:6]
+        reading = reading_mark(source, READING)
         name = re.sub(r"[^\w-]+", "_", Path(source.name).name)[:40]
         folder = self.flags.cache / "tokens" / f"{name}-{key}-{reading}"
         if found := ranks.on_main(lambda: self._stored(source, state, folder, key, reading)):
@@ -48,10 +51,10 @@ class TokenCaches:
         chunks = folder.with_name(f".chunks-{folder.name}")
         identity = {"key": key, "tokenizer": self.tokenizer_fingerprint, "encoding": self.encoding.hashed()}
         try:
-            read = self._read(source, state, chunks)
+            read = self.read(source, state, chunks)
             rows, tally = cached_rows(folder, identity, read, self.encoder.tally, partition_tokens)
         except UserError as error:
-            if self.flags.reading > 1:
+            if self.flags.found.reading == READING:
                 raise
             raise UserError(
                 f"This run's token cache is gone; restore it, since today's reading stops: {error}"
@@ -60,7 +63,8 @@ class TokenCaches:
             shutil.rmtree(chunks, ignore_errors=True)
         return rows, tally, key
 
-    def _read(self, source: Source, state: tuple[list[int], list[str]], chunks: Path | None) -> Iterator[Row]:
+    def read(self, source: Source, state: tuple[list[int], list[str]], chunks: Path | None) -> Iterator[Row]:
+        """Yields the source's rows by today's reading, and fills the encoder's tally."""
         tally = self.encoder.tally = Tally()
 
         def rows() -> Iterator[Row]:
@@ -74,29 +78,15 @@ class TokenCaches:
     def _stored(
         self, source: Source, state: Any, folder: Path, key: str, reading: str
     ) -> tuple[Path, Tally | None] | None:
-        """Returns a whole cache of these rows under another name: one of the first release, or of renamed data."""
-        is_old_run = self.flags.reading == 1
+        """Returns a whole cache of these rows under another name: an earlier release's, or that of renamed data."""
+        is_old_run = self.flags.found.reading < READING
         if folder.exists() and not is_old_run:
             return None
-        for old in (path for path in sorted(folder.parent.glob(f"*-{key}")) if not damage_of(path)):
-            verdict = self._compare(old, source, state, reading)
-            if verdict["difference"] is None:
-                return old, Tally.from_json(verdict["tally"])
-            if is_old_run:
-                warn(
-                    f"today's reading of {source.name} differs from this run's token cache: {verdict['difference']}. "
-                    "The run goes on from its cache; a run in another --output_dir gets today's rows."
-                )
-                return old, None
-        others = [] if folder.exists() else sorted(folder.parent.glob(f"*-{key}-{reading}"))
-        return next(((path, None) for path in others if self.flags.is_resumed and not damage_of(path)), None)
-
-    def _compare(self, old: Path, source: Source, state: Any, reading: str) -> dict[str, Any]:
-        """Compares a cache of the first release with today's reading, once."""
-        if (path := old / f"compared-{reading}.json").exists():
-            return read_json(path)
-        found = difference(open_whole_cache(old)[0], self._read(source, state, None))
-        verdict = {"difference": found, "tally": self.encoder.tally.as_json()}
-        with contextlib.suppress(OSError):  # a read-only cache is compared at each start
-            write_json(path, verdict)
-        return verdict
+        alike = sorted(folder.parent.glob(f"*-{key}*"))
+        todays = [path for path in alike if path.name.endswith(f"-{reading}")]
+        if is_old_run or alike != todays:
+            if found := released.load("reading").older_cache(self, source, state, key, reading):
+                return found
+        if self.flags.found.is_resumed and not folder.exists():
+            return next(((path, None) for path in todays if not damage_of(path)), None)
+        return None

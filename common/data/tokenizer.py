@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,15 @@ from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerFast
 from common.console import say, warn
 from common.data.tiktoken_file import from_tiktoken
 from common.errors import UserError
-from common.files import digest, read_json
+from common.files import digest, read_json, write_json
 from common.flags import Flags
+from common.hub import model_folder, vocab_size
 from common.masking.template import Template
-from common.weights.hub import load_config, model_folder
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "tiktoken.model")
+TOKENIZER_PATTERNS = """tokenizer.json tokenizer_config.json tokenization_*.py special_tokens_map.json added_tokens.json
+    vocab.* merges.txt *.model *.tiktoken tekken.json chat_template.* additional_chat_templates
+    *processor_config.json""".split()
 
 
 def has_tokenizer(model: str) -> bool:
@@ -48,11 +52,12 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False, config: Any = 
 def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str = "plain") -> PreTrainedTokenizerFast:
     """Loads the model's tokenizer with the template to train in. `prompt_format` is "chat", a built-in format, or None
     for the model's template and else `fallback`. A dry run on a folder without a tokenizer gets None."""
-    load_config(flags)  # a folder that is no model should say so first
+    vocab_size(flags)  # a folder that is no model should say so first
     if flags.dry_run and not has_tokenizer(flags.model):
         say(f"{flags.model} has no tokenizer, so the data is not checked and the plan assumes rows of --max_length.")
         return None
     tokenizer = open_tokenizer(model_folder(flags.model), flags.trust_remote_code)
+    first_stage = flags.found.first_stage
     if flags.chat_template:
         if prompt_format not in (None, "chat"):
             raise UserError(f"--chat_template and --prompt_format {prompt_format} both set the format. Remove one.")
@@ -62,17 +67,17 @@ def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str
             raise UserError(f"Cannot read --chat_template: {error}. Give the path of a Jinja file in UTF-8.") from None
     elif prompt_format not in (None, "chat"):
         tokenizer.chat_template = built_in_template(str(prompt_format), tokenizer)
-    elif not prompt_format and flags.first_stage and flags.first_stage.chat_template:
-        tokenizer.chat_template = flags.first_stage.chat_template
+    elif not prompt_format and first_stage and first_stage.chat_template:
+        tokenizer.chat_template = first_stage.chat_template
     elif not tokenizer.chat_template:
         if prompt_format == "chat":
             raise UserError(f"{flags.model} has no chat template. Give --chat_template, or --prompt_format {fallback}.")
         say(f"{flags.model} has no chat template; any chats are written in the '{fallback}' format.")
         tokenizer.chat_template = built_in_template(fallback, tokenizer)
-    if flags.first_stage and flags.first_stage.chat_template not in (None, tokenizer.chat_template):
+    if first_stage and first_stage.chat_template not in (None, tokenizer.chat_template):
         warn("--init_adapter was trained in another chat template. Remove --prompt_format or --chat_template.")
-    earlier = flags.first_stage.tokens if flags.first_stage else []
-    asked = [word.strip() for word in (flags.common_flag("add_tokens") or "").split(",") if word.strip()]
+    earlier = first_stage.tokens if first_stage else []
+    asked = [word.strip() for word in (flags.add_tokens or "").split(",") if word.strip()]
     if known := [word for word in asked if word not in earlier and word in tokenizer.get_vocab()]:
         raise UserError(f"--add_tokens: {known[0]!r} is a token of {flags.model} already. Remove it from the list.")
     add_tokens(flags, tokenizer, [*earlier, *asked])
@@ -84,7 +89,7 @@ def add_tokens(flags: Flags, tokenizer: PreTrainedTokenizerFast, tokens: list[st
     pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens}
     if pieces:
         tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in pieces])
-    flags.added_tokens = {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}
+    flags.found.added_tokens = {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}
 
 
 def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:
@@ -135,3 +140,27 @@ def stop_tokens(model: str, tokenizer: PreTrainedTokenizerFast) -> list[int]:
     with contextlib.suppress(UserError):  # a run on plain text needs no working template
         stops += tokenizer.convert_tokens_to_ids(Template(tokenizer).turn_stops)
     return [token for token in dict.fromkeys(stops) if token is not None]
+
+
+def save_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerFast, flags: Flags) -> None:
+    """Copies the base's tokenizer and processor files, and changes only what the run did: the template, and the tokens
+    at which generation stops."""
+    source = model_folder(flags.model)
+    for path in (path for pattern in TOKENIZER_PATTERNS for path in source.glob(pattern)):
+        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
+    base = open_tokenizer(source, flags.trust_remote_code)
+    has_own_template, base.chat_template = base.chat_template != tokenizer.chat_template, tokenizer.chat_template
+    if has_own_template:
+        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+        (folder / "chat_template.jinja").write_text(tokenizer.get_chat_template(), encoding="utf-8")
+        for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+            if path.exists() and "chat_template" in (settings := read_json(path)):
+                write_json(path, settings | {"chat_template": tokenizer.get_chat_template()})
+    if tokenizer_fingerprint(base) != tokenizer_fingerprint(tokenizer):  # by new tokens, or by an edit
+        tokenizer.save_pretrained(folder)
+
+    generation = read_json(path) if (path := source / "generation_config.json").exists() else {}
+    stops, stated = stop_tokens(flags.model, tokenizer), generation.get("eos_token_id")
+    if set(stops) != set(stated if isinstance(stated, list) else [stated]):
+        generation["eos_token_id"] = stops
+    write_json(folder / "generation_config.json", generation)

@@ -12,11 +12,14 @@ from torch import nn
 from common import ranks, workarounds
 from common.console import say
 from common.data.batches import BatchSampler
-from common.engines.zero import partitioner
+from common.engines.step import guard_optimizer_step, step_was_skipped
+from common.engines.zero import engine_state, partitioner
 from common.errors import UserError
 from common.files import read_json
 from common.flags import Flags
-from common.run.plan import Sharding
+from common.run.optimizers import require_plain_adamw
+from common.run.start import Sharding
+from common.run.training import TrainingRun
 
 BUNDLED = Path(__file__).parents[2] / "ds_configs"
 
@@ -25,15 +28,17 @@ class DeepSpeedSetup:
     """A recipe's DeepSpeed config, from the file to the dict that the engine takes. It is false without a file."""
 
     def __init__(
-        self, flags: Flags, source: str | dict[str, Any] | None, defaults: dict[str, Any] | None = None
+        self, flags: Flags, source: str | dict[str, Any] | None, defaults: dict[str, Any] | str | None = None
     ) -> None:
         """Reads `source`, a file or its content, and sets the flags to the numbers that it states.
-        `defaults` are blocks for a file that lacks them."""
+        `defaults` are blocks for a file that lacks them, or the bundled file whose optimiser and schedule those are."""
         self.flags = flags
         self.config: dict[str, Any] = {}
         if source:
             workarounds.clear_stale_build_locks()
             stated = read_ds_file(source, flags.compute_dtype) if isinstance(source, str) else source
+            if isinstance(defaults, str):
+                defaults = {block: read_json(BUNDLED / defaults)[block] for block in ("optimizer", "scheduler")}
             self.config = (defaults or {}) | stated
             override_flags(flags, self.config)
             if hasattr(flags, "grad_clip"):
@@ -51,6 +56,10 @@ class DeepSpeedSetup:
         return Sharding(stage, offloads(self.config, "optimizer"), stage == 3 and offloads(self.config, "param"))
 
     @property
+    def counts_micro_batches(self) -> bool:
+        return bool(self)
+
+    @property
     def resume_identity(self) -> dict[str, Any]:
         """The parts of the file that change what is learned. The ZeRO stage is not among them."""
         blocks = ("optimizer", "scheduler", "gradient_clipping")
@@ -64,6 +73,18 @@ class DeepSpeedSetup:
     def partitioner(self) -> Callable[[nn.Parameter], None] | None:
         """Returns the `partition` for `load_weights`, which is None below ZeRO-3."""
         return partitioner(self.config, self.flags.compute_dtype)
+
+    def require_plain_adamw(self, optim: str, fix: str) -> None:
+        """Refuses an --optim whose state this engine cannot split or save."""
+        if self.sharding.stage or "optimizer" in self.config:
+            require_plain_adamw(optim, "ZeRO", fix)
+
+    def attach(self, run: TrainingRun, model: nn.Module, engine: Any) -> Callable[[], tuple[float, bool]]:
+        """Has the run save and restore the model through this engine, whose update it guards. Returns a function that
+        gives the last step's gradient norm, and whether fp16's loss scaling skipped that step."""
+        gradient_norm = guard_optimizer_step(engine)
+        run.restore(engine_state(model, engine), engine.lr_scheduler)
+        return lambda: (gradient_norm(), step_was_skipped(engine))
 
     def filled(self, sampler: BatchSampler, width: int, **values: Any) -> dict[str, Any]:
         """Returns the engine's config. `values` fill the "auto" entries of those names that no common flag does."""
@@ -111,7 +132,7 @@ def override_flags(flags: Flags, config: dict[str, Any]) -> None:
     """Sets the dtype, learning rate and batch sizes to those that the file states."""
     if (dtype := stated_dtype(config)) and dtype != flags.compute_dtype:
         override_flag(flags, "dtype", {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[dtype])
-    flags.auto_dtype = dtype or flags.auto_dtype
+    flags.found.auto_dtype = dtype or flags.found.auto_dtype
     if config.get("train_micro_batch_size_per_gpu", "auto") != "auto":
         flags.given.add("micro_batch_size")
     peak = config.get("scheduler", {}).get("params", {}).get("warmup_max_lr")

@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from common.model.packed_lm import PackedLM
-
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
 
 def guard_optimizer_step(engine: "DeepSpeedEngine") -> Callable[[], float]:
     """Refuses gradients that go around the engine, and returns `gradient_norm_reader`'s function."""
-    if isinstance(engine.module, PackedLM):
+    if hasattr(engine.module, "require_engine"):
         engine.module.require_engine(engine)
     return gradient_norm_reader(engine)
 

@@ -60,11 +60,19 @@ class CheckpointingTrainer(Trainer):
             self.engine_norm = guard_optimizer_step(engine)
             self.run.restore(engine_state(self.model.lm, engine), engine.lr_scheduler or self.lr_scheduler)
         else:
-            self.model.require_engine(self.model_wrapped)
+            if hasattr(self.model, "require_engine"):
+                self.model.require_engine(self.model_wrapped)
             self.run.restore(
                 TorchState(self.model.lm, self.optimizer.optimizer, self.accelerator.scaler), self.lr_scheduler
             )
         return prepared
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """Takes no step in a run that has had its last, so that only `on_train_end` is left."""
+        if self.run.is_last(self.run.step):
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         if self.args.load_best_model_at_end:

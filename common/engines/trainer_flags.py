@@ -16,7 +16,7 @@ from common.engines.ds_config import DeepSpeedSetup, fill_ds_config, override_fl
 from common.errors import UserError
 from common.flags import Flags
 from common.run.optimizers import require_plain_adamw, warmup_of, with_warmup
-from common.run.plan import Sharding, planned_ranks
+from common.run.start import Engine, Sharding
 from common.run.training import TrainingRun
 
 # These would change which rows make a step, the loss, or what a checkpoint holds.
@@ -37,6 +37,12 @@ IN_DEEPSPEED = {
 STATE_BYTES = {"sgd": 0, "adafactor": 0, "4bit": 1, "8bit": 2, "lion": 4, "rmsprop": 4, "adagrad": 4}
 
 
+def trainer_engine(flags: Any) -> Engine:
+    """Describes Trainer to a run, with any file of --deepspeed."""
+    setup = DeepSpeedSetup(flags, flags.deepspeed)
+    return Engine(trainer_sharding(flags, setup), counts_micro_batches=True, resume_identity=setup.resume_identity)
+
+
 def trainer_sharding(flags: Flags, setup: DeepSpeedSetup) -> Sharding:
     """Returns what the plan has to know of Trainer's engine and optimiser."""
     if setup.sharding.stage:
@@ -44,7 +50,7 @@ def trainer_sharding(flags: Flags, setup: DeepSpeedSetup) -> Sharding:
     optim = flags.passed_on.get("optim", OUR_DEFAULTS["optim"])
     state = next((size for part, size in STATE_BYTES.items() if part in optim), 8)
     # On a GPU, torch's AdamW updates all weights at once through a temporary. DDP's buckets copy the gradients.
-    scratch = 4 * (optim == "adamw_torch" and flags.plans_for_gpu) + 4 * (planned_ranks(flags) > 1)
+    scratch = 4 * (optim == "adamw_torch" and flags.plans_for_gpu) + 4 * (flags.planned_ranks > 1)
     return Sharding(state_bytes=state + scratch)
 
 
@@ -55,6 +61,9 @@ def _default(name: str) -> Any:
 def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
     """Refuses the Trainer flags that cannot be honoured, settles the dtype, and reads any DeepSpeed file."""
     given = flags.passed_on
+    if warmup_ratio := getattr(flags, "warmup_ratio", None):
+        if given.setdefault("warmup_steps", warmup_ratio) != warmup_ratio:
+            raise UserError("--warmup_ratio and --warmup_steps are the same setting, with different values. Keep one.")
     for name in NOT_SUPPORTED:
         if given.get(name, _default(name)) != _default(name):
             raise UserError(f"--{name} is not supported: the recipe makes its own steps and checkpoints. Remove it.")
@@ -62,7 +71,7 @@ def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
         raise UserError("Schedules and saves cannot follow the held-out loss here. Use --load_best_model_at_end.")
     if given.get("use_cpu") and ranks.on_gpu():
         raise UserError("To train on the CPU, set DEVICE=cpu instead of --use_cpu.")
-    flags.asked_checkpoint = given.pop("resume_from_checkpoint", None)
+    flags.found.asked_checkpoint = given.pop("resume_from_checkpoint", None)
 
     asked: set[Any] = {name for name in ("bf16", "fp16") if given.get(name)} | ({flags.dtype} - {"auto"})
     if len(asked) > 1:
@@ -75,7 +84,7 @@ def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
     if flags.compute_dtype == torch.float16 and "fused" in given.get("optim", ""):
         raise UserError("A fused --optim hides the steps that fp16's loss scaling skips. Use --optim adamw_torch.")
 
-    flags.may_use_fp16 &= "fused" not in given.get("optim", "")
+    flags.found.may_use_fp16 &= "fused" not in given.get("optim", "")
 
     setup = DeepSpeedSetup(flags, deepspeed)
     ds_config = setup.config

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from common import ranks, stall
 from common.checkpoint.resume import Checkpoint, damaged_file
 from common.console import say, warn
 from common.errors import UserError
-from common.export.model_card import write_model_card
 from common.files import publish, stage, write_file
 from common.hints import hint
+from common.hub import model_fingerprint
 from common.run.curves import plot_curves
 from common.run.metrics import read_metrics
-from common.run.training import TrainingRun
-from common.weights.hub import model_fingerprint
+from common.run.model_card import write_model_card
+from common.run.record import MODEL
+
+if TYPE_CHECKING:
+    from common.run.training import TrainingRun
 
 
 def finish_run(
-    run: TrainingRun, write_result: Callable[[Path, Checkpoint], None], step: int | None = None, then: str = ""
+    run: "TrainingRun", write_result: Callable[[Path, Checkpoint], None], step: int | None = None, then: str = ""
 ) -> None:
     """Has rank 0 write `final/` from the checkpoint of `step`, by default the last, unless the run was stopped.
     Call it on every rank. `then` is the command to suggest next."""
@@ -44,15 +47,15 @@ def outcome(lines: list[dict[str, Any]], step: int) -> str:
     return text + ("." if last["step"] == step else f", as last measured at step {last['step']:,}.")
 
 
-def _require_same_model(run: TrainingRun) -> None:
-    if model_fingerprint(run.config.model) != run.record["identity"]["model (fingerprint)"]:
+def _require_same_model(run: "TrainingRun") -> None:
+    if model_fingerprint(run.config.model, run.config.cache) != run.record["identity"][MODEL]:
         raise UserError(
             f"{run.config.model} has changed since this run began, so no result was written. The checkpoints are "
             "intact: restore that model, or give a copy of it as --model with the same --output_dir."
         )
 
 
-def _write_final(run: TrainingRun, write_result: Callable[[Path, Checkpoint], None], step: int) -> None:
+def _write_final(run: "TrainingRun", write_result: Callable[[Path, Checkpoint], None], step: int) -> None:
     if step != run.step and not (run.folder / f"checkpoint-{step}").exists() and not (run.folder / "final").exists():
         warn(f"the checkpoint of the best step, {step}, is gone, so the result is that of the last step.")
         step = run.step

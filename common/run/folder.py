@@ -1,25 +1,31 @@
-"""The run folder: its lock, and the record that decides whether a run may go on in it."""
+"""The run folder: the state in which a run starts, its lock, and whether a run may go on in it."""
 
 import fcntl
 import math
 import shutil
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from common.checkpoint.resume import Checkpoint, checkpoint_folders, newest_whole
-from common.console import say, warn
+from transformers import PreTrainedTokenizerFast
+
+from common import cleanup, ranks, released
+from common.checkpoint.resume import Checkpoint, checkpoint_folders, find_whole, newest_whole
+from common.console import quiet, say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
+from common.defaults import changed_defaults
 from common.errors import UserError
 from common.files import read_json, set_aside
 from common.flags import Flags
-from common.model.family import Family
-from common.run.identity import default_folder, differences, refuse_differences
-from common.run.plan import planned_ranks
-from common.run.record import read_record, write_record
-from common.run.result import read_first_stage
+from common.hub import commit_of, is_same_model, pin_revision
+from common.run.identity import default_folder, differences, older_runs, refuse_differences
+from common.run.origin import settle_origin
+from common.run.record import MODEL, first_fingerprint, read_record, write_record
 from common.run.rewind import rewind
-from common.weights.hub import commit_of, pin_revision
+from common.run.start import Engine, start_run
+from common.run.training import Model, TrainingRun
 
 # What a run writes. A folder with one of these and no run.json belongs to another tool.
 OURS = "checkpoint-* final metrics.jsonl metrics.csv curves.png completed hparams.json lora_config.json".split()
@@ -27,33 +33,55 @@ OURS += ["samples.jsonl"]
 
 
 class RunFolder:
-    """Where this command's run lives, and the record that an earlier start left there. Making one writes nothing."""
+    """Where this command's run lives, and the record that an earlier start left there. Making one writes nothing, and
+    settles what the run starts from. Call it on every rank."""
 
     def __init__(self, config: Flags, recipe: str, rows_per_rank: int) -> None:
-        self.config, self.recipe, self.rows_per_rank = config, Path(recipe), rows_per_rank
-        if config.output_dir:
-            self.path = Path(config.output_dir).expanduser()
-        else:
-            self.path = default_folder(config, self.recipe, None if config.global_batch_size else rows_per_rank)
+        self.config = config
+        self.recipe = Path(recipe)
+        self.rows_per_rank = rows_per_rank
+        self.path = self._find()
         self.record = read_record(self.path)
         self._lock: IO[bytes] | None = None
-        recorded_dtype = None
-        if config.common_flag("rewind_to") and not (self.record and checkpoint_folders(self.path)):
+        self._newest = ranks.on_main(lambda: find_whole(self.path)[0]) if self.record else None
+        self._settle_start()
+
+    @property
+    def stored_identity(self) -> dict[str, Any]:
+        return self.record["identity"] if self.record else {}
+
+    def _find(self) -> Path:
+        config = self.config
+        named = Path(config.output_dir).expanduser() if config.output_dir else None
+        if changed_defaults(type(config)):  # an earlier release has ignored some
+            older = older_runs([named] if named else Path("runs").glob(f"{self.recipe.stem}-*"))
+            if older and (found := released.load("flags").find_run_that_ignored_defaults(config, self.recipe, older)):
+                return found
+        if named:
+            return named
+        return default_folder(config, self.recipe, None if config.global_batch_size else self.rows_per_rank)
+
+    def _settle_start(self) -> None:
+        """Decides the starting state: the newest whole checkpoint, or else what the flags name. A stored run keeps the
+        model, the rules and the dtype that it began with."""
+        config, found = self.config, self.config.found
+        stored = self.record if checkpoint_folders(self.path) else None
+        if config.rewind_to and not stored:
             raise UserError(f"--rewind_to finds no checkpoint in {self.path}. Name the run's folder with --output_dir.")
-        stored = self.record if self.record and checkpoint_folders(self.path) else None
         self._check_asked_checkpoint(stored)
-        if config.common_flag("init_adapter"):
-            read_first_stage(config, stored)
-        # It goes on with the model, the layers and the dtype that it began with.
-        if self.record and checkpoint_folders(self.path):
-            config.layer_rules, recorded_dtype = self.record.get("layer_rules", 1), self.record["identity"]["dtype"]
-            config.reading, config.is_resumed = self.record.get("reading", 1), True
-            if all(self.record["settings"].get(name) == getattr(config, name) for name in ("model", "revision")):
-                pin_revision(config.model, self.record.get("model_commit"), again=True)
-        config.settle_dtype(recorded_dtype)
+        found.record = stored
+        found.is_resumed = self._newest is not None
+        settle_origin(config)
+        if stored:
+            found.layer_rules = stored.get("layer_rules", 1)
+            found.reading = stored.get("reading", 1)
+            if all(stored["settings"].get(name) == getattr(config, name) for name in ("model", "revision")):
+                pin_revision(config.model, stored.get("model_commit"), again=True)
+        config.settle_dtype(stored["identity"]["dtype"] if stored else None)
 
     def _check_asked_checkpoint(self, stored: dict[str, Any] | None) -> None:
-        if (asked := self.config.asked_checkpoint) is None:
+        asked = self.config.found.asked_checkpoint
+        if asked is None:
             return
         newest = [path.resolve() for path in checkpoint_folders(self.path).values()][-1:]
         is_repeated = stored and asked in stored["command"]  # the run has come further since
@@ -65,78 +93,145 @@ class RunFolder:
             )
         say("--resume_from_checkpoint is not needed: a run goes on from its newest checkpoint, if it has one.")
 
+    def start(
+        self,
+        build_model: Callable[[Any], Model],
+        data: Data,
+        tokenizer: PreTrainedTokenizerFast,
+        set_up_engine: Callable[[Any], Any] = lambda config: Engine(),
+        identity: dict[str, Any] | None = None,
+    ) -> TrainingRun | None:
+        """Builds the empty model, plans the run's steps and memory, and opens it. Returns None after a dry run, or if
+        the run is finished. Call it on every rank.
+
+        `set_up_engine` returns a config's `Engine` or `DeepSpeedSetup`. It and `build_model` are also called with other
+        flags, to advise a run that does not fit. `identity` adds to what must stay the same for the run to go on."""
+        config = self.config
+        with quiet():  # the recipe's own call has said all
+            engine = set_up_engine(config)
+        model = build_model(config)
+
+        def replan(other: Flags, sampler: BatchSampler) -> Any:
+            return build_model(other).plan(other, data, sampler, set_up_engine(other).sharding)
+
+        rows = config.micro_batch_size or sys.maxsize
+        if config.found.layer_rules == 1 and not config.micro_batch_size:
+            rows = released.load("runs").micro_batch_size(config)
+        sampler = self.batch_sampler(data, rows, model.family)
+        if not (config.micro_batch_size or config.micro_batch_tokens):
+            model.plan(config, data, sampler, engine.sharding).fit_micro_batch(sampler)
+        if engine.counts_micro_batches:
+            sampler.fix_count(data.sizes.lengths, config.planned_ranks)
+
+        plan = model.plan(config, data, sampler, engine.sharding)
+        run = start_run(self, data, sampler, plan, tokenizer, engine.resume_identity | (identity or {}), replan)
+        if run:
+            run.model = model
+            model.before_training(run)
+        return run
+
     def batch_sampler(
-        self, data: Data, micro_batch_size: int, family: Family | None = None, fixed_count: bool = False
+        self, data: Data, micro_batch_size: int, family: Any = None, fixed_count: bool = False
     ) -> BatchSampler:
         """Returns the run's steps. A stored run keeps its global batch on any number of ranks. A token budget takes the
-        place of a `micro_batch_size` that is only a default. DeepSpeed and Trainer need a `fixed_count`."""
-        config, tokens = self.config, self.config.common_flag("micro_batch_tokens")
-        size = config.global_batch_size or self.rows_per_rank * planned_ranks(config)
+        place of a `micro_batch_size` that is only a default. The model's `family` says whether its rows are padded."""
+        config = self.config
+        size = config.global_batch_size or self.rows_per_rank * config.planned_ranks
         if self.record and not config.global_batch_size and not config.dry_run:
-            if size != (before := self.record["identity"]["global_batch_size"]):
+            before = self.record["identity"]["global_batch_size"]
+            if size != before:
                 say(f"Keeping this run's global batch of {before} rows; a new run would have {size}.")
                 size = before
-        if micro_batch_size > (rows := math.ceil(size / planned_ranks(config))):
+
+        rows = math.ceil(size / config.planned_ranks)
+        if micro_batch_size > rows:
             if "micro_batch_size" in config.given:
                 say(f"A step has {rows} rows for each rank, which caps --micro_batch_size. See --global_batch_size.")
             micro_batch_size = rows
-        if tokens and not config.given & {"micro_batch_size", "per_device_train_batch_size"}:
+        if config.micro_batch_tokens and not config.given & {"micro_batch_size", "per_device_train_batch_size"}:
             micro_batch_size = rows
+
         sampler = BatchSampler(data.train, config.seed, size, micro_batch_size, config.num_epochs, config.max_steps)
-        sampler.micro_batch_tokens, sampler.is_padded = tokens, lambda: bool(family and family.batching == "padded")
+        sampler.micro_batch_tokens = config.micro_batch_tokens
+        sampler.is_padded = lambda: bool(family and family.batching == "padded")
         if fixed_count:
-            sampler.fix_count(data.sizes.lengths, planned_ranks(config))
+            sampler.fix_count(data.sizes.lengths, config.planned_ranks)
         return sampler
 
     def claim(self, identity: dict[str, Any], plan: dict[str, Any], facts: dict[str, Any]) -> tuple[bool, Path | None]:
         """Locks the folder, checks that any run in it is this one, and writes the record with these `facts`. Call it on
         rank 0. Returns whether the run is finished, and its newest whole checkpoint."""
-        path, completed, steps = self.path, self.path / "completed", plan["steps"]
+        path, found, steps = self.path, self.config.found, plan["steps"]
         self._lock = lock(path)
-        before, rewind_to = read_record(path), self.config.common_flag("rewind_to")
+        cleanup.at_end(self._lock.close)
+        before = read_record(path)
         rewinds = before.get("rewinds", []) if before else []
         # Until there is a checkpoint nothing can be lost, so a failed start may be repeated with other settings.
-        if before and (checkpoint_folders(path) or completed.exists()):
-            refuse_differences(path, before["identity"], identity, self.config)
-            if not (completed.exists() and (path / "final").exists() and steps == before["steps"]):
+        if before and (checkpoint_folders(path) or (path / "completed").exists()):
+            stored_identity = self._require_same_run(before, identity, facts)
+            if not self._is_finished(before, steps):
                 refuse_other_rows(path, plan)
-            warn_if_edited(path, self.recipe)
-            reached = rewind_to or max(checkpoint_folders(path), default=before["steps"])
-            if steps < reached:
-                raise UserError(
-                    f"The run in {path} has reached step {reached}, so it cannot be shortened to {steps}. "
-                    "Give at least that many steps, or go back with --rewind_to."
-                )
-            if rewind_to:
-                rewinds = rewind(path, rewind_to, differences(before["identity"], identity, self.config), rewinds)
-                if steps < max(checkpoint_folders(path), default=0):  # it was rewound before, and has come further
-                    raise UserError(
-                        f"The run in {path} has passed step {steps}. Give more steps, or another --rewind_to."
-                    )
-            if steps == before["steps"] and completed.exists() and (path / "final").exists():
+            self._require_steps(steps, self.config.rewind_to or max(checkpoint_folders(path), default=before["steps"]))
+            if self.config.rewind_to:
+                changes = differences(stored_identity, identity, self.config)
+                rewinds = rewind(path, self.config.rewind_to, changes, rewinds)
+                self._require_steps(steps, max(checkpoint_folders(path)))  # if it was rewound before
+            if self._is_finished(before, steps):
                 return True, None
-        newest = newest_whole(path)
-        if completed.exists() and not newest:
+
+        newest = newest_whole(path, self._newest)
+        if (path / "completed").exists() and not newest:
             raise UserError(f"{path} is finished and has no checkpoint to go on from. Choose another --output_dir.")
-        if before and newest and steps > before["steps"]:
-            if Checkpoint(newest).notes.get("ended_early"):
-                raise UserError(
-                    f"{path} ended early at {newest.name}, so a longer schedule would add no step. "
-                    "Start a new run in another --output_dir, with a later limit or from this one's result."
-                )
-            say(f"Extending the run from {before['steps']} to {steps} steps; the learning rate follows the new length.")
-        if before and newest and steps < before["steps"]:
-            say(
-                f"Shortening the run from {before['steps']} to {steps} steps; the learning rate follows the new length."
-            )
-        completed.unlink(missing_ok=True)
-        if before and steps != before["steps"] and (path / "final").exists():
-            say(f"The earlier result is now {set_aside(path / 'final', 'final-' + str(before['steps']))}")
-        facts = {"steps": steps, "identity": identity, **facts}
-        facts |= {"model_commit": commit_of(self.config.model), "layer_rules": self.config.layer_rules}
-        facts |= {"reading": self.config.reading, "rewinds": rewinds}
+        if bool(newest) != found.is_resumed:
+            raise UserError(f"The checkpoints in {path} changed while this run started. Run the same command again.")
+        if before and steps != before["steps"]:
+            self._change_length(before["steps"], steps, newest)
+        (path / "completed").unlink(missing_ok=True)
+
+        facts = {"steps": steps, "identity": identity, "rewinds": rewinds, **facts}
+        facts |= {"model_commit": commit_of(self.config.model), "layer_rules": found.layer_rules}
+        facts |= {"reading": found.reading, "first_fingerprint": first_fingerprint(found.record)}
+        facts |= {"own_flags": sorted(found.own_flags), "ignored_defaults": sorted(found.ignored_defaults)}
         self.record = write_record(path, self.config, self.recipe, before, facts)
         return False, newest
+
+    def _is_finished(self, before: dict[str, Any], steps: int) -> bool:
+        return steps == before["steps"] and (self.path / "completed").exists() and (self.path / "final").exists()
+
+    def _require_same_run(self, before: dict[str, Any], identity: dict[str, Any], facts: dict[str, Any]) -> Any:
+        """Stops unless the stored run is this one. Returns its identity, with the model's fingerprint of today."""
+        config, stored = self.config, dict(before["identity"])
+        if stored[MODEL] != identity[MODEL] and is_same_model(config.model, stored[MODEL], config.cache):
+            stored[MODEL] = identity[MODEL]
+        refuse_differences(self.path, stored, identity, config)
+        was, now = ((record.get("layers") or {}).get("fingerprint") for record in (before, facts))
+        if was and was != now:
+            raise UserError(
+                f"{self.path} holds a run with other adapters, trained weights or quantisation than {self.recipe.name} "
+                f"now has. Restore the recipe from {self.path / 'src'}, or choose another --output_dir."
+            )
+        warn_if_edited(self.path, self.recipe)
+        return stored
+
+    def _require_steps(self, steps: int, reached: int) -> None:
+        if steps < reached:
+            raise UserError(
+                f"The run in {self.path} has reached step {reached}, so it cannot be shortened to {steps}. "
+                "Give at least that many steps, or go back with --rewind_to."
+            )
+
+    def _change_length(self, before: int, steps: int, newest: Path | None) -> None:
+        if newest and steps > before and Checkpoint(newest).notes.get("ended_early"):
+            raise UserError(
+                f"{self.path} ended early at {newest.name}, so a longer schedule would add no step. "
+                "Start a new run in another --output_dir, with a later limit or from this one's result."
+            )
+        if newest:
+            verb = "Extending" if steps > before else "Shortening"
+            say(f"{verb} the run from {before} to {steps} steps; the learning rate follows the new length.")
+        (self.path / "completed").unlink(missing_ok=True)
+        if (self.path / "final").exists():
+            say(f"The earlier result is now {set_aside(self.path / 'final', f'final-{before}')}")
 
 
 def lock(folder: Path) -> IO[bytes]:

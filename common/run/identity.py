@@ -8,27 +8,22 @@ import dataclasses
 import re
 import shlex
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from common import released
 from common.checkpoint.resume import rewind_advice
+from common.defaults import default_of
 from common.errors import UserError
 from common.files import digest, read_json
-from common.flags import Flags, RunFlags
+from common.flags import Flags
 
-# These change speed, memory or reporting, never the result.
-FREE = {field.name for field in dataclasses.fields(RunFlags)}
-FREE |= {"cache_dir", "micro_batch_size", "gradient_checkpointing", "trust_remote_code"}
-# Later flags of that kind, unless a recipe has its own of the same name.
-LATER_FREE = {"kernels", "micro_batch_tokens", "stall_minutes", "rewind_to", "eval_samples"}
-FREE -= LATER_FREE
-# These change neither the steps' rows nor what the saved tensors mean, so --rewind_to lets them change.
+# Ours, Trainer's and DeepSpeed's names for what changes neither the steps' rows nor the meaning of the saved tensors.
 FREE_ON_REWIND = """learning_rate dtype weight_decay grad_clip max_grad_norm gradient_clipping warmup_steps warmup_ratio
     num_warmup_steps lr_scheduler_type lr_scheduler_kwargs adam_beta1 adam_beta2 adam_epsilon optimizer scheduler
     lora_dropout router_aux_loss_coef loss early_stopping max_checkpoints""".split()
-# These are compared by what they lead to: files by their content, the batch by its size, the length by its steps.
-RESOLVED = {"model", "data", "eval_data", "chat_template", "global_batch_size", "num_epochs", "max_steps", "dtype"}
-# The first release named a folder from these flags even at their defaults. Never add to them.
+# A folder is named from these flags even at their defaults. Never add to them: stored runs would not be found.
 FIRST_FLAGS = """model dtype data eval_data eval_fraction prompt_field response_field text_field split_text
     chat_template system_prompt max_samples max_length skip_bad_rows global_batch_size learning_rate num_epochs
     max_steps seed"""
@@ -68,7 +63,7 @@ def without_secrets(name: str, value: Any) -> Any:
 
 def settings_of(config: Flags) -> dict[str, Any]:
     """Returns every flag's value, without secrets."""
-    settings = dataclasses.asdict(config) | config.passed_on
+    settings = {field.name: vars(config)[field.name] for field in dataclasses.fields(config)} | config.passed_on
     return {name: without_secrets(name, value) for name, value in settings.items()}
 
 
@@ -86,69 +81,72 @@ def command_line() -> str:
 
 def training_settings(config: Flags) -> dict[str, Any]:
     """Returns the settings that can change the result."""
-    free = FREE | config.free_on_resume | set(filter(config.is_common, LATER_FREE))
+    free = {*config.names_with("free"), *config.free_on_resume}
     return {name: value for name, value in settings_of(config).items() if name not in free}
 
 
-def _unused(config: Flags) -> set[str]:
+def at_default(config: Flags) -> set[str]:
     """Returns the flags that stand at their default."""
-    return {
-        field.name
-        for field in dataclasses.fields(config)
-        if getattr(config, field.name)
-        == (field.default_factory() if callable(field.default_factory) else field.default)
-    }
+    return {field.name for field in dataclasses.fields(config) if vars(config)[field.name] == default_of(field)}
+
+
+def named_folder(label: str, values: dict[str, Any], rows_per_rank: int | None) -> Path:
+    return Path("runs") / f"{label}-{digest([values, rows_per_rank])[:6]}"
 
 
 def default_folder(config: Flags, recipe: Path, rows_per_rank: int | None) -> Path:
     """Returns runs/RECIPE-MODEL-DATA-HASH: the folder of the run that this command began, or else a new one."""
-    model = config.model if "model" in config.given else config.common_flag("init_adapter") or config.model
-    data = (config.common_flag("mix") or [config.data])[0]
+    model = config.model if "model" in config.given else config.init_adapter or config.model
+    data = config.mix[0] if config.mix else config.data
     parts = [recipe.stem, Path(model).name, Path(str(data)).name.split(".")[0]]
     label = "-".join(re.sub(r"[^\w.-]+", "_", part)[:40] for part in parts)
+
     settings = training_settings(config)
-    used = settings.keys() - _unused(config)
-
-    def named(values: dict[str, Any]) -> Path:
-        return Path("runs") / f"{label}-{digest([values, rows_per_rank])[:6]}"
-
     own = next((names for names in map(str.split, FIRST_RECIPE_FLAGS) if settings.keys() >= set(names)), [])
-    new = named({name: settings[name] for name in {*FIRST_FLAGS.split(), *own, *used} & settings.keys()})
-    found = {new: 0}  # folder -> how many of these flags its run knew
-    # Under the first release, a copy's own flags were hashed at their defaults too, and a --stop_token as hidden.
-    for path in sorted(Path("runs").glob(f"{label}-*/run.json")):
-        with contextlib.suppress(UserError, KeyError):  # another run's damaged record is not this command's concern
-            record = read_json(path)
-            first = record.get("first_settings") or record["settings"]
-            values = {name: HIDDEN if first[name] == HIDDEN else settings[name] for name in settings if name in first}
-            if used <= first.keys() and path.parent in (new, named(values)):
-                found[path.parent] = len(values)
-    return max(found, key=found.__getitem__)
+    unused = at_default(config) - {*FIRST_FLAGS.split(), *own}
+    folder = named_folder(label, {name: settings[name] for name in settings.keys() - unused}, rows_per_rank)
+    older = older_runs(Path("runs").glob(f"{label}-*"))
+    return released.load("runs").find_folder(config, older, label, rows_per_rank, folder) if older else folder
+
+
+def older_runs(folders: Iterable[Path]) -> dict[Path, dict[str, Any]]:
+    """Returns the records of those runs that an earlier release began."""
+    records = {}
+    for folder in sorted(folders):
+        with contextlib.suppress(UserError, AttributeError):  # another run's damaged record is not our concern
+            record = read_json(folder / "run.json")
+            if record.get("is_older", True):
+                records[folder] = record
+    return records
 
 
 def identity_of(config: Flags, resolved: dict[str, Any]) -> dict[str, Any]:
     """Returns what must stay the same for a run to go on. In `resolved`, leave out what the run does not use."""
-    by_content = RESOLVED | set(filter(config.is_common, ["mix"]))
+    by_content = config.names_with("resolved")
     return {name: value for name, value in training_settings(config).items() if name not in by_content} | resolved
 
 
 def differences(before: dict[str, Any], now: dict[str, Any], config: Flags) -> dict[str, list[Any]]:
     """Returns the old and the new value of each setting in which the identity `now` differs from a stored run's."""
-    unused, found = _unused(config), {}
+    unused = at_default(config)
+    found = {}
     for name in before | now:
         was, value = before.get(name), now.get(name)
         if name == "draft" and was and value:  # its dtype is compared as the run's
             was = was | {"torch_dtype": value.get("torch_dtype")}
         hidden = HIDDEN in (was, value) and (was is None or value is None or str(value).startswith(HIDDEN))
-        if (name in before or name not in unused) and not hidden and digest(was) != digest(value):
+        is_new = name not in before and name in unused
+        is_repeated = name == "gradient_clipping" and "grad_clip" in now  # DeepSpeed's name for that flag
+        if not (is_new or is_repeated or hidden) and digest(was) != digest(value):
             found[name] = [was, value]
     return found
 
 
 def refuse_differences(folder: Path, before: dict[str, Any], now: dict[str, Any], config: Flags) -> None:
     """Stops with a list of the `differences`, except those that --rewind_to allows if it is given."""
-    found, may_change = differences(before, now, config), {*FREE_ON_REWIND, *config.free_on_rewind}
-    if config.common_flag("rewind_to"):
+    found = differences(before, now, config)
+    may_change = {*FREE_ON_REWIND, *config.free_on_rewind}
+    if config.rewind_to:
         found = {name: values for name, values in found.items() if name not in may_change}
     if found:
         lines = "".join(f"  {name}: was {was}, is now {value}\n" for name, (was, value) in found.items())

@@ -13,6 +13,7 @@ from common.flags import Flags
 from common.run.identity import command_line, settings_of
 
 FORMAT_VERSION = 1
+MODEL = "model (fingerprint)"  # its key in a run's identity
 LIBRARIES = ("torch", "transformers", "accelerate", "bitsandbytes", "deepspeed", "lightning", "tokenizers")
 
 
@@ -25,6 +26,11 @@ def read_record(folder: Path) -> dict[str, Any] | None:
         raise UserError(f"{folder / 'run.json'} was not written by these recipes. Choose another --output_dir.")
     check_format(record["format_version"], FORMAT_VERSION, folder / "run.json")
     return record
+
+
+def first_fingerprint(record: dict[str, Any] | None) -> str | None:
+    """Returns the fingerprint that a stored run's model had when it began, under which its caches are kept."""
+    return (record.get("first_fingerprint") or record["identity"][MODEL]) if record else None
 
 
 def write_record(
@@ -43,6 +49,7 @@ def write_record(
     }
     if before:  # `default_folder` finds the run by them
         record["first_settings"] = before.get("first_settings") or before["settings"]
+    record["is_older"] = before.get("is_older", True) if before else False  # whether an earlier release began it
     write_json(folder / "run.json", record)
     copy, source = folder / "src" / recipe.name, recipe.read_bytes()
     copy.parent.mkdir(exist_ok=True)

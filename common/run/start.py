@@ -1,55 +1,101 @@
 """Before training: reports the plan, does a dry run, or opens the run at its newest checkpoint."""
 
 import shlex
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks, stall
 from common.checkpoint.resume import Checkpoint
-from common.console import gib, say
+from common.console import say
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.data.preview import show_lengths, show_rows, write_preview
 from common.errors import UserError
 from common.files import write_json
 from common.flags import Flags
-from common.model.layers import Layers
-from common.run.advice import Replan, advice
-from common.run.folder import RunFolder
+from common.hub import commit_of, model_fingerprint, model_folder, weight_files
 from common.run.identity import identity_of
-from common.run.plan import Plan
+from common.run.optimizers import require_plain_adamw
+from common.run.record import MODEL
 from common.run.training import TrainingRun
-from common.weights.hub import commit_of, model_fingerprint, model_folder, weight_files
+
+if TYPE_CHECKING:
+    from common.run.folder import RunFolder
+
+Replan = Callable[[Any, BatchSampler], Any]  # makes the plan of a config with other flags
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """What an engine splits over the ranks. ZeRO's stage 1 is the optimiser, 2 adds the gradients, 3 the weights."""
+
+    stage: int = 0
+    offload_optimizer: bool = False
+    offload_weights: bool = False
+    state_bytes: int = 8  # for each trained weight at stage 0, beside the weight and its gradient
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What a run has to know of its engine."""
+
+    sharding: Sharding = Sharding()
+    counts_micro_batches: bool = False  # then every step has equally many
+    resume_identity: dict[str, Any] = field(default_factory=dict)  # its settings that change what is learned
+
+    @staticmethod
+    def fsdp(optim: str) -> "Engine":
+        """Describes FSDP, and refuses an --optim whose state it cannot split."""
+        require_plain_adamw(optim, "FSDP", "Remove it, or use one device.")
+        return Engine(Sharding(stage=3))
+
+
+class ModelPlan(Protocol):
+    """What is known of a model before its weights load."""
+
+    def review(self, config: Flags, data: Data, sampler: BatchSampler, replan: Replan | None) -> None:
+        """Refuses rows that the model cannot take, and finds advice for a run that does not fit."""
+
+    def layers(self, config: Flags, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any] | None:
+        """Returns what the run puts on its base model, for run.json."""
+
+    def as_json(self) -> dict[str, Any]: ...
+
+    def summary(self) -> str: ...
+
+    def show(self) -> None: ...
+
+    def warn_if_short(self, run_folder: Path, cache: Path) -> None: ...
 
 
 def start_run(
-    folder: RunFolder,
+    folder: "RunFolder",
     data: Data,
     sampler: BatchSampler,
-    plan: Plan,
+    plan: ModelPlan,
     tokenizer: PreTrainedTokenizerFast,
     identity: dict[str, Any] | None = None,
     replan: Replan | None = None,
 ) -> TrainingRun | None:
     """Claims the folder and returns its run, or None if there is nothing to train. Call it on every rank.
-    `identity` adds to what must stay the same for the run to go on. With `replan`, a run that does not fit is told the
-    flags with which it would."""
-    if replan and not plan.fits and ranks.is_main():
-        plan.advice = advice(folder.config, sampler, replan)
-    if plan.family and len(data.train):
-        longest = max([*data.sizes.lengths, *map(len, data.held_out)])
-        plan.family.admit_rows(min(longest, folder.config.max_length) if data.is_grouped else longest)
-    config, facts = folder.config, _report(folder.config, data, sampler, plan)
-    if config.common_flag("eval_samples") and tokenizer and not len(data.held_out):
+    With `replan`, a run that does not fit is told the flags with which it would."""
+    config = folder.config
+    plan.review(config, data, sampler, replan)
+    facts = _report(config, data, sampler, plan)
+    if config.eval_samples and tokenizer and not len(data.held_out):
         raise UserError("--eval_samples needs held-out rows. Give --eval_data, or an --eval_fraction above 0.")
     if config.dry_run:
         ranks.on_main(lambda: _dry_run(folder, data, plan, tokenizer, facts))
         return None
+
     weight_files(config.model)  # each node downloads now, while the others can wait without a time limit
     ranks.barrier()
     resolved = {
-        "model (fingerprint)": ranks.on_main(lambda: model_fingerprint(config.model)),
+        MODEL: ranks.on_main(lambda: model_fingerprint(config.model, config.cache)),
         "data, tokenizer and template (fingerprint)": data.fingerprint,
         "global_batch_size": sampler.global_batch_size,
         "dtype": str(config.compute_dtype),
@@ -58,9 +104,9 @@ def start_run(
     for_tools = {
         "trained_on_chats": bool(data.tally.stop_tokens),
         "model_folder": None if commit_of(config.model) else str(model_folder(config.model).resolve()),
-        "first_stage": config.first_stage and config.first_stage.fingerprint,
-        "target": config.model_result,
-        "layers": plan.model and Layers.of(plan.model, tokenizer, config).as_json(),
+        "first_stage": config.found.origin,
+        "target": config.found.model_result,
+        "layers": plan.layers(config, tokenizer),
     }
     finished, newest = ranks.on_main(lambda: folder.claim(identity, facts, for_tools))
     if finished:
@@ -69,16 +115,19 @@ def start_run(
             f"--num_epochs or --max_steps and give --output_dir {shlex.quote(str(folder.path))}."
         )
         return None
+
     ranks.on_main(lambda: write_json(folder.path / "plan.json", facts))
     ranks.require_shared(folder.path, "--output_dir")
     plan.warn_if_short(folder.path, config.cache)
     run = TrainingRun(folder, sampler, Checkpoint(newest) if newest else None, evaluates=bool(len(data.held_out)))
+    run.data = data
     run.tokenizer = tokenizer
     # The check in the first forward pass may change the batching.
     run.after_first_step = lambda: write_json(folder.path / "plan.json", facts | plan.as_json())
     if config.stop_after_steps and config.stop_after_steps <= run.step < sampler.steps and not run.ended_early:
         say(f"This run is at step {run.step} already. Remove or raise --stop_after_steps to go on.")
         return None
+
     stall.watch(folder.path)
     say(f"Going on from {newest}" if newest else f"Starting in {folder.path}")
     if "wandb" in config.report_to.split(","):
@@ -86,7 +135,7 @@ def start_run(
     return run
 
 
-def _report(config: Flags, data: Data, sampler: BatchSampler, plan: Plan) -> dict[str, Any]:
+def _report(config: Flags, data: Data, sampler: BatchSampler, plan: ModelPlan) -> dict[str, Any]:
     """Prints the run's size, and returns the content of plan.json."""
     facts = {
         "rows": len(data.train),
@@ -101,18 +150,15 @@ def _report(config: Flags, data: Data, sampler: BatchSampler, plan: Plan) -> dic
         "micro_batch_tokens": sampler.micro_batch_tokens,
         **plan.as_json(),
     }
-    say(
-        "{rows:,} rows to train on ({tokens:,} tokens, {trained_tokens:,} trained), {held_out_rows:,} held out: "
-        "{steps:,} steps of {global_batch_size} rows.\n"
-        "{trainable_parameters:,} trained parameters beside {parameters:,}; ".format(**facts)
-        + f"base weights of {gib(plan.base_weight_bytes)} on each rank; "
-        + f"{str(config.compute_dtype).removeprefix('torch.')} on {'cuda' if config.plans_for_gpu else 'cpu'}."
-    )
+    sizes = "{rows:,} rows to train on ({tokens:,} tokens, {trained_tokens:,} trained), {held_out_rows:,} held out"
+    say(f"{sizes.format(**facts)}: {facts['steps']:,} steps of {sampler.global_batch_size} rows.")
+    dtype = str(config.compute_dtype).removeprefix("torch.")
+    say(f"{plan.summary()}; {dtype} on {'cuda' if config.plans_for_gpu else 'cpu'}.")
     return facts
 
 
 def _dry_run(
-    folder: RunFolder, data: Data, plan: Plan, tokenizer: PreTrainedTokenizerFast, facts: dict[str, Any]
+    folder: "RunFolder", data: Data, plan: ModelPlan, tokenizer: PreTrainedTokenizerFast, facts: dict[str, Any]
 ) -> None:
     if len(data.train):
         show_rows(data.train, tokenizer)

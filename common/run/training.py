@@ -5,37 +5,63 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import set_seed
 
-from common import heap, ranks, stall, stop
+from common import heap, ranks, released, stall, stop
 from common.checkpoint.resume import Checkpoint, State, prune, rewind_advice, save_checkpoint
 from common.console import Progress
 from common.data.batches import Batch, BatchSampler, sum_metrics
-from common.data.rows import Row, Rows
+from common.data.prepare import Data
+from common.data.rows import Row, Rows, trained_tokens
 from common.data.tokenizer import stop_tokens
 from common.errors import UserError
-from common.inference.evaluate import held_out_metrics
-from common.inference.samples import answer_rows, exact_match
-from common.run.folder import RunFolder
+from common.flags import Flags
+from common.run.evaluate import held_out_metrics
+from common.run.finish import finish_run
 from common.run.metrics import Metrics
+
+if TYPE_CHECKING:
+    from common.run.folder import RunFolder
 
 SECONDS_BETWEEN_SAVES = 30 * 60
 MAX_SKIPPED_IN_A_ROW = 30
 PROMPTS_AT_A_TIME = 8  # on each rank
 
 
+class Model(Protocol):
+    """What a run asks of its model. fast_lm's `FastLM` is one, and so is `StockLM`."""
+
+    @property
+    def family(self) -> Any:
+        """Its `batching` says whether rows are padded."""
+
+    def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Any) -> Any:
+        """Returns a `ModelPlan`."""
+
+    def before_training(self, run: "TrainingRun") -> None: ...
+
+    def write_result(self, folder: Path, checkpoint: Checkpoint, run: "TrainingRun", as_adapter: bool) -> None: ...
+
+
 class TrainingRun:
-    """A run that is open for training, as `start_run` returns it. Every rank has one, and all agree."""
+    """A run that is open for training, as `RunFolder.start` returns it. Every rank has one, and all agree."""
+
+    data: Data
 
     def __init__(
-        self, folder: RunFolder, sampler: BatchSampler, checkpoint: Checkpoint | None, evaluates: bool
+        self, folder: "RunFolder", sampler: BatchSampler, checkpoint: Checkpoint | None, evaluates: bool
     ) -> None:
-        self.config, self.folder, self.record = folder.config, folder.path, folder.record or {}
-        self.sampler, self.evaluates = sampler, evaluates
+        self.config = folder.config
+        self.folder = folder.path
+        self.record = folder.record or {}
+        self.sampler = sampler
+        self.evaluates = evaluates
+        self.model: Any = None  # what `build_model` has returned
         self.checkpoint = checkpoint  # the one that this start goes on from
         self.step = checkpoint.step if checkpoint else 0
         self.notes: dict[str, Any] = checkpoint.notes if checkpoint else {}  # a recipe's own state; it is saved too
@@ -48,7 +74,7 @@ class TrainingRun:
         self.print_every: int | None = None  # steps between progress lines in a log
         self.after_first_step: Callable[[], None] | None = None  # on rank 0
         self.step_seconds = self.seconds_since_save = 0.0  # by rank 0's clock
-        self._stall_seconds = 60 * (self.config.common_flag("stall_minutes") or stall.MINUTES)
+        self._stall_seconds = 60 * (self.config.stall_minutes or stall.MINUTES)
         self._step_started: float | None = None
         self._last_save = time.monotonic()
 
@@ -62,7 +88,7 @@ class TrainingRun:
             for _ in range(self.step - self.notes.get("skipped_steps", 0)):
                 scheduler.step()
         stop.listen()
-        stall.allow(self._stall_seconds if self.config.common_flag("stall_minutes") else stall.SETUP_SECONDS)
+        stall.allow(self._stall_seconds if self.config.stall_minutes else stall.SETUP_SECONDS)
         self.progress.started = self._last_save = time.monotonic()
 
     def steps(self) -> Iterator[int]:
@@ -103,15 +129,19 @@ class TrainingRun:
     ) -> None:
         """Ends the step: the ranks agree on the time and on whether to stop, and the step is logged. Call it on every
         rank. `loss` is that of the whole step; `skipped` says that fp16's loss scaling skipped the update."""
-        step, notes, now = self.step, self.notes, time.monotonic()
+        step, notes = self.step, self.notes
         self.require_finite(step, loss=loss)
         notes["skipped_in_a_row"] = notes.get("skipped_in_a_row", 0) + 1 if skipped else 0
         if not skipped or notes["skipped_in_a_row"] > MAX_SKIPPED_IN_A_ROW:
             self.require_finite(step, gradient_norm=math.inf if skipped else grad_norm)
+
+        now = time.monotonic()
         own_tokens = sum(len(batch.input_ids) for batch in batches if batch.loss_weight)
-        clocks, self._step_started = (now - (self._step_started or self._last_save), now - self._last_save), None
-        counts, requests, all_clocks = zip(*ranks.all_gather((own_tokens, stop.requested(), clocks)), strict=True)
-        tokens, (self.step_seconds, self.seconds_since_save) = sum(counts), all_clocks[0]
+        own_clocks = now - (self._step_started or self._last_save), now - self._last_save
+        self._step_started = None
+        counts, requests, clocks = zip(*ranks.all_gather((own_tokens, stop.requested(), own_clocks)), strict=True)
+        tokens = sum(counts)
+        self.step_seconds, self.seconds_since_save = clocks[0]
         self._stall_seconds = max(self._stall_seconds, stall.STEPS * self.step_seconds)
         stall.allow(self._stall_seconds)
         self.stopping = (any(requests) or step == self.config.stop_after_steps) and step < self.sampler.steps
@@ -136,18 +166,35 @@ class TrainingRun:
         metrics = held_out_metrics(engine, rows, self.sampler.limits, loss_of)
         self.metrics.log(self.step, metrics | self.answer_samples(engine, rows))
 
+    def evaluate_corpora(
+        self,
+        engine: torch.nn.Module,
+        corpora: dict[str, list[Row]],
+        loss_of: Callable[[Batch], torch.Tensor] | None = None,
+    ) -> None:
+        """As `evaluate`, with each corpus's loss too."""
+        found = {name: held_out_metrics(engine, rows, self.sampler.limits, loss_of) for name, rows in corpora.items()}
+        tokens = {name: trained_tokens(rows) for name, rows in corpora.items()}
+        metrics = {}
+        for key in next(iter(found.values())):
+            metrics[key] = sum(found[name][key] * tokens[name] for name in corpora) / sum(tokens.values())
+        metrics |= {f"eval/loss/{name}": own["eval/loss"] for name, own in found.items()}
+        all_rows = [row for rows in corpora.values() for row in rows]
+        self.metrics.log(self.step, metrics | self.answer_samples(engine, all_rows))
+
     def answer_samples(self, engine: torch.nn.Module, rows: Rows | list[Row]) -> dict[str, float]:
         """Answers --eval_samples of the rows into samples.jsonl, and returns their score. Call it on every rank."""
-        if not (count := min(self.config.common_flag("eval_samples"), len(rows))):
+        count = min(self.config.eval_samples, len(rows))
+        if not count:
             return {}
         wanted = {index * len(rows) // count for index in range(count)}
         chosen = [row for index, row in enumerate(rows) if index in wanted]
         stops = stop_tokens(self.config.model, self.tokenizer)
-        samples = answer_rows(
-            engine, chosen, self.tokenizer, stops, replace(self.sampler.limits, rows=PROMPTS_AT_A_TIME)
-        )
+        model = self.model or released.load("functions")  # an earlier release's copy gives the run no model
+        limits = replace(self.sampler.limits, rows=PROMPTS_AT_A_TIME)
+        samples = model.answer_rows(engine, chosen, self.tokenizer, stops, limits)
         self.metrics.write_samples([{"step": self.step} | sample for sample in samples])
-        return {"eval/exact_match": exact_match(samples)}
+        return {"eval/exact_match": sum(sample["exact_match"] for sample in samples) / len(samples)}
 
     def is_last(self, step: int) -> bool:
         """Whether the run ends with this step."""
@@ -166,6 +213,8 @@ class TrainingRun:
 
     def save_due(self, step: int) -> bool:
         """Whether to save now: at --save_steps or every 30 minutes, on a stop request, and at the end."""
+        if step == 0:
+            return False
         interval = self.config.save_steps
         on_time = self.every(step, interval) if interval else self.seconds_since_save >= SECONDS_BETWEEN_SAVES
         return on_time or self.stopping or self.is_last(step)
@@ -180,3 +229,12 @@ class TrainingRun:
         save_checkpoint(self.folder / f"checkpoint-{step}", step, self.state, self.notes, attachments or {})
         ranks.on_main(lambda: prune(self.folder, self.config.keep_checkpoints, self.notes.get("best_step")))
         self._last_save = time.monotonic()
+
+    def finish(self, as_adapter: bool = False, then: str = "") -> None:
+        """Writes `final/` as an adapter or as a whole model, unless the run was stopped. Call it on every rank. `then`
+        is the command to suggest next."""
+
+        def write_result(folder: Path, checkpoint: Checkpoint) -> None:
+            self.model.write_result(folder, checkpoint, self, as_adapter)
+
+        finish_run(self, write_result, self.notes.get("best_step"), then)

@@ -1,15 +1,18 @@
 """What 8ebc158 wrote goes on, under today's recipes and examples and under a user's copies of that release."""
 
 import json
+import subprocess
+import sys
 import tarfile
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
-from common.tools import new
+from llm_recipes import new
 from tests.compat.record_second import EXAMPLES, RELEASED, with_new_defaults
 from tests.harness import ROOT, run
-from tests.reference import assert_same_weights
+from tests.reference import assert_same_weights, stock_model, with_adapter
 
 RUNS = json.loads((RELEASED / "runs.json").read_text())
 
@@ -68,3 +71,30 @@ def test_a_released_copy_trains_from_nothing_as_it_did(name, work):
     result = start(name, "copy", work)
     assert f"Starting in {RUNS[name]['folder']}" in result.output
     assert_ends_as_released(name, result)
+
+
+@pytest.mark.parametrize("version", ["today", "copy"])
+def test_a_run_keeps_the_defaults_that_it_really_had_and_a_new_one_gets_the_copys(version, work):
+    for stop in (3, None):  # the second start reads today's record
+        result = start("new_defaults", version, work, stop_after_steps=stop)
+        assert "It keeps the values" in result.output and "--train_on all, --use_rslora False" in result.output
+    assert_ends_as_released("new_defaults", result)
+    result = start("new_defaults", version, work, output_dir=work / "new")
+    assert "rsLoRA" in result.output and "pairs.jsonl: 12 rows" in result.output and "sample" not in result.output
+
+
+def test_the_released_commands_and_paths_work_without_their_files(work):
+    for words in (["common.tools", "--help"], ["common.tools.merge", "--help"]):
+        assert "llm-recipes" in subprocess.run([sys.executable, "-m", *words], capture_output=True, text=True).stdout
+    assert not list(ROOT.glob("common/tools/*.py"))
+
+
+def test_the_released_chat_load_gives_a_merged_model(work):
+    from common.tools.chat import load
+
+    from common.flags import Flags
+
+    model = load(Flags(model=str(work / "moe"), dtype="fp32"), work / "first" / "final")
+    expected = with_adapter(stock_model(work / "moe"), work / "first" / "final").merge_and_unload()
+    assert not [name for name in model.state_dict() if "lora" in name]
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())

@@ -37,9 +37,7 @@ def assert_ends_as_released(name, result, folder, prefix=""):
 def test_the_original_command_ends_the_run_as_the_release_did(name, recipes, tmp_path):
     unpack(tmp_path)
     before = sorted([*tmp_path.glob("runs/*"), *tmp_path.glob("cache/*/*")])
-    result = run(
-        RECIPE_FOLDERS[recipes] / f"{name}.py", *RUNS[name]["flags"].split(), cwd=tmp_path, released=recipes == "copy"
-    )
+    result = run(RECIPE_FOLDERS[recipes] / f"{name}.py", *RUNS[name]["flags"].split(), cwd=tmp_path, released=True)
     assert f"Going on from {RUNS[name]['folder']}/checkpoint-2" in result.output
     assert sorted([*tmp_path.glob("runs/*"), *tmp_path.glob("cache/*/*")]) == before
     assert_ends_as_released(name, result, tmp_path)
@@ -66,11 +64,11 @@ def test_in_a_released_copy_log_step_polls_signals(tmp_path):
 def test_a_run_keeps_its_own_targets_where_the_defaults_have_changed(tmp_path):
     unpack(tmp_path, "changed_")
     flags = json.loads((RELEASED / "changed_runs.json").read_text())["qlora_moe"]["flags"].split()
-    run("qlora_moe", *flags, stop_after_steps=3, cwd=tmp_path)  # the second start reads today's record
-    result = run("qlora_moe", *flags, cwd=tmp_path)
+    run("qlora_moe", *flags, stop_after_steps=3, cwd=tmp_path, released=True)  # the second start reads today's record
+    result = run("qlora_moe", *flags, cwd=tmp_path, released=True)
     assert_ends_as_released("qlora_moe", result, tmp_path, "changed_")
     assert "x out_proj" not in result.output
-    assert "x out_proj" in run("qlora_moe", *flags, output_dir=tmp_path / "new", cwd=tmp_path).output
+    assert "x out_proj" in run("qlora_moe", *flags, output_dir=tmp_path / "new", cwd=tmp_path, released=True).output
 
 
 @pytest.fixture
@@ -81,7 +79,9 @@ def misread(tmp_path):
         "from common.data.sources import Source; import itertools; records = Source.records\n"
         "Source.records = lambda *args: itertools.islice(records(*args), 1, None)"
     )
-    return lambda launch: launch("qlora_moe", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path, before=drops_a_row)
+    return lambda launch: launch(
+        "qlora_moe", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path, released=True, before=drops_a_row
+    )
 
 
 def test_a_run_goes_on_from_its_cache_where_todays_reading_differs(misread, tmp_path):
@@ -98,4 +98,6 @@ def test_without_its_cache_a_run_goes_on_only_with_the_same_rows(misread, tmp_pa
     shutil.rmtree(tmp_path / "cache" / "tokens")
     assert "is gone, and today's reading of the same data gives other rows" in misread(refused) and files() == before
     shutil.rmtree(tmp_path / "cache" / "tokens")
-    assert_ends_as_released("qlora_moe", run("qlora_moe", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path), tmp_path)
+    assert_ends_as_released(
+        "qlora_moe", run("qlora_moe", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path, released=True), tmp_path
+    )

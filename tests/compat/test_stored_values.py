@@ -62,4 +62,4 @@ def test_public_names_take_the_same_arguments(release, path):
 
 
 def test_an_old_path_gives_todays_module():
-    assert importlib.import_module("common.checkpoint.quantized") is importlib.import_module("common.ops.quantized")
+    assert importlib.import_module("common.checkpoint.quantized") is importlib.import_module("fast_lm.ops.quantized")

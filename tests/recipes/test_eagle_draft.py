@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 from common.data.batches import Batch
 from common.data.rows import Row
 from common.flags import Flags
-from common.inference.regenerate import regenerate
-from common.inference.speculative import decode, replay
+from fast_lm.inference.regenerate import regenerate
+from fast_lm.inference.speculative import decode, replay
 from recipes import eagle_draft as eagle
 from tests import reference
 from tests.harness import refused, run
@@ -221,7 +221,7 @@ def test_bf16_stays_close(train):
 def test_cached_features_equal_live_ones(train, baseline, tmp_path):
     first = train(cache_features=True, cache_dir=tmp_path)
     no_target = (
-        "import common.model.packed_lm as m; m.PackedLM.hidden_states = None; m.PackedLM.check = lambda self: None"
+        "import fast_lm.model.packed_lm as m; m.PackedLM.hidden_states = None; m.PackedLM.check = lambda self: None"
     )
     for result in (first, train(cache_features=True, cache_dir=tmp_path, before=no_target)):
         assert_same_run(result, baseline)
@@ -277,7 +277,7 @@ def test_regenerate_then_measure(train, target_of, tmp_path):
 
     config = eagle.Config(model=str(target_of()), dtype="fp32", measure=str(result.final))
     ours = eagle.Target(config)
-    draft = eagle.load_draft(config, ours, tokenizer)
+    draft = eagle.load_draft(config, ours)
     tokens = passes = 0
     with ours.loaded().stock():
         for prompt, expected in greedy.items():

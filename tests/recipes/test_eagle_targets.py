@@ -15,9 +15,9 @@ import trl
 from safetensors.torch import load_file, save_file
 
 from common.files import read_json
-from common.inference.speculative import decode
 from common.masking import Chat, Message, Template
-from common.run.result import open_result
+from fast_lm.export.opening import open_result
+from fast_lm.inference.speculative import decode
 from recipes import eagle_draft as eagle
 from tests.decoders import load_stock, make_decoder
 from tests.harness import command, refused, run

@@ -21,10 +21,9 @@ def edited(model_of, pairs, tmp_path):
 
 
 def test_adapters_of_two_ranks_all_train_export_and_merge(edited, model_of, pairs):
-    call = "    set_precision(lm, config.compute_dtype)\n"
-    result = edited(
-        call, "    adapt(lm, config, routed_experts(lm), Lora(2, 6))\n" + call, lora_experts=False, lora_r=4
-    )
+    call = "    add_adapters(lm, config, adapters)\n"
+    more = '    add_adapters(lm, config, LoraConfig(r=2, lora_alpha=6, target_modules=["experts"]))\n'
+    result = edited(call, call + more, lora_experts=False, lora_r=4)
     moved = {key for key, tensor in reference.final_tensors(result).items() if "lora_B" in key and tensor.any()}
     assert sum("experts" in key for key in moved) == 4 and sum("self_attn" in key for key in moved) == 8
     held_out = chat_rows(pairs["eval_data"])
@@ -43,4 +42,29 @@ def test_checkpoints_with_an_attachment_are_pruned_and_own_warnings_show(edited)
 
 
 def test_a_loop_that_does_not_end_its_steps_is_told_so(edited):
-    assert "must call run.end_step" in edited("run.end_step(", "(", launch=refused)
+    assert "must call run.end_step" in edited("run.end_step(batches, step_loss,", "(", launch=refused)
+
+
+def test_options_of_the_lora_config_reach_the_adapter_and_a_change_of_them_is_no_resume(edited, model_of, pairs):
+    options = (
+        'LoraConfig(\n        layers_to_transform=[1], rank_pattern={"q_proj": 2}, alpha_pattern={"experts": %d},\n'
+    )
+    result = edited("LoraConfig(\n", options % 3)
+    tensors = reference.final_tensors(result)
+    assert all(".layers.1." in key for key in tensors)
+    assert len(tensors["base_model.model.model.layers.1.self_attn.q_proj.lora_A.weight"]) == 2
+    loss = mean_loss(
+        with_adapter(stock_model(model_of("mixtral"), bits=4), result.final), chat_rows(pairs["eval_data"])
+    )
+    assert loss.item() == pytest.approx(result.series("eval/loss")[-1], rel=1e-4)
+    assert "other adapters" in edited("LoraConfig(\n", options % 5, launch=refused)
+
+
+def test_new_defaults_reach_the_run(model_of, pairs, tmp_path):
+    source = (ROOT / "recipes" / "qlora_moe.py").read_text()
+    new = f'    data: str = flag("{pairs["data"]}")\n    use_rslora: bool = flag(True)\n    lora_r: int = flag(4,'
+    (tmp_path / "mine.py").write_text(source.replace("    lora_r: int = flag(16,", new))
+    flags = pairs | {"model": model_of("mixtral"), "max_steps": 3, "learning_rate": 0.01}
+    by_default = run(tmp_path / "mine.py", output_dir=tmp_path / "a", **flags | {"data": None})
+    by_flags = run("qlora_moe", "--use_rslora", lora_r=4, output_dir=tmp_path / "b", **flags)
+    reference.assert_same_weights(by_default, by_flags, exact=True)

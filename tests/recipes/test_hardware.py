@@ -8,8 +8,12 @@ import torch
 
 from common import Flags, RecipeFlags
 from common.data.batches import Batch
-from common.model import PackedLM, empty_model, load_weights, routers, set_precision
-from common.model.check import probe_rows
+from fast_lm.model.build import empty_model
+from fast_lm.model.check import probe_rows
+from fast_lm.model.family import routers
+from fast_lm.model.load import load_weights
+from fast_lm.model.packed_lm import PackedLM
+from fast_lm.model.precision import set_precision
 from tests.harness import refused, run
 from tests.resumable import starter
 
@@ -76,7 +80,7 @@ def test_the_plan_counts_trainers_optimiser(model_of, pairs, tmp_path):
 
 def test_ranks_under_zero_3_share_the_quantising(model_of, pairs, tmp_path):
     spy = (
-        "from common.ops.quantized import Codec; pack = Codec.pack\n"
+        "from fast_lm.ops.quantized import Codec; pack = Codec.pack\n"
         "Codec.pack = lambda *args: print('packing', flush=True) or pack(*args)"
     )
     counts = [

@@ -10,7 +10,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from common.run.curves import panels_of
-from common.tools import new
+from llm_recipes import new
 from tests import reference
 from tests.decoders import make_decoder
 from tests.harness import ROOT, refused, run
@@ -57,7 +57,7 @@ def summed(per_token):
 def test_a_loss_on_soft_capped_logits_under_each_engine(recipe, flags, pairs, tmp_path):
     base = make_decoder(tmp_path / "base", "gemma2", final_logit_softcapping=1.5)
     flags |= {"model": base, "output_dir": tmp_path / "run", **pairs, "max_steps": 1, "learning_rate": 0, "ranks": 2}
-    small_chunks = "import common.ops as ops; ops.CHUNK_LOGITS['cpu'] = 32 * 272"
+    small_chunks = "import fast_lm.ops.cross_entropy as ops; ops.CHUNK_LOGITS['cpu'] = 32 * 272"
     result = run(edit(recipe, tmp_path, r"\1(batch, smoothed)"), before=small_chunks, **flags)
     model = with_adapter(stock_model(base, 4), result.final) if recipe == "qlora_moe" else stock_model(base)
     rows, scope = chat_rows(pairs["data"]), {"torch": torch}

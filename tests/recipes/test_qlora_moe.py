@@ -145,10 +145,10 @@ def test_without_expert_adapters_peft_adds_none(train, model_of):
 
 def test_weights_are_counted_in_bytes(baseline):
     from common.flags import Flags
-    from common.model.build import empty_model
-    from common.model.load import load_weights
-    from common.model.precision import set_precision
-    from common.ops.quantized import Quantization
+    from fast_lm.model.build import empty_model
+    from fast_lm.model.load import load_weights
+    from fast_lm.model.precision import set_precision
+    from fast_lm.ops.quantized import Quantization
 
     flags = Flags(model=json.loads((baseline.folder / "run.json").read_text())["settings"]["model"], dtype="fp32")
     model = empty_model(flags, Quantization()).requires_grad_(False)
@@ -168,7 +168,7 @@ def test_weights_are_counted_in_bytes(baseline):
 def test_the_grouped_products_of_cuda_equal_the_loop(train, baseline):
     for elements in (3 * 64 * 64, 2**28):  # three experts at a time; all at once
         assert_same_run(
-            train(before=f"import common.model.experts as e; e.CHUNK_ELEMENTS['cpu'] = {elements}"), baseline
+            train(before=f"import fast_lm.model.experts as e; e.CHUNK_ELEMENTS['cpu'] = {elements}"), baseline
         )
 
 
@@ -184,7 +184,7 @@ def test_fp8_trains_exactly_like_its_twin_and_merges(train, fp8, tmp_path):
     assert result.series("train/loss") == twin.series("train/loss")
     assert_same_weights(result, twin, exact=True)
     assert "model.layers.3." in result.output
-    unquantisable = "import common.ops.quantized as q; q.Codec.pack = None"
+    unquantisable = "import fast_lm.ops.quantized as q; q.Codec.pack = None"
     assert_same_run(train(model=fp8[0], cache_dir=tmp_path / "cache", before=unquantisable), result)
 
     ids = torch.arange(5, 45)[None]

@@ -169,3 +169,11 @@ def test_gguf_calls_llama_cpps_programs_and_writes_a_modelfile(model_of, pairs, 
     assert '{{ .Content }}{{ "<|im_end|>\\n<|im_start|>assistant\\n" }}' in text
     assert_ready_to_upload(tmp_path / "gguf", tmp_path)
     shutil.rmtree(programs)
+
+
+def test_eval_reads_a_file_in_the_runs_encoding(score, model_of, pairs, tmp_path):
+    data = tmp_path / "czech.csv"
+    data.write_bytes("prompt,response\nŘekni,žluťoučký\nKůň,ďábel\n".encode("cp1250"))
+    flags = pairs | {"data": data, "eval_data": data, "encoding": "cp1250", "max_steps": 1}
+    result = run("coder_sft", model=model_of(), output_dir=tmp_path / "run", **flags)
+    assert score(result.folder, "--data", data)["loss"] == pytest.approx(result.series("eval/loss")[-1], rel=1e-5)

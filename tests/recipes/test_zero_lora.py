@@ -105,7 +105,7 @@ def test_ranks_that_pick_different_experts_do_not_hang(train, model_of, tmp_path
 
 def test_zero3_partitions_as_it_loads_and_writes_shards(train, pairs):
     watch = """
-import common.export.merged as export, common.model.load as load
+import fast_lm.export.merged as export, fast_lm.model.load as load
 export.SHARD_BYTES, tensor, seen = 100_000, load._Loader.tensor, []
 def watched(self, name, module, leaf):
     assert all(getattr(*earlier).numel() == 0 for earlier in seen), "an earlier tensor is still whole"

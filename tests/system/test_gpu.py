@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from common.ops.attention import RowBounds, attend
-from common.ops.grouped import grouped_product
+from fast_lm.ops.attention import RowBounds, attend
+from fast_lm.ops.grouped import grouped_product
 from tests.harness import run
 from tests.kernel_cases import assert_kernels_equal_their_twins
 from tests.reference import BF16, FP32, assert_same_run
@@ -107,5 +107,5 @@ def test_fp16_gives_the_cpus_losses_and_gradients(name, model_of, pairs, tmp_pat
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_experts_in_many_chunks_equal_the_cpu(kernels, model_of, pairs, tmp_path):
     expected, start = both_devices("qlora_moe", model_of, pairs, tmp_path)
-    three_experts = f"from common.model.experts import CHUNK_ELEMENTS; CHUNK_ELEMENTS['{DEVICE}'] = 3 * 64 * 64"
+    three_experts = f"from fast_lm.model.experts import CHUNK_ELEMENTS; CHUNK_ELEMENTS['{DEVICE}'] = 3 * 64 * 64"
     assert_same_run(start(dtype="bf16", kernels=kernels, before=three_experts), expected, BF16)

@@ -216,7 +216,9 @@ def test_a_signal_to_the_launcher_saves(launcher, recipe, number, model_of, pair
 
 LATE_COLLECTIVE = """
 import atexit, sys, time, torch
-from common import entry, flags, ranks
+from common import entry
+from common import flags
+from common import ranks
 
 def leave_a_thread_waiting_for_the_gil():
     sys.setswitchinterval(1000)

@@ -32,7 +32,7 @@ def code_blocks(page, language):
 
 @pytest.fixture
 def checkout(tmp_path):
-    for name in ("common", "recipes", "ds_configs", "launch", "examples"):
+    for name in ("common", "fast_lm", "llm_recipes", "recipes", "ds_configs", "launch", "examples"):
         shutil.copytree(ROOT / name, tmp_path / "checkout" / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("Makefile", "README.md", "LICENSE", "pyproject.toml", "requirements.txt"):
         shutil.copy(ROOT / name, tmp_path / "checkout")
@@ -119,7 +119,7 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
     def files(root):
         return {
             path.relative_to(root): path.read_bytes()
-            for name in ("common", "recipes", "ds_configs", "launch", "examples")
+            for name in ("common", "fast_lm", "llm_recipes", "recipes", "ds_configs", "launch", "examples")
             for path in (root / name).rglob("*.*")
             if path.suffix != ".pyc"
         }
@@ -131,7 +131,7 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
     # The forked process has the checkout's modules; drop them, so that the installed ones are what runs.
     installed = (
         f"import sys; sys.path.insert(0, '{site}'); [sys.modules.pop(name) for name in list(sys.modules) if "
-        "name.split('.')[0] == 'common']"
+        "name.split('.')[0] in ('common', 'fast_lm', 'llm_recipes')]; sys.meta_path.pop(0)"
     )
     for command in [*(site / "bin" / name.replace("_", "-") for name in RECIPES), tmp_path / "mine.py"]:
         result = run(command, model=model_of(num_hidden_layers=8), max_steps=1, cwd=tmp_path, before=installed)
@@ -148,7 +148,7 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
 
 
 def test_help_imports_no_library():
-    code = "import sys; from common.tools import cli; cli.make_parser().format_help(); print('torch' in sys.modules)"
+    code = "import sys; from llm_recipes import cli; cli.make_parser().format_help(); print('torch' in sys.modules)"
     assert shell(f'{sys.executable} -c "{code}"', ROOT) == "False\n"
 
 
@@ -195,7 +195,7 @@ def test_a_yaml_file_sets_defaults(model_of, pairs, tmp_path):
 def test_doctor_names_the_fix(checkout):
     pins = checkout / "requirements.txt"
     pins.write_text(re.sub(r"tqdm==\S+", "tqdm==0.1", pins.read_text()) + "no-such-library==1\n")
-    command = [sys.executable, checkout / "common" / "tools" / "doctor.py"]
+    command = [sys.executable, checkout / "llm_recipes" / "doctor.py"]
     done = subprocess.run(command, env=os.environ | {"PATH": ""}, capture_output=True, text=True)
     assert done.returncode == 1
     for words in ("-> install g++", "tested with 0.1", "no-such-library is missing", "-> run `make setup`"):

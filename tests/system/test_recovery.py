@@ -63,7 +63,7 @@ def test_no_result_is_made_of_damaged_or_changed_files(victim, model_of, pairs, 
     model = shutil.copytree(model_of(), tmp_path / "model")
     start, flags = starter("lit_lora_pretrain", model_of, pairs), {"model": model, "ranks": 1, "keep_checkpoints": 9}
     flip = f"p = pathlib.Path({str(tmp_path / victim)!r}); p.write_bytes(p.read_bytes()[:-4] + b'flip')"
-    hook = at_call("common.run.finish_run", "True", f"{flip}; a = (*a[:2], 2)")  # step 2 was the best
+    hook = at_call("common.run.training.finish_run", "True", f"{flip}; a = (*a[:2], 2)")  # step 2 was the best
     assert "so no result was written" in start(refused, tmp_path / "run", before=hook, **flags)
     assert not (tmp_path / "run" / "final").exists() and not (tmp_path / "run" / "completed").exists()
 
@@ -85,14 +85,14 @@ def test_a_hung_rank_is_named_with_its_stack(model_of, pairs, tmp_path):
 
 def test_no_collective_with_a_time_limit_waits_for_a_download(model_of, pairs, tmp_path):
     slow_node = """
-import datetime, functools, os, time, torch.distributed as dist, common.weights.hub as hub
+import datetime, functools, os, time, torch.distributed as dist, common.hub as hub
 dist.init_process_group = functools.partial(dist.init_process_group, timeout=datetime.timedelta(seconds=8))
-is_litgpt, waits = hub.litgpt.is_litgpt, [12] * (os.environ["RANK"] == "1")
+is_litgpt, waits = hub.is_litgpt, [12] * (os.environ["RANK"] == "1")
 def download(folder):
     if waits and __import__("sys")._getframe(1).f_code.co_name == "weight_files":
         time.sleep(waits.pop())
     return is_litgpt(folder)
-hub.litgpt.is_litgpt = download
+hub.is_litgpt = download
 """
     assert starter("zero_lora", model_of, pairs)(
         run, tmp_path, max_steps=1, stall_minutes=0.1, before=slow_node

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from common.errors import UserError
 from common.files import read_json, write_json
-from common.model.linear import Linear
-from common.ops.attention import FlashAttention, RowBounds, attend
-from common.ops.quantized import Quantization
+from fast_lm.model.linear import Linear
+from fast_lm.ops.attention import FlashAttention, RowBounds, attend
+from fast_lm.ops.quantized import Quantization
 from tests.decoders import adapted_model, assert_equals_stock, load_stock, loss_of, make_decoder, rows_of
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}

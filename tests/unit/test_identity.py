@@ -14,7 +14,8 @@ from common.flags import Flags, flag
 from common.parser import parse
 from common.run import RunFolder
 from common.run.folder import write_record
-from common.run.identity import FREE, LATER_FREE, identity_of, refuse_differences, without_secrets
+from common.run.identity import identity_of, refuse_differences, without_secrets
+from llm_recipes.compat.constants import FREE, LATER_FREE
 
 
 def config_of(*words, **own):

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from common.ops.kernels import Kernel
+from fast_lm.ops.kernels import Kernel
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_a_kernel_that_fails_differs_or_loses_is_dropped_with_one_notice(fused, 
 
 
 def test_a_good_kernel_is_tried_once_and_can_be_turned_off(doubling, monkeypatch):
-    monkeypatch.setattr("common.ops.kernels.NOISE_SECONDS", 60)
+    monkeypatch.setattr("fast_lm.ops.kernels.NOISE_SECONDS", 60)
     kernel, calls = doubling(lambda x: x + x)
     state = torch.get_rng_state()
     kernel(torch.ones(4, 3))

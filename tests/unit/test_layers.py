@@ -7,11 +7,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from common.flags import Flags
-from common.model.blocks import GatedMLP, RMSNorm, make_blocks_lean
-from common.model.build import empty_model
-from common.model.linear import Linear, Lora
-from common.model.load import load_weights
-from common.model.lora import block_linears
+from fast_lm.model.blocks import GatedMLP, RMSNorm, make_blocks_lean
+from fast_lm.model.build import empty_model
+from fast_lm.model.linear import Linear, Lora
+from fast_lm.model.load import load_weights
+from fast_lm.model.lora import block_linears
 
 
 def tiny_model(family):

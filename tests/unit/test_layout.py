@@ -1,6 +1,7 @@
 """The shape of the code: its layers, what a recipe imports, and the docs' links."""
 
 import ast
+import importlib
 import re
 
 import pytest
@@ -8,46 +9,55 @@ import pytest
 from tests.harness import ROOT
 from tests.resumable import RECIPES
 
-LAYERS = "ops masking weights data model inference checkpoint export run engines tools".split()
+# From the bottom up. The modules beside a package's folders are its process (common), or its face (fast_lm).
+LAYERS = {
+    "common": ["", "masking", "data", "checkpoint", "run", "engines"],
+    "fast_lm": ["ops", "weights", "model", "inference", "export", "plan", "drafts", ""],
+}
+ALLOWED = {"common": {"common"}, "fast_lm": {"common", "fast_lm"}, "recipes": {"common", "fast_lm"}}
+OURS = {"common", "fast_lm", "llm_recipes", "recipes", "benchmarks", "tests"}
 
 
 def imports_of(path):
-    """The modules that each import statement names."""
+    """The full name of all that a file imports."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, path
-            yield [f"{node.module}.{alias.name}" for alias in node.names]
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
-            yield [alias.name for alias in node.names]
+            yield from (alias.name for alias in node.names)
 
 
 def layer_of(module):
-    package = [*module.split("."), ""][1]
-    return LAYERS.index(package) if package in LAYERS else -1  # the process itself is below all
+    package, folder, *_ = [*module.split("."), ""]
+    return LAYERS[package].index(folder if folder in LAYERS[package] else "")
 
 
-def test_imports_point_only_downward():
-    assert sorted(path.parent.name for path in ROOT.glob("common/*/__init__.py")) == sorted(LAYERS)
-    for path in ROOT.glob("common/**/*.py"):
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_point_only_downward(package):
+    assert {path.parent.name for path in ROOT.glob(f"{package}/*/__init__.py")} == set(LAYERS[package]) - {""}
+    for path in ROOT.glob(f"{package}/**/*.py"):
         own = layer_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
-        for name in (name for names in imports_of(path) for name in names if name.startswith("common.")):
+        for name in (name for name in imports_of(path) if name.startswith(f"{package}.")):
             assert layer_of(name) <= own, f"{path} imports {name}"
-            assert "compat" not in name.split(".") or path == ROOT / "common" / "__init__.py", path
+
+
+@pytest.mark.parametrize("package", ALLOWED)
+def test_common_needs_no_fast_lm_and_nothing_needs_a_recipe_or_a_peer(package):
+    for path in ROOT.glob(f"{package}/**/*.py"):
+        imported = {name.split(".")[0] for name in imports_of(path)}
+        assert imported & {*OURS, "trl", "litgpt", "speculators"} <= ALLOWED[package], path
+        if package == "common" and path.name != "released.py":
+            assert not re.search(r"import_module\(f?.(fast_lm|llm_recipes)", path.read_text()), path
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_has_at_most_ten_imports_from_common(recipe):
-    statements = [names for names in imports_of(ROOT / "recipes" / f"{recipe}.py") if names[0].startswith("common")]
-    assert 0 < len(statements) <= 10
-
-
-def test_common_never_imports_a_recipe_and_recipes_never_each_other():
+def test_a_recipe_uses_few_of_our_names_and_only_public_ones(recipe):
     assert sorted(path.stem for path in (ROOT / "recipes").glob("*.py")) == sorted(RECIPES)
-    for path in [*ROOT.glob("common/**/*.py"), *ROOT.glob("recipes/*.py")]:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [getattr(node, "module", None) or alias.name for alias in node.names]
-                assert not {name.split(".")[0] for name in names} & {"recipes", "trl", "litgpt", "speculators"}, path
+    names = [name for name in imports_of(ROOT / "recipes" / f"{recipe}.py") if name.split(".")[0] in OURS]
+    assert 0 < len(names) <= 25
+    for module, _, name in (name.rpartition(".") for name in names):
+        assert name in importlib.import_module(module).__all__, (module, name)
 
 
 def test_links_in_the_docs_lead_somewhere():

@@ -7,11 +7,11 @@ import torch
 from common.data.batches import Batch
 from common.data.rows import Row
 from common.flags import Flags
-from common.model.build import empty_model
-from common.model.load import load_weights
-from common.model.packed_lm import PackedLM
-from common.model.precision import set_precision
-from common.ops.prefixes import find_shared_prefixes
+from fast_lm.model.build import empty_model
+from fast_lm.model.load import load_weights
+from fast_lm.model.packed_lm import PackedLM
+from fast_lm.model.precision import set_precision
+from fast_lm.ops.prefixes import find_shared_prefixes
 from tests.reference import mean_loss, stock_model
 from tests.tiny import FAMILIES
 

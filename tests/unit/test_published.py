@@ -15,7 +15,7 @@ from common.data.tokenizer import load_tokenizer
 from common.errors import UserError
 from common.files import write_json
 from common.flags import Flags
-from common.ops.quantized import Quantization
+from fast_lm.ops.quantized import Quantization
 from tests import published
 from tests.decoders import adapted_model, assert_equals_stock, load_stock, make_decoder, rows_of
 from tests.harness import ROOT

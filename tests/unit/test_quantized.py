@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from common.ops import quantized
+from fast_lm.ops import quantized
 from tests import reference
 
 

@@ -1,0 +1,28 @@
+"""What a run has changed in its process, and undoes when Python has called its `main`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+_scopes: list[ExitStack] = []
+_process_ends = False
+
+
+def leave_to_exit() -> None:
+    """Says that the process ends with the run. Then nothing is undone: a late signal must not kill it, and a failed
+    rank must not wait for the others."""
+    global _process_ends
+    _process_ends = True
+
+
+@contextmanager
+def scope() -> Iterator[None]:
+    with ExitStack() as stack:
+        _scopes.append(stack)
+        stack.callback(_scopes.pop)
+        yield
+
+
+def at_end(undo: Callable[..., object], *arguments: object) -> None:
+    """Has `undo` called when the current `scope` ends, if there is one."""
+    if _scopes and not _process_ends:
+        _scopes[-1].callback(undo, *arguments)

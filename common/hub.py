@@ -1,0 +1,201 @@
+"""Where a model's files are, and its config. A folder is used as it is, with no network."""
+
+import contextlib
+import functools
+import hashlib
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+from huggingface_hub import snapshot_download
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+from common import cleanup, released
+from common.console import Progress
+from common.errors import UserError
+from common.files import digest, read_json, write_file
+from common.flags import Flags, ModelFlags, default_cache
+from common.hints import hint
+
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken")
+# Model types that transformers has under another name.
+SAME_AS = {"kimi_k2": "deepseek_v3"}
+
+LITGPT_WEIGHTS = "lit_model.pth"
+LITGPT_CONFIGS = ("model_config.yaml", "lit_config.json")
+LARGE_FILE_BYTES = 2**26  # from here on, a file's hash is remembered
+SETTLED_SECONDS = 2  # a younger file could change again without a change of its time
+
+_revisions: dict[str, str] = {}
+
+
+def pin_revision(model: str, revision: str | None, again: bool = False) -> None:
+    """Makes this process read a hub model at that revision. An earlier pin stays, unless it is set `again`."""
+    if revision and Path(model).expanduser().is_dir():
+        raise UserError(f"--revision is for hub models, and {model} is a folder. Remove it.")
+    if revision and (again or model not in _revisions):
+        _revisions[model] = revision
+        cleanup.at_end(_revisions.clear)
+
+
+def commit_of(model: str) -> str | None:
+    """Returns the commit that a hub model is read from; None for a folder."""
+    return None if Path(model).expanduser().is_dir() else model_folder(model).name
+
+
+@functools.cache
+def _fetch(model: str, patterns: tuple[str, ...], revision: str | None) -> Path:
+    try:
+        folder = snapshot_download(
+            model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*.safetensors"]
+        )
+    except Exception as error:  # the hub client has no common base for network, access and name errors
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise UserError(
+            f"No model at {model}{f' in --revision {revision}' * bool(revision)}: it is not a folder, and the "
+            f"hub says: {str(error).splitlines()[0][:200]}. "
+            "Give --model a folder or a hub id; for a gated model, run `hf auth login` first."
+        ) from None
+    return Path(folder)
+
+
+def model_folder(model: str) -> Path:
+    """Returns the folder with a model's config and tokenizer. Its weights may not be downloaded yet."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or model.startswith((".", "/", "~")):
+        raise UserError(f"No model folder at {model}. Give --model the folder with config.json, or a hub id.")
+    return _fetch(model, SMALL_FILES, _revisions.get(model))
+
+
+def is_litgpt(folder: Path) -> bool:
+    if (folder / LITGPT_WEIGHTS).exists():
+        return True
+    return any((folder / name).exists() for name in LITGPT_CONFIGS) and not (folder / "config.json").exists()
+
+
+def weight_files(model: str) -> list[Path]:
+    """Returns a model's weight files, and downloads them if need be."""
+    folder = model_folder(model)
+    if is_litgpt(folder):
+        return [folder / LITGPT_WEIGHTS]
+    for name, pattern in (("model.safetensors", "model*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin")):
+        if not Path(model).expanduser().is_dir():
+            folder = _fetch(model, (*SMALL_FILES, pattern), commit_of(model))
+        index = folder / f"{name}.index.json"
+        if (folder / name).exists():
+            return [folder / name]
+        if index.exists():
+            files = [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+            if missing := [path for path in files if not path.exists()]:
+                raise UserError(f"{missing[0]} is listed in {index.name} but is missing. Download it again.")
+            return files
+    raise UserError(
+        f"{model} has no model.safetensors or pytorch_model.bin. Give --model a full model, or use --dry_run."
+    )
+
+
+def litgpt_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """Returns the config file of a lit-gpt folder, and its content."""
+    path = next((folder / name for name in LITGPT_CONFIGS if (folder / name).exists()), None)
+    if path is None:
+        raise UserError(f"{folder} has {LITGPT_WEIGHTS}, but none of {LITGPT_CONFIGS}. Copy the model's config there.")
+    try:
+        settings = read_json(path) if path.suffix == ".json" else yaml.safe_load(path.read_bytes())
+        return path, settings | {"padded_vocab_size": settings["padded_vocab_size"]}
+    except (KeyError, TypeError, yaml.YAMLError) as error:
+        raise UserError(f"{path} is not a whole lit-gpt config ({error!r}). Restore it.") from None
+
+
+def vocab_size(flags: ModelFlags) -> int:
+    """Returns the rows of a model's embedding. It refuses a folder that is no model."""
+    pin_revision(flags.model, flags.revision)
+    folder = model_folder(flags.model)
+    if is_litgpt(folder):
+        return litgpt_settings(folder)[1]["padded_vocab_size"]
+    return transformers_config(flags).get_text_config().vocab_size
+
+
+def transformers_config(flags: ModelFlags) -> PreTrainedConfig:
+    """Returns the config in a model's config.json."""
+    pin_revision(flags.model, flags.revision)
+    folder = model_folder(flags.model)
+    if not (folder / "config.json").exists():
+        fix = "Give --model the folder that holds it."
+        if any(folder.glob("adapter_*")) or (folder / "run.json").exists() or (folder / "checkpoint.json").exists():
+            fix = f"Give it as --init_adapter, or make a model of it: {hint('merge', flags.model)}"
+        raise UserError(f"{flags.model} has no config.json. {fix}")
+    stated = read_json(folder / "config.json")
+    model_type = stated.get("model_type")
+    if model_type in SAME_AS and not flags.trust_remote_code:
+        return AutoConfig.for_model(**stated | {"model_type": SAME_AS[model_type]})
+    if model_type not in CONFIG_MAPPING and not flags.trust_remote_code:
+        raise UserError(
+            f"transformers does not know the model type {model_type!r}. If you trust the code that comes with "
+            f"{flags.model}, add --trust_remote_code."
+        )
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=flags.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot use {folder / 'config.json'}: {error}") from None
+
+
+def model_files(model: str) -> list[Path]:
+    """Returns a model's config and weight files."""
+    configs = [model_folder(model) / name for name in ("config.json", *LITGPT_CONFIGS)]
+    return [path for path in configs if path.exists()] + weight_files(model)
+
+
+def model_fingerprint(model: str, cache: Path | None = None) -> str:
+    """Returns a digest of every byte of the config and the weights. It is the same after a move, and for a hub model
+    and its copy. The hashes of large files are remembered in the `cache` folder."""
+    files = model_files(model)
+    large = [path for path in files if path.stat().st_size >= LARGE_FILE_BYTES]
+    hash_of = functools.partial(_sha256, memory=(cache or default_cache()) / ".hashes")
+    hasher = xxhash.xxh3_64()
+    with ThreadPoolExecutor(8) as pool, Progress("hashing the model", len(files), "files") as progress:
+        hashes = pool.map(hash_of, large)
+        for path in files:
+            hasher.update(next(hashes).encode() if path in large else path.read_bytes())
+            progress.advance()
+    return hasher.hexdigest()
+
+
+def _sha256(path: Path, memory: Path) -> str:
+    """Returns a file's SHA-256: the hub's own, a remembered one, or one that is computed now."""
+    path = path.resolve()
+    if path.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", path.name):
+        return path.name
+    status = path.stat()
+    # The time of the last change too, which `cp -p` and rsync cannot set back.
+    note = memory / digest([str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    if note.exists():
+        return note.read_text()
+    is_settled = time.time() - status.st_ctime > SETTLED_SECONDS
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if is_settled:
+        with contextlib.suppress(OSError):  # a read-only cache only costs the time again
+            memory.mkdir(parents=True, exist_ok=True)
+            write_file(note, found.encode())
+    return found
+
+
+def is_same_model(model: str, recorded: str, cache: Path | None = None) -> bool:
+    """Whether this is the model of a fingerprint that any release has recorded."""
+    return recorded == model_fingerprint(model, cache) or recorded == released.load("weights").sampled_fingerprint(
+        model
+    )
+
+
+def has_weights(flags: Flags) -> bool:
+    """Whether the model's weights can be read. A dry run downloads none."""
+    folder = model_folder(flags.model)
+    on_disk = any(any(folder.glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
+    return not flags.dry_run and (on_disk or commit_of(flags.model) is not None)

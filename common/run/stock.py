@@ -1,0 +1,155 @@
+"""A stock transformers model in a run, with any peft method: padded rows, full logits and no memory plan."""
+
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerFast, set_seed
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from common import ranks
+from common.checkpoint.resume import Checkpoint
+from common.checkpoint.state import trained_parameters
+from common.console import say
+from common.data.batches import Batch, BatchSampler
+from common.data.prepare import Data
+from common.data.tokenizer import save_tokenizer
+from common.errors import UserError
+from common.flags import Flags
+from common.hints import hint
+from common.hub import commit_of, model_folder, transformers_config
+from common.run.result import locate
+from common.run.start import Sharding
+from common.run.training import TrainingRun
+
+NEED_FAST_LM = ("add_tokens", "eval_samples", "kernels", "plan_gpus", "gpu_memory_gb")
+ADAPTER_FLAGS = {"lora_r": "r", "lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
+ADAPTER_FLAGS |= dict.fromkeys(("lora_targets", "trainable"), "target_modules")
+
+
+class StockLM(nn.Module):
+    """A function from a micro-batch to the loss of each trained token. `load` makes the model, once the run has
+    started. The recipe's `needs_fast_lm` are further flags to refuse."""
+
+    lm: Any
+    family = SimpleNamespace(batching="padded")
+
+    def __init__(self, load: Callable[[Any], nn.Module], config: Flags, *needs_fast_lm: str) -> None:
+        super().__init__()
+        for name in (*NEED_FAST_LM, *needs_fast_lm):
+            if name in config.given and getattr(config, name):
+                raise UserError(f"--{name} needs fast_lm, which this recipe does without. Remove the flag.")
+        if config.found.first_stage and config.found.first_stage.tokens:
+            raise UserError("--init_adapter has new tokens, which need fast_lm. Merge it, and give that as --model.")
+        self.load = load
+        self.flags = config
+        self.config = transformers_config(config)
+        self.width = self.config.get_text_config().hidden_size
+
+    @staticmethod
+    def pretrained_options(config: Flags) -> dict[str, Any]:
+        """Returns the arguments of `from_pretrained` that the common flags decide."""
+        return {
+            "revision": commit_of(config.model),
+            "trust_remote_code": config.trust_remote_code,
+            "device_map": {"": ranks.device()},
+        }
+
+    @staticmethod
+    def with_first_adapter(lm: nn.Module, config: Any) -> nn.Module:
+        """Returns the model with the adapter of --init_adapter, which brings its own settings, but for the dropout."""
+        from peft import PeftConfig, PeftModel
+
+        folder = locate(config.init_adapter)
+        if not (folder / "adapter_config.json").exists():
+            export = hint("export", folder, "--format", "peft", "--output_dir", "adapter")
+            raise UserError(f"Stock peft cannot read {folder}. Make an adapter of it first: {export}")
+        settings = PeftConfig.from_pretrained(folder)
+        for name, option in ADAPTER_FLAGS.items():
+            if name in config.given and getattr(config, name) != getattr(settings, option, None):
+                raise UserError(f"--init_adapter decides {option}, which cannot change. Remove --{name}.")
+        settings.lora_dropout = config.lora_dropout
+        say(f"Going on with the adapter {config.init_adapter}, in its own settings.")
+        return PeftModel.from_pretrained(lm, folder, config=settings, is_trainable=True)
+
+    def load_weights(self, partition: object = None) -> None:
+        """Makes the model, with fp32 masters of what it trains. Call it on every rank."""
+        set_seed(self.flags.seed % 2**32)  # so all ranks and all starts draw the same new weights
+        unset_hf_deepspeed_config()  # the engine partitions the model later
+        try:
+            self.lm = self.load(self.flags).train()
+        except ValueError as error:
+            raise UserError(f"transformers or peft refuses this model or its adapters: {error}") from None
+        if partition and getattr(self.lm, "is_quantized", False):
+            raise UserError("Under ZeRO-3, a stock quantised model gets wrong losses. Use stage 2, or no quantisation.")
+        if self.flags.gradient_checkpointing:
+            self.lm.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
+        for module in self.lm.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):  # with it, bitsandbytes 0.50.2 passes no gradient on
+                module.support_avx512bf16_for_cpu = False
+        trained = trained_parameters(self.lm).values()
+        for weight in trained:
+            weight.data = weight.data.float()
+        say(f"{sum(weight.numel() for weight in trained):,} trained parameters.")
+        ranks.barrier()
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        ids = pad_sequence(list(batch.input_ids.split(batch.bounds.lengths)), batch_first=True)  # [rows, longest]
+        is_real = torch.arange(ids.shape[1], device=ids.device) < batch.bounds.cu_seqlens.diff()[:, None]
+        dtype = self.flags.compute_dtype
+        with torch.autocast(ids.device.type, dtype, enabled=dtype != torch.float32):
+            logits = self.lm(input_ids=ids, attention_mask=is_real.long(), use_cache=False).logits
+        logits = logits[:, -ids.shape[1] :]  # prompt tuning puts tokens of its own in front
+        places = is_real.flatten().nonzero()[batch.label_positions - 1, 0]
+        return F.cross_entropy(logits.flatten(0, 1)[places].float(), batch.targets, reduction="none")
+
+    def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding) -> "_NoPlan":
+        return _NoPlan()
+
+    def before_training(self, run: TrainingRun) -> None:
+        """Does nothing: there is nothing to check before the model has loaded."""
+
+    def write_result(self, folder: Path, checkpoint: Checkpoint, run: TrainingRun, as_adapter: bool) -> None:
+        """Has peft or transformers save the model, with the checkpoint's weights."""
+        names = {id(weight): name for name, weight in self.lm.named_parameters() if name in checkpoint.fields}
+        dtype = torch.float32 if as_adapter else self.flags.compute_dtype
+        saved = {name: checkpoint.read(name).to(dtype) for name in names.values()}
+        state = self.lm.state_dict()
+        for alias, weight in self.lm.named_parameters(remove_duplicate=False):
+            if id(weight) in names:
+                state[alias] = saved[names[id(weight)]]
+        for adapter in getattr(self.lm, "peft_config", {}).values():
+            adapter.revision = commit_of(self.flags.model)
+            if not adapter.revision:
+                adapter.base_model_name_or_path = str(model_folder(self.flags.model).resolve())
+        self.lm.save_pretrained(folder, state_dict=state)
+        save_tokenizer(folder, run.tokenizer, self.flags)
+
+
+class _NoPlan:
+    """The `ModelPlan` of a stock model."""
+
+    def fit_micro_batch(self, sampler: BatchSampler) -> None:
+        sampler.micro_batch_size = 1
+
+    def review(self, *arguments: object) -> None:
+        pass
+
+    warn_if_short = review
+
+    def layers(self, config: Flags, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
+        return {"stock": True, "tokens": [], "chat_template": tokenizer.chat_template}
+
+    def as_json(self) -> dict[str, Any]:
+        return {"batching": "padded"}
+
+    def summary(self) -> str:
+        return "A stock model, on padded rows"
+
+    def show(self) -> None:
+        say("A stock model has no memory plan.")

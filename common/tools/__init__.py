@@ -1,1 +1,0 @@
-"""The `llm-recipes` command, which the make targets call. `cli.py` holds its flags."""

@@ -1,0 +1,67 @@
+"""The model that a draft recipe gives its run: a frozen target, and the draft that trains beside it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import nn
+
+from common import ranks
+from common.checkpoint.resume import Checkpoint
+from common.data.batches import BatchSampler
+from common.data.prepare import Data
+from common.data.rows import trained_tokens
+from common.files import digest
+from common.hub import model_fingerprint
+from common.run.start import Sharding
+from common.run.training import TrainingRun
+from fast_lm.drafts.target import Target
+from fast_lm.export.draft import TAPS, draft_writer
+from fast_lm.inference.row_store import RowStore
+from fast_lm.model.blocks import make_blocks_lean
+from fast_lm.model.family import Family
+from fast_lm.plan.memory import Plan, make_plan
+
+DraftT = TypeVar("DraftT", bound=nn.Module)
+
+
+@dataclass
+class DraftPair:
+    target: Target
+    outline: nn.Module  # the draft on the meta device
+    settings: dict[str, Any]  # its config.json
+    bytes_a_token: int  # that it keeps for backward
+
+    @property
+    def family(self) -> Family:
+        return self.target.model.family
+
+    def make_lean(self, draft: DraftT) -> DraftT:
+        """Gives the draft our leaner norms and MLPs."""
+        make_blocks_lean(draft, bool(self.target.config.gradient_checkpointing))
+        return draft
+
+    def plan(self, config: Any, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
+        plan = make_plan(config, self.target.model.lm, data, sampler, sharding, self.outline, self.bytes_a_token)
+        if config.cache_features:
+            plan.disk["features"] = self._feature_bytes(data)
+        return plan
+
+    def before_training(self, run: TrainingRun) -> None:
+        """Opens the store of --cache_features, and loads and checks the target."""
+        config, target = self.target.config, self.target
+        if config.cache_features:
+            model = ranks.on_main(lambda: model_fingerprint(config.model, config.cache))
+            key = digest([model, self.settings[TAPS], str(config.compute_dtype), *target.result.fingerprint])
+            store = target.store = RowStore(config.cache / "features" / key)
+            fix = "Move --cache_dir, lower --max_samples, or drop --cache_features."
+            ranks.on_main(lambda: store.require_space(self._feature_bytes(run.data), fix))
+        target.loaded().check()  # also a barrier: ranks load at their own pace, and DeepSpeed would not wait for that
+
+    def write_result(self, folder: Path, checkpoint: Checkpoint, run: TrainingRun, as_adapter: bool) -> None:
+        draft_writer(self.settings, run.config, run.tokenizer)(folder, checkpoint)
+
+    def _feature_bytes(self, data: Data) -> int:
+        tokens = data.sizes.tokens + sum(map(len, data.held_out))
+        states = len(self.settings[TAPS]) * tokens + data.sizes.trained_tokens + trained_tokens(data.held_out)
+        return states * self.settings["hidden_size"] * self.target.config.compute_dtype.itemsize

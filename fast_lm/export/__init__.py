@@ -1,0 +1,1 @@
+"""Results: adapters and whole models that other libraries load, and opening them again."""

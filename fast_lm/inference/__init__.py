@@ -1,0 +1,1 @@
+"""Using a model without training it: generated answers and speculative decoding."""

@@ -1,0 +1,89 @@
+"""Answers the prompts of held-out rows, and compares with the rows' own answers."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import PreTrainedTokenizerFast
+
+from common import ranks
+from common.console import Progress
+from common.data.batches import Limits
+from common.data.rows import IGNORE, Row
+from fast_lm.inference.generate import generate
+
+CONTINUED_TOKENS = 32  # of plain text
+
+
+@dataclass
+class Question:
+    """A row up to its last answer, and that answer. Of plain text, its first half and what follows."""
+
+    origin: str
+    prompt: list[int]
+    expected: list[int]
+    is_whole: bool  # else the answer is cut, and only as many tokens are compared
+
+    @staticmethod
+    def of(group: Row, stops: list[int]) -> "Question":
+        row = group.members()[0]
+        trained, ids = np.flatnonzero(row.labels != IGNORE), row.input_ids.tolist()
+        start, end = int(np.flatnonzero(row.labels[: trained[-1]] == IGNORE)[-1]) + 1, int(trained[-1]) + 1
+        if start == 1:
+            start = max(1, end // 2)
+            end = min(end, start + CONTINUED_TOKENS)
+        is_whole = ids[end - 1] in stops
+        return Question(row.origin, ids[:start], ids[start : end - is_whole], is_whole)
+
+    @property
+    def limit(self) -> int:
+        """The tokens to generate: enough to see a right answer end, and much of a wrong one."""
+        return 2 * len(self.expected) + 16 if self.is_whole else len(self.expected)
+
+    def judge(self, answer: str, is_cut: bool, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
+        """Returns the sample. An exact match is the same text, apart from the spaces around it."""
+        expected = tokenizer.decode(self.expected)
+        sample = {
+            "origin": self.origin,
+            "prompt": tokenizer.decode(self.prompt),
+            "expected": expected,
+            "answer": answer,
+        }
+        is_cut &= self.is_whole
+        return sample | {"cut": is_cut, "exact_match": answer.strip() == expected.strip() and not is_cut}
+
+
+@torch.no_grad()
+def answer_rows(
+    engine: nn.Module, rows: Iterable[Row], tokenizer: PreTrainedTokenizerFast, stops: list[int], limits: Limits
+) -> list[dict[str, Any]]:
+    """Returns a sample for each row, by greedy decoding. Call it on every rank."""
+    questions, samples = [Question.of(row, stops) for row in rows], {}
+    longest = max(len(question.prompt) + question.limit for question in questions)
+    size = max(1, min(limits.rows, (limits.tokens or longest * limits.rows) // longest)) * ranks.world_size()
+    order = sorted(range(len(questions)), key=lambda index: questions[index].limit)
+    engine.eval()
+    with Progress("answering", len(questions), "prompts") as progress:
+        for chosen in (order[start : start + size] for start in range(0, len(order), size)):
+            own = (chosen + chosen[:1] * (-len(chosen) % ranks.world_size()))[ranks.rank() :: ranks.world_size()]
+            prompts, limit = [questions[index].prompt for index in own], questions[chosen[-1]].limit
+            work = functools.partial(generate, prompts=prompts, stops=stops, max_new_tokens=limit, together=True)
+            for index, tokens in zip(own, engine(work), strict=True):
+                tokens = list(tokens)[: questions[index].limit]
+                is_cut = tokens[-1] not in stops
+                samples[index] = questions[index].judge(
+                    tokenizer.decode(tokens[: len(tokens) - (not is_cut)]), is_cut, tokenizer
+                )
+            progress.advance(len(chosen))
+    engine.train()
+    for others in reversed(ranks.all_gather(samples)):
+        samples = samples | others
+    return [samples[index] for index in range(len(questions))]
+
+
+def exact_match(samples: list[dict[str, Any]]) -> float:
+    return sum(sample["exact_match"] for sample in samples) / len(samples)

@@ -1,0 +1,95 @@
+"""Answers from an OpenAI-compatible server."""
+
+import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from common import ranks
+from common.errors import BadRow, UserError
+from common.masking.chat import Chat, Message, as_openai_row
+from fast_lm.inference.generate import Answer, Answerer
+
+RETRIES = 8  # of a request that meets a busy or failing server; the client waits longer each time
+TRIES_FOR_AN_ANSWER = 3
+TOO_LONG = re.compile(r"context.(length|size|window)|too long|too many tokens|max_model_len|longer than", re.IGNORECASE)
+
+
+class Server:
+    """A client with retries. The server's key, if it wants one, is read from REGENERATE_API_KEY."""
+
+    def __init__(self, url: str, flag: str) -> None:
+        import openai
+
+        if not url.startswith(("http://", "https://")) or "@" in url or "?" in url:
+            raise UserError(f"{flag} must look like http://localhost:8000/v1; put any key in REGENERATE_API_KEY.")
+        self.url, self.flag = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1", flag
+        # Never without a key: the client would send OPENAI_API_KEY to this server.
+        self.key = os.environ.get("REGENERATE_API_KEY")
+        self.client = openai.OpenAI(base_url=self.url, api_key=self.key or "none", timeout=1800, max_retries=RETRIES)
+
+    def ask(self, endpoint: Any, **body: Any) -> dict[str, Any]:
+        """Returns the first choice. A prompt that is too long for the server is a BadRow."""
+        import openai
+
+        try:
+            return dict(json.loads(endpoint.with_raw_response.create(**body).content)["choices"][0])
+        except (openai.OpenAIError, ValueError, LookupError, TypeError) as error:
+            cause = (
+                f"{error.status_code} {error.response.text[:500]}"
+                if isinstance(error, openai.APIStatusError)
+                else repr(error)
+            )
+            if getattr(error, "status_code", 0) in (400, 413, 422) and (
+                TOO_LONG.search(cause) or cause.startswith("413")
+            ):
+                raise BadRow("prompt that is too long for the server") from None
+            raise UserError(
+                f"{self.url} gave no answer: {cause.replace(self.key, '***') if self.key else cause}. "
+                f"Check {self.flag} and the server, and run the same command again."
+            ) from None
+
+    def complete(self, prompt: str, max_new_tokens: int) -> tuple[str, bool]:
+        """Returns the greedy continuation of a text, and whether the limit cut it."""
+        try:
+            model = self.client.models.list().data[0].id
+            choice = self.ask(
+                self.client.completions, model=model, prompt=prompt, temperature=0, max_tokens=max_new_tokens
+            )
+        except UserError:
+            raise
+        except Exception as error:  # the client's own errors, or a prompt that is too long
+            raise UserError(f"{self.url} gave no answer: {error}. Check {self.flag} and the server.") from None
+        return choice.get("text") or "", choice.get("finish_reason") == "length"
+
+
+def server_answerer(url: str, model: str, max_new_tokens: int, temperature: float = 0.0) -> Answerer:
+    """Returns a function that asks the server. All ranks together have about one batch of requests open."""
+    server = Server(url, "--regenerate_url")
+
+    def ask(chat: Chat) -> Answer:
+        body = as_openai_row(chat) | {"model": model, "temperature": temperature, "max_tokens": max_new_tokens}
+        body["extra_body"] = {"chat_template_kwargs": body.pop("chat_template_kwargs")} if chat.options else None
+        for _ in range(TRIES_FOR_AN_ANSWER):
+            try:
+                choice = server.ask(server.client.chat.completions, **body)
+            except BadRow as reason:
+                return reason
+            message, ending = choice.get("message") or {}, choice.get("finish_reason") or "stop"
+            text, thought = (
+                message.get("content") or "",
+                message.get("reasoning_content") or message.get("reasoning") or "",
+            )
+            if (ending == "stop" and text.strip()) or (ending == "length" and (text + thought).strip()):
+                return Message("assistant", text, thought), ending == "length"
+        return BadRow("empty answer" if ending in ("stop", "length") else f"answer that ended with '{ending}'")
+
+    def answer(chats: list[Chat]) -> list[Answer]:
+        pool = ThreadPoolExecutor(max(1, len(chats) // ranks.world_size()))
+        try:
+            return list(pool.map(ask, chats))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    return answer

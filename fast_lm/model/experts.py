@@ -1,0 +1,189 @@
+"""Routed experts, quantised or not, with LoRA applied to the routed rows and never to the full weights."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fast_lm.model.family import expert_layout, has_plain_experts
+from fast_lm.model.linear import Lora, factor_names, in_compute_dtype, packed_parameter
+from fast_lm.ops.gated import SwiGLU, is_silu
+from fast_lm.ops.grouped import GroupedLowRank, Route, grouped_matmul, grouped_outer, has_grouped_kernel
+from fast_lm.ops.kernels import Kernel
+from fast_lm.ops.published import PublishedCodec
+from fast_lm.ops.quantized import Codec, Quantization
+
+# Weights dequantised at a time. A GPU wants few, large grouped products; a CPU wants one expert, still in its cache.
+CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 1}
+
+
+class _BaseProduct(torch.autograd.Function):
+    """Multiplies rows by the experts' matrices `name`, and adds the second half of their LoRA (see `GroupedLowRank`).
+    It reads the matrices again in backward, so no dequantised or gathered copy outlives a product."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, blank: Tensor | None, low: Tensor | None, call: tuple[Any, ...]
+    ) -> Tensor:
+        experts, name, ends, bounds = ctx.call = call
+        # Recomputation has just decoded the first matrices when backward needs them. It never reaches the second.
+        keeps = experts.is_recomputed and experts.training and name in experts.codecs and name != "down_proj"
+        decoded = experts.matrices(name, rows.dtype) if keeps and not bounds else None
+        ctx.save_for_backward(rows if weight.requires_grad else None, decoded)
+        ctx.weight_dtype = weight.dtype
+        y = _BaseProduct.multiply(rows, call, decoded, transpose=False)
+        return y if low is None else grouped_matmul(low, getattr(experts, factor_names(name)[1]), ends, 1.0, y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (rows, decoded), (experts, _, ends, _), needed = ctx.saved_tensors, ctx.call, ctx.needs_input_grad
+        grad_rows = _BaseProduct.multiply(grad, ctx.call, decoded, transpose=True) if needed[0] else None
+        factors = (rows, grad) if experts.layout.transposed else (grad, rows)
+        grad_weight = _for_base(grouped_outer, grad)(*factors, ends, ctx.weight_dtype) if needed[1] else None
+        return grad_rows, grad_weight, grad if needed[2] else None, None, None
+
+    @staticmethod
+    def multiply(rows: Tensor, call: tuple[Any, ...], decoded: Tensor | None, transpose: bool) -> Tensor:
+        experts, name, ends, bounds = call
+        product = _for_base(grouped_matmul, rows)
+        if not bounds or name not in experts.codecs:
+            matrices = experts.matrices(name, rows.dtype) if decoded is None else decoded
+            return product(rows, matrices.mT if transpose else matrices, ends, 1.0, None)
+        result, chunk = rows.new_empty(len(rows), experts.shapes[name][transpose]), experts.chunk(rows.device)
+        for first in range(0, len(ends), chunk):
+            start, stop = bounds[first], bounds[min(first + chunk, len(ends))]
+            if start == stop:
+                continue
+            matrices = experts.matrices(name, rows.dtype, slice(first, first + chunk))
+            matrices = matrices.mT if transpose else matrices
+            if len(matrices) == 1:
+                torch.mm(rows[start:stop], matrices[0].T, out=result[start:stop])
+            else:
+                result[start:stop] = product(rows[start:stop], matrices, ends[first : first + chunk] - start, 1.0, None)
+            del matrices  # or two chunks would live at once
+        return result
+
+
+def _for_base(kernel: Kernel, rows: Tensor) -> Callable[..., Tensor]:
+    """Large products go to torch's own grouped kernel wherever it has one."""
+    return kernel.twin if has_grouped_kernel(rows) else kernel
+
+
+class Experts(nn.Module):
+    """Takes the place of transformers' experts module. This rank holds the experts `owned`."""
+
+    def __init__(self, stock: Any, quantization: Quantization | None = None, share: tuple[int, int] = (0, 1)) -> None:
+        super().__init__()
+        layout = expert_layout(stock)
+        assert layout, f"{type(stock).__name__} has an unknown layout"
+        self.layout, self.num_experts = layout, len(stock.down_proj)
+        index, shares = share
+        self.owned = range(index * self.num_experts // shares, (index + 1) * self.num_experts // shares)
+        for name, child in stock.named_children():  # the activation, and any norm
+            self.add_module(name, child)
+        self.shapes: dict[str, tuple[int, int]] = {}  # [out, in], however they are stored
+        self.codecs: dict[str, Codec | PublishedCodec] = {}
+        for name in layout.matrices:
+            first, second = getattr(stock, name).shape[1:]
+            self.shapes[name] = (second, first) if layout.transposed else (first, second)
+            self.set_codec(name, Codec(quantization, self.shapes[name]) if quantization else None)
+            if layout.biased:
+                setattr(self, f"{name}_bias", self._empty(self.shapes[name][0]))
+        self.lora: Lora | None = None
+        self.is_swiglu = has_plain_experts(stock) and is_silu(getattr(stock, "act_fn", None))
+        self.is_recomputed = False  # under gradient checkpointing
+        # Brings sorted rows to `compute` and back. Expert parallelism puts its exchange between ranks here.
+        self.dispatch: Callable[..., Tensor] = Experts.compute
+
+    def _empty(self, *shape: int) -> nn.Parameter:
+        return nn.Parameter(torch.empty(len(self.owned), *shape, device="meta"))
+
+    def set_codec(self, name: str, codec: Codec | PublishedCodec | None) -> None:
+        """Makes a matrix an empty parameter in this codec; without one, of floats in the stock module's layout."""
+        if codec:
+            self.codecs[name] = codec
+            setattr(self, name, packed_parameter(len(self.owned), codec.size))
+        else:
+            self.codecs.pop(name, None)
+            setattr(self, name, self._empty(*self.shapes[name][:: -1 if self.layout.transposed else 1]))
+
+    def add_lora(self, lora: Lora) -> None:
+        self.lora = lora
+        for name, (out_features, in_features) in self.shapes.items():
+            down, up = factor_names(name)
+            setattr(self, down, self._empty(lora.rank, in_features))
+            setattr(self, up, self._empty(out_features, lora.rank))
+
+    def chunk(self, device: torch.device) -> int:
+        return max(1, CHUNK_ELEMENTS[device.type] // math.prod(self.shapes[self.layout.matrices[0]]))
+
+    def matrices(self, name: str, dtype: torch.dtype, which: slice = slice(None)) -> Tensor:
+        """Returns these experts' matrices as [experts, out, in] floats."""
+        stack = getattr(self, name).detach()[which]
+        if name in self.codecs:
+            return self.codecs[name].unpack(stack, dtype)
+        return (stack.mT if self.layout.transposed else stack).to(dtype)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        top_k_index = top_k_index.flatten(0, -2)
+        sorted_experts, order = top_k_index.flatten().sort(stable=True)
+        edges = torch.searchsorted(sorted_experts, torch.arange(self.num_experts + 1, device=order.device))
+        route = order // top_k_index.shape[1], order.argsort().view(top_k_index.shape)
+        rows = Route.apply(in_compute_dtype(hidden_states).flatten(0, -2), *route, True)
+        weights = top_k_weights.reshape(-1, 1).index_select(0, order).to(rows.dtype)
+        rows = self.dispatch(self, rows, weights, edges.diff())
+        return Route.apply(rows, *route, False).to(hidden_states.dtype).view_as(hidden_states)
+
+    def compute(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        """Runs the owned experts on `rows`, which are sorted by expert: `counts` for each, with routing `weights`."""
+        if not len(rows):  # the grouped kernels refuse empty input, but this rank must stay in the graph
+            return self.compute(
+                F.pad(rows, (0, 0, 0, 1)), F.pad(weights, (0, 0, 0, 1)), F.pad(counts[1:], (1, 0), value=1)
+            )[:0]
+        if len(rows) == 1:  # it counts as contiguous with any stride, which those kernels refuse too
+            rows = rows.flatten()[None]
+        places = None
+        if rows.device.type == "cpu" and rows.dtype != torch.float32:
+            # In half precision a CPU builds and keeps a kernel for every new shape, so shapes are rounded up.
+            padding = -counts % 32
+            places = torch.arange(len(rows)) + (padding.cumsum(0) - padding).repeat_interleave(counts)
+            counts = counts + padding
+            rows, weights = (
+                x.new_zeros(int(counts.sum()), x.shape[1]).index_copy_(0, places, x) for x in (rows, weights)
+            )
+        ends = counts.cumsum(0, dtype=torch.int32)
+        # The one wait for the device, and only when the experts do not fit in one chunk.
+        bounds = [0, *ends.tolist()] if self.codecs and self.chunk(rows.device) < len(ends) else None
+        layout, (first, down) = self.layout, self.layout.matrices
+        if layout.biased or layout.post_norm:
+            expert_of_row = torch.searchsorted(ends, torch.arange(len(rows), device=ends.device), right=True)
+
+        def project(name: str, x: Tensor, bias_weights: Tensor | None = None) -> Tensor:
+            y = self._project(name, x, ends, bounds)
+            if not layout.biased:
+                return y
+            bias = F.embedding(expert_of_row, getattr(self, f"{name}_bias").to(y.dtype))
+            return y + bias if bias_weights is None else y.addcmul(bias, bias_weights)
+
+        if layout.scales_input:
+            rows = project(down, layout.activation(project(first, rows * weights)))
+        elif layout.post_norm:
+            rows = project(down, layout.activation(project(first, rows)))
+            rows = layout.post_norm(rows, expert_of_row + self.owned.start).to(rows.dtype) * weights
+        elif self.is_swiglu:  # weighted before the down projection, so that backward needs no copy of its output
+            rows = project(down, SwiGLU.apply(project(first, rows), None, weights))
+        else:
+            rows = project(down, layout.activation(project(first, rows)).to(rows.dtype) * weights, weights)
+        return rows if places is None else rows.index_select(0, places)
+
+    def _project(self, name: str, rows: Tensor, ends: Tensor, bounds: list[int] | None) -> Tensor:
+        blank = low = None
+        if self.lora:
+            dropped = F.dropout(rows, self.lora.dropout) if self.lora.dropout and self.training else rows
+            down, up = (getattr(self, factor) for factor in factor_names(name))
+            same, blank, low = GroupedLowRank.apply(dropped, down, up, ends, self.lora.scale)
+            rows = same if dropped is rows and rows.requires_grad else rows
+        return _BaseProduct.apply(rows, getattr(self, name), blank, low, (self, name, ends, bounds))

@@ -1,0 +1,43 @@
+"""Gives Llama-style attention layers our one-pass RoPE, for packed rows. `PackedLM.check` compares the result with the
+model's own forward."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from fast_lm.model.attention import attend_in_layer
+from fast_lm.ops.rope import Rope
+
+# These project, perhaps norm each head, rotate, attend and project again, and do nothing else.
+PLAIN_ATTENTION = """LlamaAttention MistralAttention MixtralAttention Qwen2Attention Qwen2MoeAttention Qwen3Attention
+    Qwen3MoeAttention GraniteAttention GraniteMoeAttention""".split()
+
+
+def fuse_rope(model: nn.Module) -> None:
+    """Gives each plain attention layer `_forward`. Any other keeps its own RoPE."""
+    for module in model.modules():
+        kind = type(module)
+        if kind.__name__ in PLAIN_ATTENTION and kind.__module__.startswith("transformers.models."):
+            vars(module).setdefault("forward", functools.partial(_forward, module))
+
+
+def _forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    return (_packed_forward if "row_bounds" in kwargs else type(layer).forward)(layer, *args, **kwargs)
+
+
+def _packed_forward(
+    layer: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **kwargs: Any
+) -> Any:
+    shape = hidden_states.shape[1], -1, layer.head_dim  # [tokens, heads, head size]
+    query = layer.q_proj(hidden_states).view(shape)
+    key = layer.k_proj(hidden_states).view(shape)
+    value = layer.v_proj(hidden_states).view(shape)
+    if "q_norm" in layer._modules:
+        query, key = layer.q_norm(query), layer.k_norm(key)
+
+    cos, sin = (angles[0] for angles in position_embeddings)
+    query, key = (Rope.apply(x.to(cos.dtype), cos, sin) for x in (query, key))
+    dropout = layer.attention_dropout if layer.training else 0.0
+    output = attend_in_layer(layer, query, key, value, scaling=layer.scaling, dropout=dropout, **kwargs)
+    return layer.o_proj(output.flatten(1)[None]), None

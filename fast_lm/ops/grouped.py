@@ -1,0 +1,99 @@
+"""Products and row moves for tokens that are sorted by expert."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fast_lm.ops.kernels import Kernel
+
+
+def grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Multiplies rows, sorted by expert, by their expert's [out, in] matrix. `ends` has each expert's last row + 1."""
+    out_features, in_features = matrices.shape[1:]
+    if in_features % 8 or out_features % 8:
+        matrices = F.pad(matrices, (0, -in_features % 8, 0, -out_features % 8))
+        return grouped_product(F.pad(rows, (0, -in_features % 8)), matrices, ends)[:, :out_features]
+    matrices = (matrices.clone() if matrices.storage_offset() * matrices.element_size() % 16 else matrices).transpose(
+        1, 2
+    )
+    if matrices.requires_grad:  # CUDA's output starts uninitialised, and an idle expert has no product to write there
+        idle = ends.diff(prepend=ends.new_zeros(1)) == 0
+        matrices.register_hook(lambda grad: grad.masked_fill(idle[:, None, None], 0))
+    return F.grouped_mm(rows.contiguous(), matrices, offs=ends)
+
+
+def has_grouped_kernel(x: Tensor) -> bool:
+    """Whether torch's `grouped_mm` is one kernel here. Elsewhere it waits for the device and loops on the host."""
+    return x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+
+
+@Kernel
+def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor, scale: float, into: Tensor | None) -> Tensor:
+    """Returns scale x `grouped_product`, added in place to `into` if it is given. The matrices may be fp32 masters."""
+    product = grouped_product(rows.detach(), matrices.detach().to(rows.dtype), ends)
+    if into is not None:
+        return into.add_(product, alpha=scale)
+    return product.contiguous() if scale == 1 else product * scale
+
+
+@Kernel
+def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns left.T @ right over each expert's rows, which is the gradient of its matrix."""
+    a, b = (F.pad(x, (0, -x.shape[1] % 8)) if x.shape[1] % 8 else x.contiguous() for x in (left, right))
+    outer = F.grouped_mm(a.T, b, offs=ends)[:, : left.shape[1], : right.shape[1]]
+    idle = ends.diff(prepend=ends.new_zeros(1)) == 0  # CUDA writes nothing there
+    return outer.masked_fill_(idle[:, None, None], 0).to(dtype)
+
+
+@Kernel
+def sum_rows(indices: Tensor, x: Tensor) -> Tensor:
+    """Returns, for each row of `indices`, the sum of those rows of `x`."""
+    return x.index_select(0, indices[:, 0]) if indices.shape[1] == 1 else F.embedding_bag(indices, x, mode="sum")
+
+
+class GroupedLowRank(torch.autograd.Function):
+    """The first half of each expert's LoRA: x -> (x, a blank for the update, scale * x @ A.T).
+
+    The base product adds the second half to its own result, and hands its gradient to the blank. So neither the update
+    nor a second gradient of x is ever written, and recomputation stops before the base product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, ends: Tensor, scale: float) -> Any:
+        low = grouped_matmul(x, down, ends, scale, None)
+        ctx.scale = scale
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(low)
+        ctx.save_for_backward(x, low, down, up, ends)
+        return x, x.new_empty_strided((len(x), up.shape[1]), (0, 0)), low
+
+    @staticmethod
+    def backward(ctx: Any, grad_x: Tensor | None, grad: Tensor, _: None) -> Any:
+        x, low, down, up, ends = ctx.saved_tensors
+        grad_low = grouped_matmul(grad, up.mT, ends, ctx.scale, None)
+        if ctx.needs_input_grad[0]:
+            grad_x = grouped_matmul(grad_low, down.mT, ends, 1.0, grad_x)
+        return (
+            grad_x,
+            grouped_outer(grad_low, x, ends, down.dtype),
+            grouped_outer(grad, low, ends, up.dtype),
+            None,
+            None,
+        )
+
+
+class Route(torch.autograd.Function):
+    """Copies tokens to their slots, or sums slots into their tokens. Each is the other's gradient, and neither needs
+    the atomic additions that make CUDA results vary from run to run."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, token_of_row: torch.Tensor, rows_of_token: torch.Tensor, spread: bool
+    ) -> Any:
+        ctx.route = token_of_row, rows_of_token, not spread
+        return sum_rows(token_of_row[:, None] if spread else rows_of_token, x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return Route.apply(grad.contiguous(), *ctx.route), None, None, None

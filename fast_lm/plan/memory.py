@@ -1,0 +1,212 @@
+"""The memory plan: what a run will need on each rank, on the host and on disk, from the model on the meta device."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+from common import ranks, released
+from common.console import gib, say, warn
+from common.data.batches import BatchSampler
+from common.data.prepare import Data
+from common.flags import Flags
+from common.run.start import Replan, Sharding
+from fast_lm.model.build import parameter_counts
+from fast_lm.model.family import Family
+from fast_lm.model.layers import Layers
+from fast_lm.model.lora import is_adapter
+from fast_lm.plan.advice import advice
+from fast_lm.plan.terms import GIB, TERMS, Workload
+
+USABLE_SHARE = {"cuda": 0.9, "cpu": 0.6}  # for a micro-batch that we choose; other programs need host memory too
+SHORT_RUN_ROWS = 5000  # longer runs are planned for their longest rows meeting in one micro-batch
+QUANTIZED_BYTES = 0.516  # of a weight in the cache, with its scales
+
+
+@dataclass
+class Plan:
+    """The bytes that a run is expected to need, and those that it has."""
+
+    micro_batch_size: int
+    ranks: int
+    parameters: int
+    trainable_parameters: int
+    base_weight_bytes: int
+    per_rank: dict[str, int]
+    host_bytes: int
+    disk: dict[str, int]
+    device_bytes: int
+    advice: str
+    family: Family | None = None
+    tokens: int = 0  # of the fullest micro-batch
+    usable_share: float = 1.0
+    model: PreTrainedModel | None = None  # if it is what trains
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.per_rank.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.device_bytes
+
+    @property
+    def tokens_that_fit(self) -> int:
+        """The most tokens in a micro-batch that leave the device a margin; at least 1."""
+        room = self.usable_share * self.device_bytes - self.peak_bytes + self.per_rank["activations"]
+        return max(1, int(room * self.tokens / max(self.per_rank["activations"], 1)))
+
+    def fit_micro_batch(self, sampler: BatchSampler) -> None:
+        """Gives a micro-batch as many tokens as fit on every rank: each pass decodes all weights, however few rows."""
+        tokens = min(ranks.all_gather(self.tokens_that_fit))
+        if tokens < self.tokens:
+            say(f"A micro-batch holds at most {tokens:,} tokens, or one row, to fit. See --micro_batch_tokens.")
+            sampler.micro_batch_tokens = tokens
+
+    def review(self, config: Flags, data: Data, sampler: BatchSampler, replan: Replan | None) -> None:
+        """Finds advice for a run that does not fit, and holds the longest row against the model's positions."""
+        if not self.fits and ranks.is_main():
+            self.advice = advice(config, sampler, replan) if replan else released.load("functions").advice(config, self)
+        if self.family and len(data.train):
+            longest = max([*data.sizes.lengths, *map(len, data.held_out)])
+            self.family.admit_rows(min(longest, config.max_length) if data.is_grouped else longest)
+
+    def layers(self, config: Flags, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any] | None:
+        """Returns what the run puts on its base model, for run.json."""
+        return Layers.of(self.model, tokenizer, config).as_json() if self.model else None
+
+    def summary(self) -> str:
+        return (
+            f"{self.trainable_parameters:,} trained parameters beside {self.parameters:,}; "
+            f"base weights of {gib(self.base_weight_bytes)} on each rank"
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "parameters": self.parameters,
+            "trainable_parameters": self.trainable_parameters,
+            "base_weight_bytes_per_rank": self.base_weight_bytes,
+            "peak_bytes_per_rank": self.peak_bytes,
+            "host_bytes": self.host_bytes,
+            "disk_bytes": sum(self.disk.values()),
+            "fits": self.fits,
+            "bytes_per_rank": self.per_rank,
+            "bytes_on_disk": self.disk,
+            "ranks": self.ranks,
+            "batching": self.family and self.family.batching,
+        }
+
+    def show(self) -> None:
+        say(f"Memory on each of {self.ranks} ranks, with micro-batches of up to {self.tokens:,} tokens:")
+        for name, size in {**self.per_rank, "peak": self.peak_bytes, "available": self.device_bytes}.items():
+            say(f"  {name:<16} {gib(size):>14}")
+        say(f"Host memory: {gib(self.host_bytes)}")
+        say("Disk: " + ", ".join(f"{name} {gib(size)}" for name, size in self.disk.items()))
+        say("The run fits." if self.fits else f"The run does not fit. {self.advice}")
+
+    def warn_if_short(self, run_folder: Path, cache: Path) -> None:
+        if not self.fits:
+            warn(
+                f"the run needs about {gib(self.peak_bytes)} on each rank and has {gib(self.device_bytes)}. "
+                f"{self.advice}"
+            )
+        host = psutil.virtual_memory().total
+        if self.host_bytes > host:
+            warn(f"the run needs about {gib(self.host_bytes)} of host memory and has {gib(host)}. Use more nodes.")
+        results = self.disk["checkpoints"] + self.disk["result"]
+        _warn_of_disk(run_folder, results, "Lower --keep_checkpoints or move --output_dir.")
+        if not (cache / "quantized").exists():
+            _warn_of_disk(cache, self.disk["cache"], "Move --cache_dir.")
+
+
+def _warn_of_disk(folder: Path, need: int, fix: str) -> None:
+    if folder.exists() and need > (free := shutil.disk_usage(folder).free):
+        warn(f"{folder} needs about {gib(need)} and has {gib(free)} free. {fix}")
+
+
+def make_plan(
+    flags: Flags,
+    lm: PreTrainedModel,
+    data: Data,
+    schedule: BatchSampler,
+    sharding: Sharding | None = None,
+    draft: torch.nn.Module | None = None,
+    draft_bytes_a_token: int = 0,
+) -> Plan:
+    """Estimates the run's memory and disk. A `draft` is any model that trains beside a frozen `lm`."""
+    tokens = _fullest_micro_batch(flags, data, schedule)
+    work = Workload(flags, lm, sharding or Sharding(), tokens, draft, draft_bytes_a_token)
+    sizes = {"draft" if draft and name == "adapters" else name: term(work) for name, term in TERMS.items()}
+    offloaded = _offloaded(work)
+    per_rank = {name: 0 if name in offloaded else size for name, size in sizes.items()}
+
+    counts = parameter_counts(draft) if draft else work.counts
+    trained = sum(counts[name] for name in work.trained)
+    parameters = sum(size for name, size in work.counts.items() if not is_adapter(name))
+    parameters += sum(buffer.numel() for name, buffer in lm.named_buffers() if name.endswith(".weight"))  # routers
+    only_added = work.added == sum(work.trained.values())
+    disk = {
+        "cache": int(sum(work.quantized) * QUANTIZED_BYTES),
+        "checkpoints": 12 * trained * (flags.keep_checkpoints + 1),
+        "result": 4 * trained if only_added else parameters * work.dtype.itemsize,
+        "merge": 2 * parameters if only_added and not draft else 0,
+    }
+    if work.device_type == "cuda":
+        host_bytes = _ranks_on_a_node(flags) * (sum(sizes[name] for name in offloaded) + 3 * GIB)
+        host_bytes += disk["result"] if only_added else 0  # rank 0 holds a whole adapter while it writes `final/`
+    else:
+        host_bytes = _ranks_on_a_node(flags) * sum(sizes.values())
+
+    return Plan(
+        micro_batch_size=schedule.micro_batch_size,
+        ranks=flags.planned_ranks,
+        parameters=parameters,
+        trainable_parameters=trained,
+        base_weight_bytes=sizes["base weights"],
+        per_rank=per_rank,
+        host_bytes=host_bytes,
+        disk=disk,
+        device_bytes=_device_bytes(flags),
+        advice="",
+        family=lm.family,
+        tokens=tokens,
+        usable_share=USABLE_SHARE[work.device_type],
+        model=None if draft else lm,
+    )
+
+
+def _fullest_micro_batch(flags: Flags, data: Data, sampler: BatchSampler) -> int:
+    """Returns the most tokens that a micro-batch of this run can hold."""
+    if len(data.train) and sampler.steps * sampler.global_batch_size <= SHORT_RUN_ROWS:
+        return sampler.max_tokens(flags.planned_ranks)
+    longest = data.max_tokens(1, flags.max_length)
+    rows = sampler.micro_batch_size
+    most = longest * rows if sampler.is_padded() else data.max_tokens(rows, flags.max_length)
+    return min(most, max(sampler.micro_batch_tokens or most, longest))
+
+
+def _offloaded(work: Workload) -> set[str]:
+    """Names the terms that wait in host memory."""
+    names = set()
+    if work.device_type == "cuda" and work.sharding.offload_optimizer:
+        names |= {"optimiser", "gradients"}
+    if work.device_type == "cuda" and work.sharding.offload_weights:
+        names.add("base weights")
+    return names
+
+
+def _ranks_on_a_node(flags: Flags) -> int:
+    return min(flags.plan_gpus, 8) if flags.plan_gpus else int(os.environ.get("LOCAL_WORLD_SIZE", flags.planned_ranks))
+
+
+def _device_bytes(flags: Flags) -> int:
+    if flags.gpu_memory_gb or flags.plan_gpus:
+        return int((flags.gpu_memory_gb or 80) * GIB * 0.99)
+    if ranks.on_gpu():
+        return torch.cuda.get_device_properties(ranks.device()).total_memory
+    return psutil.virtual_memory().total // _ranks_on_a_node(flags)

@@ -1,0 +1,1 @@
+"""A model's tensors on disk, in every format that we read."""

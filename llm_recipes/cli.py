@@ -1,0 +1,81 @@
+"""Uses what the recipes have trained. PATH is a run, finished or not, a checkpoint, an export or a peft adapter."""
+
+import argparse
+import importlib
+import sys
+
+from common.errors import UserError
+
+DTYPES = ("fp32", "bf16", "fp16")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Returns the parser. It imports no library, so that --help answers at once."""
+    parser = argparse.ArgumentParser("llm-recipes", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, takes_result: bool = True) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        if takes_result:
+            own.add_argument("path", metavar="PATH", help="a run, a checkpoint, an export or a peft adapter")
+            own.add_argument("--model", help="where the base model is now, if it has moved")
+            own.add_argument("--trust_remote_code", action="store_const", const=True, help="run the model's own code")
+        return own
+
+    chat, evaluate = (
+        command("chat", "talk to a result; each line is a message"),
+        command("eval", "score a result on a file"),
+    )
+    for own in (chat, evaluate):
+        own.add_argument("--base", action="store_true", help="show the base model beside it")
+        own.add_argument("--dtype", choices=DTYPES, help="default: the run's")
+        own.add_argument(
+            "--unquantized", action="store_true", help="load a QLoRA result's base in full, as a merge has it"
+        )
+    chat.add_argument("--max_new_tokens", type=int, default=256)
+    chat.add_argument("--temperature", type=float, default=0.0, help="0 is greedy")
+    evaluate.add_argument("--data", required=True, help="rows in any form that the recipes read")
+    evaluate.add_argument("--output", help="JSON file for the scores and every answer")
+    evaluate.add_argument("--url", help="score the answers of a server instead, such as http://localhost:8080/v1")
+    for name in ("prompt_field", "response_field", "text_field", "system_prompt", "encoding"):
+        evaluate.add_argument(f"--{name}", help="as in the recipes; default: the run's")
+    for name in ("max_samples", "max_length"):
+        evaluate.add_argument(f"--{name}", type=int, help="as in the recipes")
+    evaluate.add_argument("--micro_batch_size", type=int, default=8, help="rows at a time")
+
+    export = command("export", "write a result for another program, ready for `hf upload`")
+    export.add_argument("--format", choices=("merged", "peft", "vllm", "gguf"), required=True)
+    export.add_argument("--output_dir", required=True)
+    export.add_argument("--llama_cpp", help="for gguf: llama.cpp's folder, unless its programs are on the path")
+    export.add_argument("--quantize", help="for gguf: one of llama-quantize's types, such as Q8_0 or Q4_K_M")
+    merge = command("merge", "fold an adapter into its base: export --format merged")
+    merge.add_argument("--output_dir", help="default: merged/ in the run folder")
+    for own in (export, merge):
+        own.add_argument("--dtype", choices=DTYPES, help="of a whole model; default: bf16. Adapters stay fp32")
+
+    compare = command("compare", "plot runs together, and list the settings that differ", False)
+    compare.add_argument("runs", nargs="*")
+    compare.add_argument("--output", default="compare.png")
+    command("doctor", "check Python, the compiler, the GPUs and the libraries", False)
+    new = command("new", "copy a recipe to edit", False)
+    new.add_argument("recipe", help="such as coder_sft")
+    new.add_argument("name", help="of the copy, such as my_experiment")
+    new.add_argument("--edit", help="apply an example to the copy, such as dpo or stock")
+    launch = command("launch", "run a recipe on GPUS x NODES ranks; see docs/launching.md", False)
+    launch.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="[torchrun|accelerate|deepspeed|slurm] RECIPE [flags]"
+    )
+    return parser
+
+
+def main(words: list[str] | None = None) -> None:
+    arguments = make_parser().parse_args(words)
+    module = importlib.import_module(f"llm_recipes.{arguments.command.replace('eval', 'evaluate')}")
+    if arguments.command not in ("doctor", "new", "launch"):  # these work before torch is installed
+        with importlib.import_module("common.entry").clear_errors():
+            return module.run(arguments)
+    try:
+        module.run(arguments)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

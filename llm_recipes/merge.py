@@ -1,0 +1,29 @@
+"""Folds an adapter into its base model: `export --format merged`, with a default folder."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from common.errors import UserError
+from fast_lm.export.opening import open_result
+from llm_recipes import cli
+from llm_recipes.export import export
+
+
+def run(arguments: Namespace) -> None:
+    result = open_result(
+        arguments.path, exact=True, model=arguments.model, trust_remote_code=arguments.trust_remote_code
+    )
+    if result.folder.name == "final" and not result.layers.tensors:
+        raise UserError(f"{result.folder} holds no adapter, so there is nothing to merge. Use it as it is.")
+    name = {"final": "merged"}.get(result.folder.name, f"merged-{result.step or result.folder.name}")
+    usual = result.folder.with_name(name) if Path(arguments.path).expanduser().exists() else Path("merged")  # a hub id
+    export(result, Path(arguments.output_dir or usual).expanduser().resolve(), "merged", arguments.dtype)
+
+
+def main() -> None:
+    cli.main(["merge", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()
