@@ -10,7 +10,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -40,6 +40,14 @@ class Checkpoint:
         for key in self.manifest["tensors"]:
             name, field = key.split("/")
             self.fields.setdefault(name, []).append(field)
+
+    def require(self, names: Iterable[str]) -> None:
+        """Stops if a weight that the recipe trains was not saved."""
+        if missing := [name for name in names if name not in self.fields]:
+            raise UserError(
+                f"The recipe now trains {missing[0]}, which {self.folder} does not hold. Restore the recipe from "
+                f"{self.folder.parent / 'src'}, or choose another --output_dir."
+            )
 
     def read(self, name: str, field: str = "weight", rows: range | None = None) -> torch.Tensor:
         """Returns a parameter's fp32 master or another field of it. `rows` selects along its first dimension."""

@@ -110,6 +110,7 @@ class TorchState:
 
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
+        checkpoint.require(self.parameters)
         scalars = checkpoint.manifest["scalars"]
         for name, weight in self.parameters.items():
             state = dict(scalars.get("optimizer", {}).get(name, {}))

@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import tempfile
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
@@ -43,23 +44,33 @@ def smallest_cards(config, folder):
 
 
 def table(results, memory):
+    """Returns the lines of the table of featured families, and of the list of all others."""
     lines = ["| family | packed | 4-bit | published formats | planned memory |", "|---|---|---|---|---|"]
+    for model_type, (name, formats, config) in FEATURED.items():
+        outcome, cause = results[model_type]
+        lines.append(
+            f"| **{name}** | {BATCHING[outcome]} | {'no' if cause else 'yes'} | {formats} | {memory(config)} |"
+        )
     others = defaultdict(list)
     for model_type, (outcome, cause) in results.items():
-        cells = f"{BATCHING[outcome]} | {'no' if cause else 'yes'}" if outcome in BATCHING else f"{outcome} | "
-        others[cells] += [] if model_type in FEATURED else [model_type]
-        results = results | {model_type: cells}
-    for model_type, (name, formats, config) in FEATURED.items():
-        lines.append(f"| **{name}** | {results[model_type]} | {formats} | {memory(config)} |")
-    return lines + [f"| {', '.join(others[cells])} | {cells} | | |" for cells in sorted(others, reverse=True)]
+        if model_type not in FEATURED:
+            others[outcome + (", not in 4 bits" if cause and outcome in BATCHING else "")].append(model_type)
+    lines.append("")
+    for outcome in sorted(others, key=lambda outcome: (outcome.split(",")[0] not in BATCHING, outcome)):
+        item = f"- **{outcome.capitalize()}:** {', '.join(others[outcome])}"
+        lines += textwrap.wrap(item, 120, subsequent_indent="  ", break_on_hyphens=False)
+    return lines
 
 
 def try_all(folder):
     return {model_type: try_decoder(folder / model_type, model_type) for model_type in DECODERS}
 
 
-def test_each_decoder_equals_the_stock_model_or_is_refused_with_its_cause(tmp_path):
-    results = try_all(tmp_path)
+def test_each_decoder_equals_the_stock_model_or_is_refused_with_its_cause(tmp_path, subtests):
+    results = {}
+    for model_type in DECODERS:
+        with subtests.test(model_type):
+            results[model_type] = try_decoder(tmp_path / model_type, model_type)
     built = {model_type: result for model_type, result in results.items() if result[0] != "not built"}
     refused = {model_type: cause for model_type, (_, cause) in built.items() if cause}
     assert len(built) >= 140 and len(refused) <= 8, refused

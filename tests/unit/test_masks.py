@@ -1,11 +1,13 @@
 """Masks from real and made-up chat templates."""
 
+import collections
 import importlib.util
 import json
 import random
 import re
 from pathlib import Path
 
+import jinja2
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
@@ -80,7 +82,7 @@ def tokenizer_for(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_template_of_trl(name):
-    tokenizer, twin = tokenizer_for(name), TEMPLATES / f"{name}_training.jinja"
+    tokenizer = tokenizer_for(name)
     for kind, row in CHATS.items():
         try:
             text, trained, _, tally = encode(tokenizer, row)
@@ -104,26 +106,45 @@ def test_every_template_of_trl(name):
             text.count("QUESTION")
             == json.dumps(row).count("QUESTION") - tally.notes["tool message dropped by the template"]
         )
-        if twin.exists():
-            compare_with_twin(twin.read_text(), tokenizer, row, text, trained)
 
 
-def compare_with_twin(source, tokenizer, row, text, trained):
-    try:
-        (rendered,), (spans,) = render_jinja_template(
-            [row["messages"]],
-            row.get("tools"),
-            chat_template=source,
-            return_assistant_tokens_mask=True,
-            **tokenizer.special_tokens_map,
-        )
-    except Exception:
-        return
-    theirs = [rendered[start:stop].strip() for start, stop in spans]
-    if rendered == text and len(theirs) == len(trained):  # else trl changed more than the tags
-        # trl also trains an empty think block that the generation prompt contradicts; to us that is header.
-        for ours, span in zip(trained, theirs, strict=True):
-            assert ours.strip() in (span, re.sub(r"^(<think>)?</think>\s*", "", span))
+def trl_spans(name, tokenizer, row):
+    """The text and the trained stretches by trl's own template with generation tags."""
+    source = (TEMPLATES / f"{name}_training.jinja").read_text()
+    (text,), (spans,) = render_jinja_template(
+        [row["messages"]],
+        row.get("tools"),
+        chat_template=source,
+        return_assistant_tokens_mask=True,
+        **tokenizer.special_tokens_map,
+    )
+    return text, [text[start:stop].strip() for start, stop in spans]
+
+
+def test_masks_equal_those_of_trls_training_templates(subtests):
+    outcomes = collections.Counter()
+    for name in (name for name in NAMES if (TEMPLATES / f"{name}_training.jinja").exists()):
+        tokenizer = tokenizer_for(name)
+        for kind, row in CHATS.items():
+            try:
+                text, trained, _, _ = encode(tokenizer, row)
+                their_text, theirs = trl_spans(name, tokenizer, row)
+            except (UserError, jinja2.TemplateError, TypeError):
+                outcomes["a template refuses the chat"] += 1
+                continue
+            if their_text != text or len(theirs) != len(trained):
+                outcomes["trl writes another text or other turns"] += 1
+                continue
+            outcomes["compared"] += 1
+            with subtests.test(name=name, kind=kind):
+                # trl also trains an empty think block that the generation prompt contradicts; to us that is header.
+                for ours, span in zip(trained, theirs, strict=True):
+                    assert ours.strip() in (span, re.sub(r"^(<think>)?</think>\s*", "", span))
+    assert outcomes == {
+        "compared": 189,
+        "a template refuses the chat": 12,
+        "trl writes another text or other turns": 81,
+    }
 
 
 NUMBERED = (
