@@ -27,6 +27,8 @@ DISK_FULL = (
     "The disk is full ({error}). Existing checkpoints are intact. Free some space, lower --keep_checkpoints, or move "
     "--output_dir or --cache_dir; the same command then goes on from the last checkpoint."
 )
+TOOL_OUT_OF_MEMORY = "Out of memory. Free some, or use a smaller --dtype, or in eval a lower --micro_batch_size."
+TOOL_DISK_FULL = "The disk is full ({error}). Free some space, or write to another disk, and run the command again."
 
 
 def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_flags: type | None = None) -> None:
@@ -63,7 +65,7 @@ def entry_point(main: Callable[[ConfigT], None]) -> Callable[[ConfigT], None]:
 
 
 @contextmanager
-def clear_errors() -> Iterator[None]:
+def clear_errors(trains: bool = True) -> Iterator[None]:
     """Prepares the process, and turns a user's mistake, a full disk or a lack of memory into one message."""
     try:
         _prepare_process()
@@ -76,13 +78,15 @@ def clear_errors() -> Iterator[None]:
         # torch, safetensors and pyarrow each wrap these in a type of their own, so the text decides.
         text = str(error)
         if isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error):
-            stop.fail(OUT_OF_MEMORY)
+            stop.fail(OUT_OF_MEMORY if trains else TOOL_OUT_OF_MEMORY)
         if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
-            stop.fail(DISK_FULL.format(error=text))
+            stop.fail((DISK_FULL if trains else TOOL_DISK_FULL).format(error=text))
         if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
-            stop.fail(f"{text}. Check that path, or choose another --output_dir or --cache_dir.")
+            stop.fail(f"{text}. Check that path{', or choose another --output_dir or --cache_dir' * trains}.")
         if isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO):
-            stop.fail(f"{text}. Check the file system; the same command then goes on from the last checkpoint.")
+            stop.fail(
+                f"{text}. Check the file system{'; the same command then goes on from the last checkpoint' * trains}."
+            )
         raise
 
 

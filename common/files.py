@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,17 @@ def check_format(found: object, known: int, path: Path) -> None:
         raise UserError(f"{path} has format version {found}; this release reads up to {known}. Upgrade llm-recipes.")
 
 
+def check_output(path: Path, inputs: list[Path]) -> None:
+    """Stops unless --output can be written, and would replace none of the `inputs`. Call it before the work."""
+    if path.is_dir():
+        raise UserError(f"--output {path} is a folder. Name a file.")
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise UserError(f"--output {path} is one of this command's inputs, and would be lost. Name another file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not os.access(path.parent, os.W_OK):
+        raise UserError(f"--output {path} lies in a folder that cannot be written. Name another file.")
+
+
 def staging_path(folder: Path) -> Path:
     return folder.with_name(f".partial-{folder.name}")
 
@@ -98,6 +110,17 @@ def publish(folder: Path) -> None:
         sync(path)
     staging.rename(folder)
     sync(folder.parent)
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Lends a folder to fill, which is published as `folder`, or removed after an error."""
+    staging = stage(folder)
+    try:
+        yield staging
+        publish(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:

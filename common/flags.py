@@ -17,7 +17,7 @@ from common.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 LAYER_RULES = 2  # the version of the rules for which layers are quantised and adapted
-READING = 2  # the version of the rules for how data is read
+READING = 3  # the version of the rules for how data is read
 
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
@@ -135,6 +135,7 @@ class Findings:
     asked_checkpoint: str | None = None  # Trainer's --resume_from_checkpoint
     model_result: str | None = None  # what --model named, if that was a result and `model` is now its base
     origin: list[str] | None = None  # the checksums of the adapter or draft that the run began from
+    inputs: dict[str, str] = field(default_factory=dict)  # the fingerprints of further models, such as a teacher
     first_stage: Any = None  # the `FirstStage` of --init_adapter
     added_tokens: dict[int, list[int]] = field(default_factory=dict)  # each new id, and the ids that used to spell it
     auto_dtype: torch.dtype | None = None  # what `--dtype auto` means, once a file or a run has settled it

@@ -72,7 +72,7 @@ def main(words: list[str] | None = None) -> None:
     arguments = make_parser().parse_args(words)
     module = importlib.import_module(f"llm_recipes.{arguments.command.replace('eval', 'evaluate')}")
     if arguments.command not in ("doctor", "new", "launch"):  # these work before torch is installed
-        with importlib.import_module("common.entry").clear_errors():
+        with importlib.import_module("common.entry").clear_errors(trains=False):
             return module.run(arguments)
     try:
         module.run(arguments)

@@ -5,16 +5,27 @@ from argparse import Namespace
 from pathlib import Path
 
 from common.errors import UserError
+from common.files import check_output
 from common.run.curves import plot_curves
 from common.run.metrics import read_metrics
 from common.run.record import read_record
+from common.run.result import final_step
 from llm_recipes import cli
+
+
+def loss_of_result(folder: Path) -> str:
+    """Returns the held-out loss of the step that `final/` holds, which need not be the last."""
+    lines = [line for line in read_metrics(folder) if line["step"] == final_step(folder) and "eval/loss" in line]
+    return f"{lines[-1]['eval/loss']:.4f} (step {lines[-1]['step']})" if lines else "-"
 
 
 def run(arguments: Namespace) -> None:
     arguments.runs, arguments.output = list(map(Path, arguments.runs)), Path(arguments.output)
     if len(arguments.runs) < 2:
         raise UserError("Name at least two run folders, such as runs/a runs/b.")
+    if arguments.output.suffix.lower() not in ("", ".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps", ".webp", ".tiff"):
+        raise UserError(f"--output {arguments.output} is not the name of a picture. Give one such as compare.png.")
+    check_output(arguments.output, [])
     short = len({folder.resolve().name for folder in arguments.runs}) == len(arguments.runs)
     curves, columns = {}, {}
     for folder in arguments.runs:
@@ -33,11 +44,11 @@ def run(arguments: Namespace) -> None:
         ["", *columns],
         *(row for row in rows if len(set(row[1:])) > 1),
         ["last held-out loss", *(losses[-1] for losses in held_out)],
+        ["held-out loss of final/", *map(loss_of_result, arguments.runs)],
     ]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
     plot_curves(curves, arguments.output)
     print(f"The curves are in {arguments.output}")
 

@@ -1,5 +1,6 @@
 """Scores a result on a file: its loss, and the share of its greedy answers that are exactly right."""
 
+import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 from common.console import Progress, say
 from common.data.batches import Limits
 from common.data.prepare import held_out_rows
+from common.data.sources import find_source
 from common.data.tokenizer import adds_bos
 from common.errors import UserError
-from common.files import write_json
+from common.files import check_output, write_json
+from common.hub import model_folder
 from common.run.evaluate import held_out_loss
 from fast_lm.export.opening import Result, open_result
 from fast_lm.inference.samples import Question, answer_rows, exact_match
@@ -33,6 +36,13 @@ def ask_server(result: Result, data: str, url: str) -> list[dict[str, Any]]:
     return samples
 
 
+def _holds_scores(path: Path) -> bool:
+    if path.suffix != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(re.match(rb'\{\s*"loss": [^,]*,\s*"exact_match"', file.read(100)))
+
+
 def run(arguments: Namespace) -> None:
     result = open_result(arguments.path, **{name: getattr(arguments, name) for name in FLAGS})
     if result.is_draft:
@@ -42,7 +52,9 @@ def run(arguments: Namespace) -> None:
     if arguments.url and arguments.base:
         raise UserError("A server holds one model. Remove --base or --url.")
     if arguments.output:
-        Path(arguments.output).parent.mkdir(parents=True, exist_ok=True)
+        inputs = [*find_source(arguments.data, held_out=True).files, *result.folder.glob("*")]
+        inputs += [result.folder.parent / "run.json", *model_folder(result.flags.model).glob("*")]
+        check_output(Path(arguments.output), [path for path in inputs if not _holds_scores(path)])
     scores: dict[str, dict[str, Any]] = {}
     if arguments.url:
         scores["tuned"] = {"loss": None, "samples": ask_server(result, arguments.data, arguments.url)}

@@ -1,21 +1,26 @@
 """Writes a result for another program. An adapter is added in fp32 to the unquantised base, a tensor at a time."""
 
+import re
 import shutil
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+
+from filelock import FileLock, Timeout
 
 from common.checkpoint.resume import Checkpoint
 from common.console import say
 from common.data.tokenizer import save_tokenizer
 from common.errors import UserError
-from common.files import publish, read_json, stage, write_file, write_json
+from common.files import read_json, staged, write_file, write_json
 from common.flags import DTYPES
 from common.hub import commit_of, model_fingerprint
 from common.run.finish import outcome
 from common.run.metrics import read_metrics
-from common.run.model_card import public_name, write_model_card
-from common.run.result import EXPORT_RECORD
+from common.run.model_card import describe_result, public_name
+from common.run.record import MODEL
+from common.run.result import final_step
 from fast_lm.export import gguf
 from fast_lm.export.adapter import beyond_peft, save_adapter
 from fast_lm.export.draft import save_draft
@@ -54,40 +59,50 @@ def describe(folder: Path, result: Result) -> None:
         names = {key: public_name(x) for key, x in config.items() if key.endswith("name_or_path") and x}
         if config | names != config:
             write_json(path, config | names)
-    text = f"exported from `{public_name(str(result.folder))}`."
-    if lines := read_metrics(run := result.folder.parent):
-        text = outcome(
-            lines,
-            result.step or int((run / "completed").read_text() if (run / "completed").exists() else lines[-1]["step"]),
-        )
-    write_model_card(folder, record | {"settings": settings}, text)
-    if result.is_draft or not (folder / "generation_config.json").exists():
-        return
-    use: dict[str, Any] = {name: getattr(flags, name) for name in flags.names_with("in_result")} | {
-        "model": public_name(settings["model"])
-    }
-    facts = {
-        "settings": use,
-        "layer_rules": flags.found.layer_rules,
-        "trained_on_chats": record.get("trained_on_chats", True),
-    }
-    if result.layers.tensors:
-        fingerprint, layers = (
-            model_fingerprint(flags.model, flags.cache),
-            Layers(quantization=result.layers.quantization),
-        )
-        facts |= {
-            "identity": {"model (fingerprint)": fingerprint},
-            "model_commit": commit_of(flags.model),
-            "layers": layers.as_json(),
-        }
-        if not commit_of(flags.model):
-            (flags.cache / "bases").mkdir(parents=True, exist_ok=True)
-            write_file(flags.cache / "bases" / fingerprint, str(Path(flags.model).expanduser().resolve()).encode())
-            say(
-                f"The base model is a local folder, which the export calls {use['model']}. Elsewhere, name it yourself."
-            )
-    write_json(folder / EXPORT_RECORD, facts)
+    record = record | {"settings": settings, "id": None}
+    if result.layers.tensors:  # on the base as it is now, which --model may have named
+        fingerprint, commit = model_fingerprint(flags.model, flags.cache), commit_of(flags.model)
+        record["identity"] = record.get("identity", {}) | {MODEL: fingerprint}
+        record["layers"] = Layers(quantization=result.layers.quantization).as_json()
+        record["model_commit"] = commit
+        record["model_folder"] = None if commit else str(Path(flags.model).expanduser().resolve())
+        if not commit and not result.is_draft:
+            name = public_name(settings["model"])
+            say(f"The base model is a local folder, which the export calls {name}. Elsewhere, name it yourself.")
+    describe_result(folder, record, flags, outcome_of(result))
+
+
+def outcome_of(result: Result) -> str:
+    """Says what the training of these very weights has gained."""
+    if "outcome" in result.record:
+        return str(result.record["outcome"])
+    run_folder = result.folder.resolve().parent
+    lines = read_metrics(run_folder) if "id" in result.record else []
+    if not lines:
+        return f"exported from `{public_name(str(result.folder))}`."
+    set_aside = re.fullmatch(r"final-(\d+)_*", result.folder.name)
+    return outcome(
+        lines, result.step or (int(set_aside[1]) if set_aside else final_step(run_folder) or lines[-1]["step"])
+    )
+
+
+@contextmanager
+def _claim(target: Path) -> Iterator[None]:
+    """Keeps any other export out of the folder, which must be new or empty."""
+    fix = "Name another folder with --output_dir (OUT= in make)."
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = target.with_name(f".{target.name}.lock")
+    try:
+        with FileLock(lock, timeout=0):
+            if target.exists() and (target.is_file() or any(target.iterdir())):
+                lock.unlink()
+                raise UserError(f"{target} exists and is not empty. {fix}")
+            try:
+                yield
+            finally:
+                lock.unlink(missing_ok=True)
+    except Timeout:
+        raise UserError(f"Another export is writing {target}. {fix}") from None
 
 
 def export(
@@ -99,16 +114,13 @@ def export(
     llama_cpp: str | None = None,
 ) -> None:
     """Writes the folder, which gets its name only when it is whole."""
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise UserError(f"{target} exists and is not empty. Name another folder with --output_dir (OUT= in make).")
     if layout != "gguf" and (quantize or llama_cpp):
         raise UserError("--quantize and --llama_cpp are for --format gguf. Remove them.")
     if layout in ("peft", "vllm") and dtype not in (None, "fp32"):
         raise UserError("An adapter is always written in fp32. Remove --dtype.")
     for program in [gguf.CONVERTER] * (layout == "gguf") + [gguf.QUANTIZER] * bool(quantize):
         gguf.find_program(program, llama_cpp)
-    staging = stage(target)
-    try:
+    with _claim(target), staged(target) as staging:
         if layout == "gguf":
             (merged := staging / target.name).mkdir()  # the converter names the model after it
             write_weights(merged, result, "merged", dtype or "bf16")
@@ -120,9 +132,6 @@ def export(
         else:
             write_weights(staging, result, layout, dtype or "bf16")
         describe(staging, result)
-        publish(target)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
     say(f"Wrote {target}")
 
 

@@ -1,5 +1,6 @@
 """Copies a recipe into a file of your own, perhaps with one of the example edits."""
 
+import importlib.util
 import re
 import sys
 from argparse import Namespace
@@ -10,6 +11,8 @@ from common.hints import hint
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 EXAMPLES = RECIPES.with_name("examples")
+# `new` may run before these are installed.
+LIBRARIES = "common fast_lm torch numpy transformers peft datasets accelerate bitsandbytes deepspeed lightning".split()
 
 
 def apply_diff(source: str, diff: str) -> str:
@@ -32,6 +35,13 @@ def edits_of(recipe: Path) -> dict[str, str]:
     return edits
 
 
+def is_module(name: str) -> bool:
+    """Whether a copy of this name would hide a module from the recipe's imports."""
+    spec = importlib.util.find_spec(name)
+    is_installed = spec and spec.origin and Path(spec.origin).parent != Path.cwd()
+    return bool(is_installed) or name in {*sys.stdlib_module_names, *LIBRARIES}
+
+
 def main(source: str, name: str, edit: str | None = None) -> str | None:
     """Copies the recipe `source` to NAME.py. Returns what is wrong, if anything."""
     recipes = {path.stem: path for path in sorted(RECIPES.glob("*.py"))}
@@ -43,10 +53,10 @@ def main(source: str, name: str, edit: str | None = None) -> str | None:
         known = "; ".join(f"{stem} has {', '.join(edits_of(path))}" for stem, path in recipes.items() if edits_of(path))
         return f"'{edit}' is not an edit of {recipe.stem}. Choose one: {known}."
     target = Path(name.removesuffix(".py") + ".py")
-    if not re.fullmatch(r"\w[\w-]*", target.stem) or target.stem in {*sys.stdlib_module_names, "common", "torch"}:
-        return f"'{name}' must be a file name that no Python module has, such as my_experiment."
     if target.exists():
         return f"{target} exists. Choose another name."
+    if not re.fullmatch(r"\w[\w-]*", target.stem) or is_module(target.stem):
+        return f"'{name}' must be a file name that no Python module has, such as my_experiment."
     text = apply_diff(recipe.read_text("utf-8"), edits[edit] if edit else "")
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(text, "utf-8")

@@ -315,7 +315,9 @@ class Draft(nn.Module):
         outputs, exists = self.unroll(batch, states["features"], target.embed(batch.input_ids), steps)
         teacher = target.teach(states, self.vocabulary, steps)
         settings = (teacher, self.vocabulary, exists, LOSSES[loss], torch.is_grad_enabled())
-        return *HeadLoss.apply(outputs, self.lm_head.weight, *settings), exists
+        total, sums, hits, known = HeadLoss.apply(outputs, self.lm_head.weight, *settings)
+        batch.log(in_vocabulary=known.sum() * batch.loss_weight)  # the share of the positions that count
+        return total, sums, hits, exists
 
     def decode(self, embedded: Tensor, state: Tensor, cache: list[Tensor]) -> tuple[Tensor, Tensor]:
         """Plain causal drafting, as an engine does it. Extends `cache`; returns the last state and its logits."""
@@ -367,10 +369,11 @@ class HeadLoss(torch.autograd.Function):
         sums, hits = torch.zeros(len(outputs), device=head.device), torch.zeros_like(exists)
         grad_outputs, grad_head = torch.zeros_like(outputs), torch.zeros_like(head, dtype=torch.float32)
         step_weights = STEP_WEIGHT ** torch.arange(len(outputs), device=head.device)
+        known = torch.zeros_like(exists[0])
         for rows, p, best in teacher:
             # Where the target's own choice is not in the draft's vocabulary, p is not worth learning.
-            known = vocabulary[torch.searchsorted(vocabulary, best).clamp(max=len(vocabulary) - 1)] == best
-            states, counted = outputs[:, rows].contiguous(), known & exists[:, rows]
+            known[rows] = vocabulary[torch.searchsorted(vocabulary, best).clamp(max=len(vocabulary) - 1)] == best
+            states, counted = outputs[:, rows].contiguous(), known[rows] & exists[:, rows]
             logits = (states @ head.T).float()
             hits[:, rows] = counted & (vocabulary[logits.max(-1).indices] == best)
             losses, gradient = loss(p, torch.log_softmax(logits, -1, out=logits))
@@ -385,8 +388,8 @@ class HeadLoss(torch.autograd.Function):
                     grad_head += gradient.T @ states
             del logits, gradient  # before the next chunk's are made
         ctx.save_for_backward(grad_outputs, grad_head)
-        ctx.mark_non_differentiable(sums, hits)
-        return sums @ step_weights, sums, hits
+        ctx.mark_non_differentiable(sums, hits, known)
+        return sums @ step_weights, sums, hits, known
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Any) -> Any:
@@ -424,15 +427,26 @@ def make_engine(config: Config, run: TrainingRun, draft: Draft, zero: DeepSpeedS
 
 @torch.no_grad()
 def evaluate(config: Config, run: TrainingRun, engine: Any, target: Target) -> None:
-    totals, replays = [], []
+    totals, replays, shares = [], [], []
     for batch in evaluation_batches(run.data.held_out, run.sampler.limits):
         totals.append(compute_loss(config, engine, target, batch)[1])
+        shares.append(batch.metrics["in_vocabulary"])
         replays.append(replay(target, engine.module, batch, config.chain, config.temperature))
     loss, metrics = summarise(ranks.all_reduce_sum(torch.stack(totals).sum(0)), "test/epoch")
     tokens, passes = ranks.all_reduce_sum(torch.stack(replays).sum(0))
     acceptance = float(tokens / passes.clamp(min=1))
-    run.metrics.log(run.step, {"eval/loss": loss, **metrics, "test/acceptance_length": acceptance})
+    share = ranks.all_reduce_sum(torch.stack(shares).sum()).item()
+    metrics |= {"eval/in_vocabulary": share, "test/acceptance_length": acceptance}
+    run.metrics.log(run.step, {"eval/loss": loss, **metrics})
     say(f"step {run.step}: estimated acceptance length {acceptance:.3f}, chain of {config.chain}")
+    if run.step == 0:
+        report_coverage(share)
+
+
+def report_coverage(share: float) -> None:
+    say(f"{share:.2%} of the positions count: the target's own choice is in the draft's vocabulary.")
+    if not share:
+        raise UserError("The draft would learn nothing. Raise --draft_vocab_size, or add --regenerate.")
 
 
 def log_epoch(run: TrainingRun, totals: Tensor) -> None:
@@ -463,6 +477,8 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, zero: 
             engine.step()  # clips and updates after the last micro-batch
         totals = ranks.all_reduce_sum(totals).cpu().double()
 
+        if step == 1 and not run.evaluates:
+            report_coverage(ranks.all_reduce_sum(sum(batch.metrics["in_vocabulary"] for batch in batches)).item())
         step_loss, metrics = summarise(totals, "train/")
         grad_norm, skipped = last_update()
         run.end_step(batches, step_loss, grad_norm, learning_rate, skipped)

@@ -5,7 +5,8 @@
     make qlora-moe GPUS=8 MODEL=deepseek-ai/DeepSeek-V3-Base DATA=chats.jsonl ARGS='--prompt_format plain'
 
 The base weights are NF4, routed experts included. With several ranks, each holds a share of the experts and tokens
-travel to them; everything else is replicated. The result is a peft adapter.
+travel to them; everything else is replicated. The result is a peft adapter. After an interruption, the same command
+goes on from the newest checkpoint.
 """
 
 import functools
@@ -40,7 +41,8 @@ BETAS = (0.9, 0.999)
 
 @dataclass
 class Config(TuningFlags):
-    """This recipe's flags. It inherits the common ones, such as --data and --learning_rate: see --help."""
+    """This recipe's flags. It inherits the common ones, such as --data and --learning_rate: see --help.
+    A `share` lies from 0 to below 1, and a `free` flag may change when a run is resumed."""
 
     model: str = flag("ibm-granite/granite-3.1-1b-a400m-instruct")
     gradient_checkpointing: bool | None = flag(True)
@@ -52,7 +54,7 @@ class Config(TuningFlags):
     lora_alpha: float = flag(16.0, "adapters are scaled by alpha / rank", positive=True)
     lora_dropout: float = flag(0.0, "dropout on the adapters' input", share=True)
     lora_experts: bool = flag(True, "adapt the routed experts")
-    lora_targets: str | None = flag(None, "modules to adapt instead, such as q_proj,o_proj,experts; or all-linear")
+    lora_targets: str | None = flag(None, "such as q_proj,experts; else every linear layer but routers and head")
     router_aux_loss_coef: float = flag(0.0, "weight of the load-balancing loss", not_negative=True)
     optim: Optim = flag("adamw_torch", "or adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
     lr_scheduler_type: Schedule = flag("constant", "or linear, cosine, ..., as in transformers")
@@ -83,7 +85,7 @@ def build_model(config: Config) -> FastLM:
     ep_size = config.ep_size or 1
     lm = empty_model(config, quantization, expert_share=(ranks.rank() % ep_size, ep_size))  # share i of n
 
-    # EDIT: what is trained. --lora_targets replaces the experts too, unless --lora_experts is given with it.
+    # EDIT: what is trained. With --lora_targets, experts are adapted only if it lists them or --lora_experts is given.
     experts = config.lora_experts and (not config.lora_targets or "lora_experts" in config.given)
     adapters = LoraConfig(
         r=config.lora_r,
@@ -147,6 +149,7 @@ def reduce_gradients(model: FastLM, dp_group: dist.ProcessGroup | None) -> float
     gradient already covers every token of the ranks that share the experts."""
     split = model.split_weights()
     gradients = {name: weight.grad for name, weight in model.lm.named_parameters() if weight.grad is not None}
+    # Each call sums in place, and returns this rank's part of the squared norm, so that no replica counts twice.
     squares = ranks.sum_gradients([x for name, x in gradients.items() if name not in split])
     squares += ranks.sum_gradients([x for name, x in gradients.items() if name in split], dp_group)
     return ranks.all_reduce_sum(squares).sqrt().item()
@@ -166,10 +169,11 @@ def balance_loss(model: FastLM, batch: Batch, routed: dict[Any, Any]) -> Tensor:
     trained_in_row = in_row[:, batch.label_positions].sum(1)
 
     total = torch.zeros((), device=lengths.device)
-    for router, outputs in routed.items():
+    for router, outputs in routed.items():  # a router returns its logits first, and its choices as integers
         logits = model.real_tokens(outputs[0], batch).float()  # [tokens, experts]
         chosen = model.real_tokens(next(x for x in outputs if not x.is_floating_point()), batch)  # [tokens, top k]
-        scores = logits.sigmoid() if hasattr(router, "e_score_correction_bias") else logits.softmax(-1)  # DeepSeek-V3
+        is_deepseek_v3 = hasattr(router, "e_score_correction_bias")
+        scores = logits.sigmoid() if is_deepseek_v3 else logits.softmax(-1)
         probability = row_means @ (scores / scores.sum(-1, keepdim=True))
         share = row_means @ torch.zeros_like(logits).scatter_(1, chosen, 1 / chosen.shape[1])
         total = total + logits.shape[1] * (share * probability).sum(1) @ trained_in_row
@@ -177,14 +181,14 @@ def balance_loss(model: FastLM, batch: Batch, routed: dict[Any, Any]) -> Tensor:
 
 
 def compute_loss(config: Config, engine: torch.nn.Module, model: FastLM, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Returns this micro-batch's part of the step's loss, and that part with the load-balancing loss added.
+    """Returns this micro-batch's part of the loss to log, and of the objective, which adds the load-balancing loss.
     `engine` is the model, or DeepSpeed's wrapper of it."""
     routed: dict[Any, Any] = {}  # each router's outputs
     with ExitStack() as hooks:
         for router in model.routers() if config.router_aux_loss_coef else ():
             hooks.enter_context(router.register_forward_hook(lambda module, _, out: routed.update({module: out})))
         token_losses = engine(batch)
-    # EDIT: the loss. `token_losses[i]` belongs to the token `batch.targets[i]`.
+    # EDIT: the loss. `token_losses[i]` is the cross-entropy of `batch.targets[i]`, a token of an answer.
     loss = token_losses.sum() * batch.loss_weight  # 1 / the trained tokens of the whole step, on all ranks
     if not routed:
         return loss, loss
@@ -254,7 +258,7 @@ def train_with_zero(config: Config, run: TrainingRun, model: FastLM, zero: DeepS
     model.load_weights(zero.partitioner())
     engine, _ = accelerator.prepare(model, make_optimizer(config, model))
     rate_of = learning_rates(config.lr_scheduler_type, config.learning_rate, config.warmup_steps, run.sampler.steps)
-    last_update = zero.attach(run, model.lm, engine)
+    last_update = zero.attach(run, model.lm, engine)  # this also loads the newest checkpoint
 
     evaluate_and_save(run, engine, step=0)
     for step in run.steps():
@@ -292,6 +296,7 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(config, config.prompt_format)
     data = prepare_data(config, tokenizer)
     config.ep_size = choose_ep_size(config)
+    # It calls both functions to plan the memory, and again with other flags to advise a run that does not fit.
     run = folder.start(build_model, data, tokenizer, set_up_deepspeed)
     if run is None:  # it was a dry run, or is finished
         return

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -76,6 +77,16 @@ class State(Protocol):
 def save_checkpoint(folder: Path, step: int, state: State, notes: dict[str, Any], attachments: dict[str, str]) -> None:
     """Writes a checkpoint, which gets its name only when it is whole. Call it on every rank."""
     staging = ranks.on_main(lambda: stage(folder))
+    try:
+        _write_checkpoint(folder, staging, step, state, notes, attachments)
+    except BaseException:  # it would only take up the disk, which may be what has failed
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
+
+
+def _write_checkpoint(
+    folder: Path, staging: Path, step: int, state: State, notes: dict[str, Any], attachments: dict[str, str]
+) -> None:
     places: list[tuple[str, list[Any]]] = []
     files: dict[str, str] = {}
     pending: dict[str, torch.Tensor] = {}

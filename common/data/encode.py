@@ -13,21 +13,24 @@ import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from common.data.cells import as_text
-from common.data.columns import Example, Layout, Tokens, UnknownColumns, Unwanted
+from common.data.columns import Layout, Unwanted
 from common.data.file_formats import Prose
 from common.data.opening import MAX_ROW_CHARACTERS, TOO_LARGE, Record
 from common.data.rows import IGNORE, Row
+from common.data.shapes import Example, Tokens, UnknownColumns
 from common.data.tally import Tally
 from common.data.token_ids import all_token_ids, first_token_from, leading_tokens
 from common.data.tokenizer import adds_bos
 from common.errors import BadRow, UserError
 from common.files import hashed_fields
 from common.masking.chat import Chat, Message
+from common.masking.lost import lost_parts
 from common.masking.outlines import Outlines
 from common.masking.template import Template
 from common.masking.turns import Rendered
 
 MAX_MESSAGES = 2000
+CUT = "row cut by --max_length"
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,13 @@ class Encoding:
         """Yields each usable record with the chat, tokens or text in it."""
         understood, options = False, json.loads(self.chat_template_kwargs or "{}")
         for record in records:
+            unused: set[str] = set()
             try:
                 # Text files have no columns, whatever the flags say about the other files.
                 is_prose = isinstance(record.value, Prose)
                 if is_prose and self.layout.group:
                     raise UnknownColumns(f"this recipe needs the columns {list(self.layout.group)}, not plain text.")
-                example = record.value if is_prose else self.layout.recognise(record.value, tally.unused)
+                example = record.value if is_prose else self.layout.recognise(record.value, unused)
             except Unwanted as reason:
                 tally.drop(str(reason), record.origin)
                 continue
@@ -68,6 +72,7 @@ class Encoding:
                 self.reject(record, error, tally)
                 continue
             understood = True
+            tally.leave_unused(unused)
             if isinstance(example, Chat | list):
                 for chat in example if isinstance(example, list) else [example]:
                     chat.options = options | chat.options
@@ -134,18 +139,29 @@ class Encoder:
                 self.encoding.reject(record, error, tally)
 
     def _chat(self, chat: Chat, origin: str, tally: Tally) -> Iterator[Piece]:
-        for rendered in self._render(chat, origin, tally):
+        for number, rendered in enumerate(self._render(chat, origin, tally)):
+            if not number:
+                rendered.notes.update(lost_parts(self.template.for_chat(chat), chat))
             yield from self._fit(origin, *self._label(rendered, origin, tally), tally)
 
     def _group(self, chats: list[Chat], origin: str, tally: Tally) -> Iterator[Piece]:
-        """Yields the chats as one row, unless one of them is dropped."""
-        members = []
+        """Yields the chats as one row, unless one of them is dropped, or nothing tells them apart."""
+        members, own = [], Tally()
         for chat in chats:
-            if len(pieces := list(self._chat(chat, origin, tally))) > 1:
+            if len(pieces := list(self._chat(chat, origin, own))) > 1:
                 raise BadRow("--train_on each would split an answer of several messages")
             if not pieces or pieces[0].labels is None:
-                return
+                break
             members.append(Row.of(pieces[0].ids, pieces[0].labels, origin))
+        was_cut = bool(own.notes.pop(CUT, 0))
+        tally.add(own)
+        if len(members) < len(chats):
+            return
+        if len(members) > 1 and all(np.array_equal(row.input_ids, members[0].input_ids) for row in members):
+            tally.drop("answers that are the same" + " within --max_length" * was_cut, origin)
+            return
+        if was_cut:
+            tally.note(CUT, origin)
         group = Row.group(members)
         yield Piece(group.input_ids, group.labels, origin)
 
@@ -190,7 +206,7 @@ class Encoder:
         if len(chat.messages) > MAX_MESSAGES:
             raise BadRow(f"the chat has more than the limit of {MAX_MESSAGES:,} messages")
         template = self.template.for_chat(chat)
-        tally.unused.update(f"template argument '{key}'" for key in chat.options if not template.reads(key))
+        tally.leave_unused(f"template argument '{key}'" for key in chat.options if not template.reads(key))
         answers = [index for index, message in enumerate(chat.messages) if message.role == "assistant"]
         for message in map(chat.messages.__getitem__, answers):  # data prepared by hand often has the stop token
             for stop in (*template.stops, self.eos):
@@ -243,9 +259,10 @@ class Encoder:
                 tally.stop_tokens.update(listed[last - 1 : last] if tokens.token_to_chars(last - 1)[1] >= end else ())
         # A control token that the user's text merely spells out must not end a turn or open one.
         quoted, kept, done = sorted(quoted), [opening], 0
+        reach = list(itertools.accumulate((end for _, end in quoted), max))  # spans may nest
         for index in [index for index, token in enumerate(listed) if token in self.special_ids]:
             start, end = tokens.token_to_chars(index)
-            if not (before := bisect.bisect_left(quoted, (end,))) or quoted[before - 1][1] <= start:
+            if not (before := bisect.bisect_left(quoted, (end,))) or reach[before - 1] <= start:
                 continue
             if listed[index] == self.tokenizer.unk_token_id and self.tokenizer.unk_token not in rendered.text:
                 tally.note("character that the tokenizer does not know", origin)
@@ -271,5 +288,5 @@ class Encoder:
         elif not (labels[1:limit] != IGNORE).any():
             tally.drop("nothing to train within --max_length", origin)
         else:
-            tally.note("row cut by --max_length", origin)
+            tally.note(CUT, origin)
             yield Piece(ids[:limit].copy(), labels[:limit].copy(), origin)

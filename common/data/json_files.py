@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
+from common.data.cells import column_name
 from common.data.columns import Layout
 from common.data.opening import HEAD_CHARACTERS, MAX_ROW_CHARACTERS, TOO_LARGE, Record, Warn, open_text
 from common.errors import BadRow, UserError
@@ -68,13 +69,11 @@ def read_json_rows(path: Path, encoding: str, head: str, note: Warn) -> Iterator
     """Yields the rows of a JSON file of any shape, whose text begins with `head`."""
     start = head.lstrip()
     first = start.split("\n", 1)[0].strip()
-    # jllm's lines are lists of one-key objects; any other list holds the rows themselves.
-    is_chat = re.match(r'\[\s*\{\s*"(system|user|assistant)"\s*:\s*"(?:[^"\\]|\\.)*("\s*\}|\\?$)', first)
     with open_text(path, encoding) as file:
         if opening := _large_wrapper(path, encoding, head):
             yield from _read_wrapped(path, file, opening, note)
             return
-        if start.startswith("[") and not is_chat:
+        if start.startswith("[") and not _is_a_chat_a_line(path, start):
             records: Iterator[Record] = _read_json_values(path, file, in_array=True)
         elif first == "{" or (first.endswith((",", "[", "{")) and isinstance(_parse_line(first.rstrip(",")), BadRow)):
             records = _read_json_values(path, file, in_array=False)
@@ -88,6 +87,20 @@ def read_json_rows(path: Path, encoding: str, head: str, note: Warn) -> Iterator
                 yield from (Record(f"{record.origin}, row {number}", row) for number, row in enumerate(rows, start=1))
             else:
                 yield record
+
+
+def _is_a_chat_a_line(path: Path, start: str) -> bool:
+    """Whether a file that begins with a list has one list of messages on each line. Any other list holds the rows."""
+    first, _, rest = (part.strip() for part in start.partition("\n"))
+    if re.match(r'\[\s*\{\s*"(system|user|assistant)"\s*:\s*"(?:[^"\\]|\\.)*("\s*\}|\\?$)', first):  # jllm's
+        return True
+    has_lines = rest.startswith("[") or (not rest and bool({".jsonl", ".ndjson"} & set(path.suffixes)))
+    try:
+        item = _DECODER.raw_decode(first[1:].lstrip())[0]
+    except (ValueError, RecursionError):  # it may be longer than the head
+        return has_lines and bool(re.match(r'\[\s*\{\s*"(role|from|content)"', first))
+    keys = set(map(column_name, item)) if isinstance(item, dict) else set()
+    return has_lines and bool(keys & {"role", "from", "human"}) and not Layout().knows(list(keys))
 
 
 def _note_other_keys(path: Path, used: str, wrapper: dict[str, Any], note: Warn) -> None:

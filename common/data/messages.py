@@ -1,6 +1,7 @@
 """A row's messages, tool calls and tools, in the forms of OpenAI, ShareGPT, jllm and others."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from common.data.cells import as_json, as_switch, as_text, by_name, column_name, pop_text
@@ -19,6 +20,9 @@ MARKS = dict.fromkeys(
 )
 MARKS |= {"masked": False}
 REASONING = ("reasoning_content", "thinking", "reasoning")
+EXCHANGES = (("human", "assistant"), ("user", "assistant"), ("input", "output"))  # two messages in one object
+CALL_PARTS = ("tool_call", "function_call", "tool_use")
+ARGUMENTS = ("arguments", "parameters", "args", "input")
 MEDIA = {"image", "images", "image_url", "image_path", "video", "videos", "audio", "audios"}
 
 
@@ -46,7 +50,7 @@ def read_messages(value: Any, unused: set[str]) -> list[Message]:
     if not isinstance(value, list) or not value:
         raise BadRow("a chat must be a list of at least one message")
     messages: list[Message] = []
-    for number, item in enumerate(value, start=1):
+    for number, item in enumerate(_unpaired(value), start=1):
         message, speaker = _message(item, number, unused)
         before = messages[-1] if speaker == "tool_call" and messages else None
         if before and (before.role, before.trained) == ("assistant", message.trained):  # ms-swift's calls of one turn
@@ -54,6 +58,21 @@ def read_messages(value: Any, unused: set[str]) -> list[Message]:
         else:
             messages.append(message)
     return messages
+
+
+def _unpaired(items: list[Any]) -> Iterator[Any]:
+    """Yields a chat's items, with each one that holds a whole exchange as its messages."""
+    for item in items:
+        keys = by_name(item) if isinstance(item, dict) and "role" not in item else {}
+        pair = next((pair for pair in EXCHANGES if keys.keys() >= set(pair)), None)
+        if pair is None:
+            yield item
+            continue
+        if system := pop_text(keys, "system"):
+            yield {"role": "system", "content": system}
+        yield {"role": "user", "content": keys.pop(pair[0])}
+        answer = keys.pop(pair[1])
+        yield keys | {"role": "assistant", "content": answer}
 
 
 def _message(value: Any, number: int, unused: set[str]) -> tuple[Message, str]:
@@ -81,26 +100,33 @@ def _message(value: Any, number: int, unused: set[str]) -> tuple[Message, str]:
         content = json.dumps(content, ensure_ascii=False)
     if isinstance(content, list):
         content = _join_parts(content, message, number, unused)
-    if calls and message.role != "assistant":
+    message.tool_calls += [_call(call, unused) for call in (calls if isinstance(calls, list) else [calls])]
+    if message.tool_calls and message.role != "assistant":
         raise BadRow(f"message {number} has tool calls, but is not the assistant's")
     message.content = as_text("" if content is None else content, f"message {number}")
-    if calls:
-        message.tool_calls = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message, speaker
 
 
 def _join_parts(parts: list[Any], message: Message, number: int, unused: set[str]) -> str:
-    """Returns the text of a message's parts, and gives the message their reasoning and their mark."""
+    """Returns the text of a message's parts, and gives the message their reasoning, their calls and their mark."""
     texts, marks = [], set()
     for part in (by_name(part) if isinstance(part, dict) else {"text": part} for part in parts):
         kind = part.pop("type", "text")
         key = next((key for key in ("text", "value", "content", "thinking") if part.get(key) is not None), None)
+        if kind in CALL_PARTS:
+            marks.add(_pop_mark(part, number))
+            stated = as_json(part.pop(key or kind, None), kind)
+            message.tool_calls.append(_call(part if stated is None else stated, unused))
+            continue
         if key is None or (key != "text" and kind not in ("text", *REASONING)):
             raise BadRow(f"message {number} has a part of type {kind!r}; only text can be trained")
+        text = as_text(part.pop(key), f"message {number}")
         if kind in REASONING:
-            message.reasoning += as_text(part.pop(key), f"message {number}")
+            message.reasoning += text
+        elif message.tool_calls and text.strip():
+            raise BadRow(f"message {number} has text after a tool call, where no template writes it")
         else:
-            texts.append(as_text(part.pop(key), f"message {number}"))
+            texts.append(text)
         marks.add(_pop_mark(part, number))
         unused.update(f"message part key '{key}'" for key, value in part.items() if value is not None)
     if len(marks) > 1 and message.role == "assistant":
@@ -109,18 +135,33 @@ def _join_parts(parts: list[Any], message: Message, number: int, unused: set[str
     return "".join(texts)
 
 
-def _call(value: Any) -> dict[str, Any]:
-    function = value.get("function", value) if isinstance(value, dict) else None
+def _call(value: Any, unused: set[str]) -> dict[str, Any]:
+    function = as_json(value.get("function", value), "function") if isinstance(value, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise BadRow("a tool call needs a function name")
-    arguments = as_json(function.get("arguments") or {}, "arguments")
+    key = next((key for key in ARGUMENTS if function.get(key)), "arguments")
+    arguments = as_json(function.get(key) or {}, key)
     if not isinstance(arguments, dict):
         raise BadRow("a tool call's arguments must be a JSON object")
+    others = {name for name, item in (value | function).items() if item} - {key, "name", "id", "type", "function"}
+    unused.update(f"tool call key '{name}'" for name in others)
     return {"name": as_text(function["name"], "name"), "arguments": arguments, "id": value.get("id")}
 
 
 def read_tools(value: Any) -> list[Any] | None:
+    """Returns the tools in OpenAI's form. The list, a tool or its parameters may be JSON text."""
     tools = as_json(value or [], "tools")
-    if not isinstance(tools, list) or any(not isinstance(tool, dict) for tool in tools):
+    if not isinstance(tools, list):
         raise BadRow("'tools' must be a list of objects")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+    return [_tool(as_json(tool, "tools")) for tool in tools] or None
+
+
+def _tool(tool: Any) -> dict[str, Any]:
+    function = as_json(tool.get("function", tool), "function") if isinstance(tool, dict) else None
+    if not isinstance(function, dict):
+        raise BadRow("'tools' must be a list of objects")
+    if "input_schema" in function and "parameters" not in function:  # Anthropic's name
+        function = {"parameters" if key == "input_schema" else key: item for key, item in function.items()}
+    if function.get("parameters"):
+        function = function | {"parameters": as_json(function["parameters"], "parameters")}
+    return tool | {"function": function} if "function" in tool else {"type": "function", "function": function}

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from common.data.columns import Layout, column_name
+from common.data.cells import column_name
+from common.data.columns import Layout
 from common.data.opening import MAX_ROW_CHARACTERS, TOO_LARGE, Record, Warn, open_bytes
 from common.data.splits import HELD_OUT_WORDS
 from common.errors import BadRow, UserError

@@ -1,6 +1,7 @@
 """The count of all that reading dropped, changed or left unused, which every run shows."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,7 @@ class Tally:
     stop_tokens: set[int] = field(default_factory=set)
     unused: set[str] = field(default_factory=set)  # columns and keys
     warnings: list[str] = field(default_factory=list)
+    unused_rows: Counter[str] = field(default_factory=Counter)  # the rows that have each of `unused`
 
     def drop(self, reason: str, origin: str) -> None:
         self.dropped[reason] += 1
@@ -34,6 +36,12 @@ class Tally:
     def note(self, what: str, origin: str, count: int = 1) -> None:
         self.notes[what] += count
         self.examples.setdefault(what, origin)
+
+    def leave_unused(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self.unused or len(self.unused) <= MAX_NAMED:
+                self.unused.add(name)
+                self.unused_rows[name] += 1
 
     def warn(self, message: str) -> None:
         if message not in self.warnings and len(self.warnings) < MAX_NAMED:
@@ -45,6 +53,7 @@ class Tally:
         self.examples = later.examples | self.examples
         self.stop_tokens |= later.stop_tokens
         self.unused = set(sorted(self.unused | later.unused)[: MAX_NAMED + 1])
+        self.unused_rows = Counter({name: self.unused_rows[name] + later.unused_rows[name] for name in self.unused})
         for message in later.warnings:
             self.warn(message)
 
@@ -54,7 +63,8 @@ class Tally:
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Tally":
         counts = Counter(stored["dropped"]), Counter(stored["notes"]), stored["examples"], set(stored["stop_tokens"])
-        return Tally(*counts, set(stored.get("unused", [])), stored.get("warnings", []))
+        unused_rows = Counter(stored.get("unused_rows", {}))
+        return Tally(*counts, set(stored.get("unused", [])), stored.get("warnings", []), unused_rows)
 
     def lines(self, rows: int = 0) -> list[str]:
         """Returns the summary. What happened to much of the `rows` comes with the flag that helps."""
@@ -66,4 +76,8 @@ class Tally:
                 lines.append(f"  {verb}{count:,} x {what}{first}{''.join(f'. {hint}' for hint in hints[:1])}")
         if names := sorted(self.unused):
             lines.append(f"  not used: {', '.join(names[:MAX_NAMED])}{' and more' * (len(names) > MAX_NAMED)}")
+        if self.unused_rows:
+            lines.append(
+                f"    rows with each: {'; '.join(f'{self.unused_rows[name]:,}' for name in names[:MAX_NAMED])}"
+            )
         return lines + [f"warning: {message}" for message in self.warnings]

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks, released
-from common.console import say
+from common.console import say, warn
 from common.data.cache import cached_rows, damage_of, open_whole_cache
 from common.data.encode import Encoder, Encoding
 from common.data.file_formats import format_of
@@ -48,6 +48,8 @@ class TokenCaches:
             say(f"Reusing the token cache {found[0]}")
             rows, tally = open_whole_cache(found[0])
             return rows, found[1] or tally, key
+        if self.flags.found.reading < READING and self.flags.found.is_resumed:
+            warn(f"this run's token cache of {source.name} is gone, so it goes on with today's reading of the files.")
         chunks = folder.with_name(f".chunks-{folder.name}")
         identity = {"key": key, "tokenizer": self.tokenizer_fingerprint, "encoding": self.encoding.hashed()}
         try:

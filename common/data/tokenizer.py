@@ -20,6 +20,8 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json",
 TOKENIZER_PATTERNS = """tokenizer.json tokenizer_config.json tokenization_*.py special_tokens_map.json added_tokens.json
     vocab.* merges.txt *.model *.tiktoken tekken.json chat_template.* additional_chat_templates
     *processor_config.json""".split()
+# Servers parse these out of an answer's text, from which they have removed all control tokens.
+TAGS_IN_TEXT = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>".split()
 
 
 def has_tokenizer(model: str) -> bool:
@@ -81,14 +83,25 @@ def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str
     if known := [word for word in asked if word not in earlier and word in tokenizer.get_vocab()]:
         raise UserError(f"--add_tokens: {known[0]!r} is a token of {flags.model} already. Remove it from the list.")
     add_tokens(flags, tokenizer, [*earlier, *asked])
+    for word in asked:
+        if (decoded := tokenizer.decode([tokenizer.convert_tokens_to_ids(word)])) != word:
+            problem = f"--add_tokens: this tokenizer would decode {word!r} as {decoded!r}."
+            if not flags.found.record:
+                raise UserError(f"{problem} Spell it in ASCII.")
+            warn(problem)
     return tokenizer
 
 
 def add_tokens(flags: Flags, tokenizer: PreTrainedTokenizerFast, tokens: list[str]) -> None:
-    """Adds tokens that any text may spell, and notes them in the flags, from which the model gets its rows."""
+    """Adds tokens, and notes them in the flags, from which the model gets its rows. Those that the template writes are
+    control tokens, and any text may spell the others."""
     pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens}
+    control: set[str] = set()
+    if pieces and tokenizer.chat_template and flags.found.reading > 2:  # an older run is known by its tokenizer
+        with contextlib.suppress(UserError):  # a run on plain text needs no working template
+            control = set(filter(Template(tokenizer).writes, pieces)) - set(TAGS_IN_TEXT)
     if pieces:
-        tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in pieces])
+        tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in control) for token in pieces])
     flags.found.added_tokens = {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}
 
 

@@ -47,30 +47,37 @@ class Template:
         self.added_tokens = {
             token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()
         }
+        control = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self.control_tokens = re.compile("|".join(map(re.escape, sorted(control, key=len, reverse=True))) or "(?!)")
         shapes = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
         odd = sorted((token for token in self.added_tokens if not re.fullmatch(shapes, token)), key=len, reverse=True)
         self.marker = re.compile("|".join([*map(re.escape, odd), shapes]))
 
         exchange = [Message("user", ASKED), Message("assistant", ANSWERED)]
         self.wants_parts = self.wants_json_arguments = False
-        if not self._try(exchange):  # a template for tool use may insist on tools
+        if not self.try_render(exchange):  # a template for tool use may insist on tools
             self._probe_tools = PROBE_TOOLS
-        self.wants_parts = ANSWERED not in self._try(exchange)
+        self.wants_parts = ANSWERED not in self.try_render(exchange)
         try:
             final = self._render(Chat(exchange, self._probe_tools), False)
         except BadRow as error:
             raise UserError(f"On a plain question and answer, {error}. Give a working --chat_template.") from None
         if ANSWERED not in final:
             raise UserError("The chat template leaves out the assistant's text. Give another with --chat_template.")
-        asked, prompted = self._try(exchange[:1]), self._try(exchange[:1], prompt=True)
+        asked, prompted = self.try_render(exchange[:1]), self.try_render(exchange[:1], prompt=True)
         self.generation_prompt = prompted[self.shared_length(asked, prompted) :]
 
         call = Message("assistant", tool_calls=[{"name": "probe", "arguments": {"key": "value"}, "id": None}])
-        with_object = self._try([exchange[0], call], tools=PROBE_TOOLS if with_tools else None)
+        with_object = self.try_render([exchange[0], call], tools=PROBE_TOOLS if with_tools else None)
         self.wants_json_arguments = "value" not in with_object or "{'key'" in with_object
 
-        continued = self._try([*exchange, Message("user", ASKED_AGAIN)]) or final
-        self.stops = self._find_stops(final.partition(ANSWERED)[2], continued.partition(ANSWERED)[2])
+        text = self.try_render([exchange[0], call])
+        self.drops_arguments = "probe" in text.partition(ASKED)[2] and "value" not in text.partition(ASKED)[2]
+
+        continued = self.try_render([*exchange, Message("user", ASKED_AGAIN)]) or final
+        self.closing = self._find_closing(exchange, PROBE_TOOLS if with_tools else None)
+        after_last = final.removesuffix(self._find_closing(exchange, None)).partition(ANSWERED)[2]
+        self.stops = self._find_stops(after_last, continued.partition(ANSWERED)[2])
 
     def for_chat(self, chat: Chat) -> "Template":
         """Returns the template as it is for this chat's tools and keyword arguments."""
@@ -115,21 +122,22 @@ class Template:
     @property
     def turn_stops(self) -> list[str]:
         """The stops at which generating ends. Some end the reasoning too, as gpt-oss's <|end|> does."""
-        thinking = self._try([Message("user", ASKED), Message("assistant", ANSWERED, reasoning=ASKED_AGAIN)])
+        thinking = self.try_render([Message("user", ASKED), Message("assistant", ANSWERED, reasoning=ASKED_AGAIN)])
         between = thinking.partition(ASKED_AGAIN)[2].partition(ANSWERED)[0]
         return [stop for stop in self.stops if stop in self.added_tokens and stop not in between]
 
     @property
     def keeps_reasoning(self) -> bool:
         """Whether the template has a place of its own for an answer's reasoning."""
-        return ASKED_AGAIN in self._try([Message("user", ASKED), Message("assistant", ANSWERED, ASKED_AGAIN)])
+        return ASKED_AGAIN in self.try_render([Message("user", ASKED), Message("assistant", ANSWERED, ASKED_AGAIN)])
 
     def read_answer(self, chat: Chat, text: str) -> Message:
         """Turns what a model wrote after this chat's prompt into a message, with any reasoning apart."""
         template, question = self.for_chat(chat), Message("user", ASKED)
-        prompt = template._try([question], prompt=True)
+        prompt = template.try_render([question], prompt=True)
         plain, thinking = (
-            template._try([question, Message("assistant", ANSWERED, reasoning)]) for reasoning in ("", ASKED_AGAIN)
+            template.try_render([question, Message("assistant", ANSWERED, reasoning)])
+            for reasoning in ("", ASKED_AGAIN)
         )
         opening, found, rest = thinking.removeprefix(prompt).partition(ASKED_AGAIN)
         if found and thinking.startswith(prompt) and (closing := rest.partition(ANSWERED)[0].strip()):
@@ -142,6 +150,12 @@ class Template:
     def reads(self, option: str) -> bool:
         """Whether this keyword argument can change the text."""
         return option == "chat_template" or option in self.source
+
+    def writes(self, token: str) -> bool:
+        """Whether the template itself can put this text into a chat."""
+        chats = [[Message("system", ASKED), Message("user", ASKED)], [Message("user", ASKED), Message("tool", ASKED)]]
+        chats.append([Message("user", ASKED), Message("assistant", ANSWERED)])
+        return token in self.source or any(token in self.try_render(chat) for chat in chats)
 
     def prompt_ids(self, chat: Chat) -> list[int]:
         """Returns the tokens after which the model writes its next answer."""
@@ -163,11 +177,26 @@ class Template:
         function = {"name": call["name"], "arguments": arguments}
         return {"type": "function", "id": call["id"] or f"call{number:05d}", "function": function}
 
-    def _try(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:
+    def try_render(self, messages: list[Message], prompt: bool = False, tools: list[Any] | None = None) -> str:
+        """Returns a probe chat as text; empty if the template refuses it."""
         try:
             return self._render(Chat(messages, tools or self._probe_tools), prompt)
         except BadRow:
             return ""
+
+    def _find_closing(self, exchange: list[Message], tools: list[Any] | None) -> str:
+        """Returns any turn of its own, such as a reminder, with which the template ends every chat."""
+        continued = self.try_render([*exchange, Message("user", ASKED_AGAIN)], tools=tools)
+        after_last = self.try_render(exchange, tools=tools).partition(ANSWERED)[2]
+        shared = self.shared_length(after_last, continued.partition(ANSWERED)[2])
+        rest = after_last[shared:]
+        if not (self.generation_prompt and continued.endswith(rest) and self.marker.sub("", rest).strip()):
+            return ""
+        # Its header begins as any other does.
+        start = next(
+            start for start in range(shared + 1) if self.generation_prompt.startswith(after_last[start:shared])
+        )
+        return after_last[start:]
 
     def _find_stops(self, after_last: str, after_earlier: str) -> list[str]:
         """Returns the marker that ends the last answer, and then any that ends earlier ones instead. There is none when

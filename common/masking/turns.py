@@ -8,9 +8,11 @@ where the generation prompt ends, and ends with the template's stop token.
 import bisect
 import dataclasses
 import itertools
+import json
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from common.errors import BadRow
 from common.masking.chat import Chat, Message
@@ -90,6 +92,34 @@ class _Marks:
 def render_with_spans(template: Template, chat: Chat) -> Rendered:
     """Renders the chat, and finds the assistant's turns in the text."""
     template = template.for_chat(chat)
+    spelled = json.dumps(
+        [chat.tools, [(m.tool_calls, m.extras) for m in chat.messages]], ensure_ascii=False, default=str
+    )
+    tokens = template.control_tokens.findall(spelled)
+    if not tokens:
+        return _render(template, chat)
+
+    # Tools and arguments get no marks, so a control token in them is rendered as private characters, and put back.
+    stand_ins = {token: "".join(chr(0xF0000 + number) for _ in token) for number, token in enumerate(set(tokens))}
+
+    def hide(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {hide(key): hide(item) for key, item in value.items()}
+        if isinstance(value, str):
+            return template.control_tokens.sub(lambda match: stand_ins[match[0]], value)
+        return list(map(hide, value)) if isinstance(value, list) else value
+
+    messages = [dataclasses.replace(m, tool_calls=hide(m.tool_calls), extras=hide(m.extras)) for m in chat.messages]
+    rendered = _render(template, Chat(messages, hide(chat.tools), chat.options))
+    for token, stand_in in stand_ins.items():
+        rendered.quoted += [match.span() for match in re.finditer(stand_in, rendered.text)]
+        rendered.text = rendered.text.replace(stand_in, token)
+    if rendered.text.startswith(template.render(chat)):  # a stop token may have been added
+        return rendered
+    return _render(template, chat)  # the template escapes them, or acts on them
+
+
+def _render(template: Template, chat: Chat) -> Rendered:
     try:
         return _Turns(template, chat, mark_empty_results=True).rendered()
     except BadRow:  # a template may treat an empty result apart, or print a date that has just changed
@@ -164,6 +194,8 @@ class _Turns:
             text, places = self.marks.locate(self.template.render(self.chat.with_messages(messages), prompt))
         except BadRow:
             return None
+        if closing := self.template.closing:  # it does not stand between the turns of a longer chat
+            text = "".join(text.rsplit(closing, 1))
         shared = [mark for mark in places if mark in self.places]
         if not shared:
             return 0, text
@@ -180,6 +212,8 @@ class _Turns:
                 return anchor + len(prompt) + len(header) * gap.startswith(header, len(prompt))
             if anchor <= opening and piece.kind == "tool call":
                 header_end = self.template.shared_length(gap, prompt)
+                if header and header in gap:
+                    header_end = max(header_end, gap.index(header) + len(header))
                 return anchor + len(gap) - len(gap[header_end:].removeprefix("</think>").lstrip())
         return self._own_text(first)  # the generation prompt does not lead here, so all before that is header
 
@@ -191,6 +225,7 @@ class _Turns:
         anchor = self.places[2 * pieces[-1] + 1]
         following = bisect.bisect_left(self.openings, anchor)
         after = self.text[anchor : self.openings[following] if following < len(self.openings) else None]
+        after = after.removesuffix(self.template.closing)
         calls = self.marks.pieces[pieces[-1]].kind == "tool call"
         own, context = 0, self._context(index + 1) if calls else []
         if calls and not is_last:
@@ -202,10 +237,12 @@ class _Turns:
         if ends := [place + len(stop) for place, stop in found if place >= 0]:
             return anchor + min(ends)
         if self.template.stops and own:
-            return anchor + own  # calls end with a token of their own
+            if not self.template.marker.search(after, 0, own):  # else calls end with a token of their own
+                self.notes["tool call that the template ends with no token"] += 1
+            return anchor + own
         if header := self._header_token(after[own:]):
             return anchor + own + header.end()
-        if index == len(self.chat.messages) - 1:
+        if index == len(self.chat.messages) - 1 and not self.template.closing:
             return self._append_stop(calls, own)
         self.notes["assistant turn that the template ends with no token"] += 1
         return anchor + own

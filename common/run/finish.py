@@ -8,12 +8,12 @@ from common import ranks, stall
 from common.checkpoint.resume import Checkpoint, damaged_file
 from common.console import say, warn
 from common.errors import UserError
-from common.files import publish, stage, write_file
+from common.files import staged, write_file
 from common.hints import hint
 from common.hub import model_fingerprint
 from common.run.curves import plot_curves
 from common.run.metrics import read_metrics
-from common.run.model_card import write_model_card
+from common.run.model_card import describe_result
 from common.run.record import MODEL
 
 if TYPE_CHECKING:
@@ -68,11 +68,10 @@ def _write_final(run: "TrainingRun", write_result: Callable[[Path, Checkpoint], 
                 "delete that checkpoint, and the same command ends with the last step's weights."
             )
         _require_same_model(run)
-        staging = stage(final)
-        write_result(staging, Checkpoint(checkpoint))
-        _require_same_model(run)
-        write_model_card(staging, run.record, result)
-        publish(final)
+        with staged(final) as staging:
+            write_result(staging, Checkpoint(checkpoint))
+            _require_same_model(run)
+            describe_result(staging, run.record, run.config, result)
     plot_curves({"": lines}, run.folder / "curves.png")
     write_file(run.folder / "completed", f"{step}\n".encode())
     say(f"Done: {result}")

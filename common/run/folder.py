@@ -21,7 +21,7 @@ from common.files import read_json, set_aside
 from common.flags import Flags
 from common.hub import commit_of, is_same_model, pin_revision
 from common.run.identity import default_folder, differences, older_runs, refuse_differences
-from common.run.origin import settle_origin
+from common.run.origin import require_same_input, settle_origin
 from common.run.record import MODEL, first_fingerprint, read_record, write_record
 from common.run.rewind import rewind
 from common.run.start import Engine, start_run
@@ -72,6 +72,8 @@ class RunFolder:
         found.record = stored
         found.is_resumed = self._newest is not None
         settle_origin(config)
+        for name, fingerprint in Checkpoint(self._newest).notes.get("inputs", {}).items() if self._newest else ():
+            require_same_input(config, name, fingerprint)
         if stored:
             found.layer_rules = stored.get("layer_rules", 1)
             found.reading = stored.get("reading", 1)
@@ -170,7 +172,7 @@ class RunFolder:
         if before and (checkpoint_folders(path) or (path / "completed").exists()):
             stored_identity = self._require_same_run(before, identity, facts)
             if not self._is_finished(before, steps):
-                refuse_other_rows(path, plan)
+                warn_of_other_rows(path, plan)
             self._require_steps(steps, self.config.rewind_to or max(checkpoint_folders(path), default=before["steps"]))
             if self.config.rewind_to:
                 changes = differences(stored_identity, identity, self.config)
@@ -252,15 +254,12 @@ def lock(folder: Path) -> IO[bytes]:
     return file
 
 
-def refuse_other_rows(folder: Path, plan: dict[str, Any]) -> None:
-    """Stops if the same files no longer give the rows that the run's plan.json counted."""
+def warn_of_other_rows(folder: Path, plan: dict[str, Any]) -> None:
+    """Warns if the same files no longer give the rows that the run's plan.json counted."""
     before = read_json(folder / "plan.json") if (folder / "plan.json").exists() else plan
     counts = ("rows", "held_out_rows", "tokens", "trained_tokens")
     if changes := [f"{key} {before[key]:,}, now {plan[key]:,}" for key in counts if before[key] != plan[key]]:
-        raise UserError(
-            f"The token cache of the run in {folder} is gone, and today's reading of the same data gives other rows "
-            f"({'; '.join(changes)}). Restore that cache or its --cache_dir, or choose another --output_dir."
-        )
+        warn(f"the token cache of this run is gone, and it goes on with other rows ({'; '.join(changes)}).")
 
 
 def warn_if_edited(folder: Path, recipe: Path) -> None:

@@ -1,10 +1,19 @@
-"""The README.md of a result, which names no path of this machine."""
+"""What a result says of itself, in README.md and llm_recipes.json. Neither names a path of this machine."""
 
+import json
 import os
 import re
 import shlex
 from pathlib import Path
 from typing import Any
+
+from common.files import write_file, write_json
+from common.flags import Flags
+from common.run.record import MODEL
+
+EXPORT_RECORD = "llm_recipes.json"
+PATH_FLAG = re.compile(r"--(mix|measure|teacher|\w*(model|data|path|dir|adapter|draft|template|config|deepspeed))")
+TEXT_FLAG = re.compile(r"--\w*(prompt|field|tokens|kwargs|name)")
 
 
 def public_name(model: str) -> str:
@@ -23,28 +32,79 @@ def _is_path(word: str) -> bool:
 
 
 def _without_paths(command: str) -> str:
-    words = (re.fullmatch(r"(--[\w-]+=)?(.*)", word, re.DOTALL) for word in shlex.split(command))
-    return shlex.join(
-        (word[1] or "") + (Path(word[2]).name if _is_path(word[2]) else word[2]) for word in words if word
-    )
+    """Returns the command with each path as its last name. Any other word stays as it is."""
+    words, flag = [], ""
+    for word in shlex.split(command):
+        start, value = "", word
+        if match := re.fullmatch(r"(--[\w-]+)(=.*)?", word, re.DOTALL):
+            flag = match[1].replace("-", "_").replace("__", "--", 1)
+            start, value = (match[1] + "=", match[2][1:]) if match[2] else (word, "")
+        if PATH_FLAG.fullmatch(flag) or not flag:
+            is_path = _is_path(value)
+        else:
+            is_path = os.path.lexists(os.path.expanduser(value)) and not TEXT_FLAG.fullmatch(flag)
+        words.append(start + (public_name(value) if is_path and "/" in value else value))
+    return shlex.join(words)
+
+
+def _fence(text: str, at_least: int) -> str:
+    """Returns more backticks than the text has in a row."""
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    text = " ".join(text.splitlines())
+    space = " " * ("`" in text)
+    return f"{_fence(text, 1)}{space}{text}{space}{_fence(text, 1)}"
 
 
 def write_model_card(folder: Path, record: dict[str, Any], result: str) -> None:
     """Writes the README.md of a result: what it was trained from, and the command."""
     settings = record["settings"]
-    base, is_adapter = public_name(settings["model"]), (folder / "adapter_config.json").exists()
-    header = {"base_model": base} if "/" in base else {}
+    base = public_name(settings["model"])
+    header = {"base_model": base if re.fullmatch(r"[\w./-]+", base) else json.dumps(base)} if "/" in base else {}
     if not any(folder.glob("*.gguf")):
-        header["library_name"] = "peft" if is_adapter else "transformers"
+        header["library_name"] = "peft" if (folder / "adapter_config.json").exists() else "transformers"
     header |= {"pipeline_tag": "text-generation", "tags": "[llm-recipes]"}
-    names = settings["mix"] if isinstance(settings.get("mix"), list) else filter(None, [settings.get("data")])
-    data = "".join(f" on `{public_name(name)}`" for name in names)
     lines = ["---", *(f"{key}: {value}" for key, value in header.items()), "---", ""]
-    lines += [f"# {record.get('recipe', 'A model')} on {Path(base).name}", "", f"Trained from `{base}`{data}: {result}"]
+
+    name = Path(base).name
+    data = "".join(f" on {_code(name)}" for name in _data_names(settings))
+    lines.append(
+        f"# {record.get('recipe', 'A model')} on {name if re.fullmatch(r'[A-Za-z0-9_.-]+', name) else _code(name)}"
+    )
+    lines += ["", f"Trained from {_code(base)}{data}: {result}"]
     if record.get("target"):
-        lines += ["", f"It drafts for that model with the adapter `{public_name(record['target'])}` on it."]
+        lines += ["", f"It drafts for that model with the adapter {_code(public_name(record['target']))} on it."]
     if "command" in record:
+        command = _without_paths(record["command"])
         lines += ["", f"The command of llm-recipes, on {record['world_size']} ranks:", ""]
-        lines += ["```bash", _without_paths(record["command"]), "```", ""]
+        lines += [f"{_fence(command, 3)}bash", command, _fence(command, 3), ""]
         lines.append(", ".join(f"{name} {version}" for name, version in record["versions"].items()))
     (folder / "README.md").write_text("\n".join(lines) + "\n", encoding="utf-8", errors="backslashreplace")
+
+
+def _data_names(settings: dict[str, Any]) -> list[str]:
+    names = settings["mix"] if isinstance(settings.get("mix"), list) else [settings.get("data")]
+    return [public_name(name) for name in names if name]
+
+
+def describe_result(folder: Path, record: dict[str, Any], flags: Flags, outcome: str) -> None:
+    """Writes the model card, and all of a run's record that the result needs wherever it is copied. `flags` are those
+    with which it is used."""
+    write_model_card(folder, record, outcome)
+    settings = {name: getattr(flags, name) for name in flags.names_with("in_result")}
+    settings |= {"model": public_name(record["settings"]["model"]), "mix": _data_names(record["settings"])}
+    own = {name: record[name] for name in ("recipe", "world_size", "versions", "model_commit") if name in record}
+    own |= {"settings": settings, "outcome": outcome, "run_id": record.get("id")}
+    own |= {"layer_rules": flags.found.layer_rules, "trained_on_chats": record.get("trained_on_chats", True)}
+    own["identity"] = {name: value for name, value in record.get("identity", {}).items() if name in (MODEL, "draft")}
+    if "command" in record:
+        own["command"] = _without_paths(record["command"])
+    if layers := record.get("layers"):  # its files hold the rest
+        own["layers"] = layers | {"loras": [], "whole": "", "tokens": [], "chat_template": None}
+    write_json(folder / EXPORT_RECORD, own)
+
+    if record.get("model_folder") and MODEL in own["identity"]:  # so that this machine finds the base again
+        (flags.cache / "bases").mkdir(parents=True, exist_ok=True)
+        write_file(flags.cache / "bases" / own["identity"][MODEL], record["model_folder"].encode())

@@ -50,6 +50,12 @@ def starts_from(config: Flags, name: str) -> Path | None:
     return folder
 
 
+def require_same_input(config: Flags, name: str, fingerprint: str) -> None:
+    """Notes something that the run learns from, such as a teacher, and stops if its checkpoint has seen another."""
+    if config.found.inputs.setdefault(name, fingerprint) != fingerprint:
+        raise UserError(f"{name} has changed since this run began. Restore it, or choose another --output_dir.")
+
+
 def inherit_prompt(flags: Flags, earlier: dict[str, Any]) -> None:
     """Has a run write its chats as the result that it builds on did, unless its flags say otherwise."""
     for name in sorted({"system_prompt", "chat_template_kwargs"} - flags.given):

@@ -8,15 +8,15 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from common.checkpoint.resume import MANIFEST, checkpoint_folders, damaged_file
-from common.console import say
+from common.console import say, warn
 from common.data.tokenizer import has_tokenizer, open_tokenizer
 from common.errors import UserError
 from common.files import read_json
 from common.flags import Flags
 from common.hub import is_same_model, model_folder, pin_revision, transformers_config
+from common.run.model_card import EXPORT_RECORD
 from common.run.record import MODEL, read_record
 
-EXPORT_RECORD = "llm_recipes.json"
 HUB_FILES = ["adapter_*", "*.json", "*.jinja", "*.model", "model*.safetensors", "pytorch_model*.bin"]
 
 
@@ -108,6 +108,8 @@ def record_of(folder: Path) -> dict[str, Any]:
     if not run or (own and own.get("run_id") != run["id"]):
         return own
     settings = {name: value for name, value in run["settings"].items() if name not in run.get("own_flags", ())}
+    if not own and folder.name.startswith("final-"):  # the run's command is now that of a longer one
+        del run["command"]
     card = {key: own[key] for key in ("outcome", "command", "world_size", "versions") if key in own}
     return run | card | {"settings": settings}
 
@@ -145,6 +147,8 @@ def find_result(name: str, exact: bool = False, **given: Any) -> ResultFiles:
     record = record_of(folder)
     if (folder / MANIFEST).exists():
         _check_checkpoint(folder, record)
+    elif not record and (folder / "README.md").exists() and b"[llm-recipes]" in (folder / "README.md").read_bytes():
+        warn(f"{name} has left its run folder, which holds its system prompt and its bits. Name that, or its export.")
 
     settings = record.get("settings", {})
     carried = Flags().names_with("in_result") + (["trust_remote_code", "cache_dir"] if "id" in record else [])

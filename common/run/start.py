@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks, stall
-from common.checkpoint.resume import Checkpoint
-from common.console import say
+from common.checkpoint.resume import Checkpoint, prune
+from common.console import say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.data.preview import show_lengths, show_rows, write_preview
@@ -86,8 +86,8 @@ def start_run(
     config = folder.config
     plan.review(config, data, sampler, replan)
     facts = _report(config, data, sampler, plan)
-    if config.eval_samples and tokenizer and not len(data.held_out):
-        raise UserError("--eval_samples needs held-out rows. Give --eval_data, or an --eval_fraction above 0.")
+    if tokenizer and not len(data.held_out):
+        _refuse_flags_of_evaluation(config)
     if config.dry_run:
         ranks.on_main(lambda: _dry_run(folder, data, plan, tokenizer, facts))
         return None
@@ -128,11 +128,27 @@ def start_run(
         say(f"This run is at step {run.step} already. Remove or raise --stop_after_steps to go on.")
         return None
 
+    ranks.on_main(
+        lambda: prune(folder.path, config.keep_checkpoints, run.notes.get("best_step"))
+    )  # the disk may be full
     stall.watch(folder.path)
     say(f"Going on from {newest}" if newest else f"Starting in {folder.path}")
     if "wandb" in config.report_to.split(","):
         ranks.on_main(lambda: run.metrics.report_to_wandb(run.record["id"], run.record["settings"]))
     return run
+
+
+def _refuse_flags_of_evaluation(config: Flags) -> None:
+    """Call it in a run without held-out rows. One that has begun with a flag that does nothing may go on."""
+    fix = "needs held-out rows. Give --eval_data, or an --eval_fraction above 0 and no --eval_strategy no."
+    if config.eval_samples:
+        raise UserError(f"--eval_samples {fix}")
+    if config.passed_on.get("load_best_model_at_end"):
+        if not config.found.record:
+            raise UserError(f"--load_best_model_at_end {fix}")
+        warn(f"--load_best_model_at_end {fix}")
+    if config.eval_steps and "eval_steps" in config.given:
+        warn(f"--eval_steps {fix}")
 
 
 def _report(config: Flags, data: Data, sampler: BatchSampler, plan: ModelPlan) -> dict[str, Any]:

@@ -225,6 +225,8 @@ class TrainingRun:
         assert self.state, "run.restore names what is saved"
         self.metrics.sync()
         self.notes["ended_early"] = self.ended_early
+        if self.config.found.inputs:
+            self.notes["inputs"] = self.config.found.inputs
         heap.trim()  # else the copies that saving makes come on top of the step's holes
         save_checkpoint(self.folder / f"checkpoint-{step}", step, self.state, self.notes, attachments or {})
         ranks.on_main(lambda: prune(self.folder, self.config.keep_checkpoints, self.notes.get("best_step")))

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerFast
@@ -58,7 +59,9 @@ def write_gguf(folder: Path, merged: Path, dtype: str, quantize: str | None, lla
 def modelfile(name: str, tokenizer: PreTrainedTokenizerFast, stops: list[int], opening: Chat | None) -> str:
     """Returns Ollama's description of a model. `opening` is how its chats begin; None for a model of plain text."""
     lines = [f"FROM ./{name}"]
-    lines += [f"PARAMETER stop {json.dumps(tokenizer.decode([stop]), ensure_ascii=False)}" for stop in stops]
+    for stop in (tokenizer.decode([token]) for token in stops):
+        quotes = '"""' if '"' in stop or "\n" in stop else '"'  # a Modelfile has no escapes
+        lines.append(f"PARAMETER stop {quotes}{stop}{quotes}")
     try:
         lines += [f'TEMPLATE """{_go_template(tokenizer, opening)}"""'] if opening else []
     except (BadRow, ValueError):
@@ -68,7 +71,7 @@ def modelfile(name: str, tokenizer: PreTrainedTokenizerFast, stops: list[int], o
 
 def _go_template(tokenizer: PreTrainedTokenizerFast, opening: Chat) -> str:
     """Returns the chat template in Go's language, for text without tools, from what it puts around messages."""
-    template, mark = Template(tokenizer), "probetext"
+    template, mark = Template(tokenizer), f"probe{uuid.uuid4().hex}"
 
     def around(first: list[Message], *roles: str) -> list[str]:
         text = template.render(opening.with_messages(first + [Message(role, mark) for role in roles]), prompt=True)

@@ -61,7 +61,10 @@ def save_model(
         return base
 
     head_name = f"{path_of(model, head)}.weight"
-    write_model(folder, weights, update, dtype, bool(head.lora) or (head_name in fields and not weights.has(head_name)))
+    says_tied = any(getattr(x, "tie_word_embeddings", False) for x in (model.config, model.config.get_text_config()))
+    is_apart = says_tied and head.weight is not model.get_input_embeddings().weight
+    untie = bool(head.lora) or is_apart or (head_name in fields and not weights.has(head_name))
+    write_model(folder, weights, update, dtype, untie)
     if flags.found.added_tokens:
         config = read_json(folder / "config.json")
         for part in filter(None, (config, config.get("text_config"))):

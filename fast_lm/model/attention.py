@@ -47,7 +47,10 @@ def attend_in_layer(
     **kwargs: Any,
 ) -> Tensor:
     """Calls `attend` on [tokens, heads, head size], with this layer's window and sinks."""
-    window = kwargs["sliding_window"] if "sliding_window" in kwargs else window_of(module)
+    if "measured_window" in vars(module):
+        window = vars(module)["measured_window"]
+    else:  # a model that is only traced
+        window = kwargs["sliding_window"] if "sliding_window" in kwargs else window_of(module)
     sinks = kwargs.get("s_aux")
     options = scaling, window, softcap, dropout, None if sinks is None else sinks.to(torch.float32, copy=True)
     if shared_prefixes is None:

@@ -2,10 +2,12 @@
 
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerFast
 
+from common import ranks
 from common.data.tokenizer import open_tokenizer
 from common.errors import UserError
 from common.flags import Flags
-from common.hub import model_folder
+from common.hub import model_fingerprint, model_folder
+from common.run.origin import require_same_input
 from fast_lm.model.build import empty_model
 from fast_lm.model.load import load_weights
 from fast_lm.model.packed_lm import PackedLM
@@ -27,5 +29,6 @@ def load_teacher(name: str, flags: Flags, quantization: BitsAndBytesConfig | Qua
     set_precision(lm, flags.compute_dtype)
     teacher = PackedLM(lm, flags.compute_dtype)
     load_weights(lm, own)
+    require_same_input(flags, name, ranks.on_main(lambda: model_fingerprint(name, flags.cache)))
     teacher.check()
     return teacher

@@ -127,6 +127,8 @@ class _Loader:
                 ):
                     raise UserError(f"The trained {name} does not fit {self.flags.model}. Give --model its own base.")
                 value[: len(trained)] = trained
+                if not name.endswith("token_rows") and (new := self._tokens_of_this_stage(module)):
+                    value[list(new)] = first_rows(value, new).to(value.dtype)
                 break
             rows = name.removesuffix("weight") + "token_rows"
             if name.endswith(".weight") and rows in self.trained.fields and not hasattr(module, "new_ids"):
@@ -134,6 +136,11 @@ class _Loader:
                 value[list(self.flags.found.added_tokens)[: len(trained)]] = trained
                 break
         return value
+
+    def _tokens_of_this_stage(self, module: Any) -> dict[int, list[int]]:
+        """Returns the module's new tokens that --init_adapter does not have."""
+        earlier = self.flags.found.first_stage
+        return dict(list(getattr(module, "added_tokens", {}).items())[len(earlier.tokens) :]) if earlier else {}
 
     def tensor(self, name: str, module: Any, leaf: str) -> torch.Tensor:
         """Returns the value of one parameter or buffer."""

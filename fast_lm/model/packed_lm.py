@@ -21,7 +21,8 @@ from fast_lm.model.experts import Experts
 from fast_lm.model.family import Family
 from fast_lm.model.linear import is_partitioned
 from fast_lm.model.lora import adaptable, is_adapter
-from fast_lm.model.rope import fuse_rope
+from fast_lm.model.rope import forget_longer_rows, fuse_rope
+from fast_lm.model.windows import measure_windows
 from fast_lm.ops.attention import RowBounds
 from fast_lm.ops.cross_entropy import LossFunction, OwnLoss
 from fast_lm.ops.prefixes import shared_prefixes_of
@@ -66,6 +67,7 @@ class PackedLM(nn.Module):
         AttentionInterface.register(PACKED, packed_attention)
         make_blocks_lean(lm, bool(checkpointing))
         fuse_rope(lm)
+        forget_longer_rows(lm)
         if checkpointing and not lm.supports_gradient_checkpointing:
             warn(f"transformers cannot recompute a {self.family.name} model, so all its activations are kept.")
         elif checkpointing:
@@ -287,9 +289,14 @@ class PackedLM(nn.Module):
         self.checked = True
 
     def _settle_batching(self, batch: Batch, own: list[Tensor], tolerance: float, together: bool) -> None:
+        def run_with(attention: str) -> None:
+            with self.stock(attention):
+                self._run(own[0].new_zeros(1), input_ids=batch.input_ids[None, : check.LENGTHS[0]])
+
         while self.family.batching != "single":
             try:
-                problem = check.difference(self.hidden_states(batch), own, tolerance)
+                problem = measure_windows(run_with) if self.packed else None
+                problem = check.difference(self.hidden_states(batch), own, tolerance) or problem
                 if self.packed:  # always, so that all ranks run the model equally often
                     problem = check.leak(self.lm, lambda: self.hidden_states(batch), batch.rows) or problem
             except (TypeError, AttributeError, ValueError, IndexError, RuntimeError) as error:

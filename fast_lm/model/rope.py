@@ -41,3 +41,18 @@ def _packed_forward(
     dropout = layer.attention_dropout if layer.training else 0.0
     output = attend_in_layer(layer, query, key, value, scaling=layer.scaling, dropout=dropout, **kwargs)
     return layer.o_proj(output.flatten(1)[None]), None
+
+
+def forget_longer_rows(model: nn.Module) -> None:
+    """Has dynamic RoPE give each row the frequencies of its own length. It would keep those of the longest so far."""
+
+    def forget(rotary: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        def at_zero(value: Any) -> Any:
+            return value[..., :1] * 0 if isinstance(value, Tensor) and not value.is_floating_point() else value
+
+        # A short row makes it start afresh.
+        rotary.forward(*map(at_zero, arguments), **{name: at_zero(value) for name, value in named.items()})
+
+    for module in model.modules():
+        if "dynamic" in str(getattr(module, "rope_type", "")):
+            module.register_forward_pre_hook(forget, with_kwargs=True)

@@ -21,3 +21,4 @@ FREE = {*Flags().names_with("free"), *(field.name for field in dataclasses.field
 RESOLVED = set(Flags().names_with("resolved"))
 ROW_FLAGS = Flags().names_with("shapes_rows")
 USE_SETTINGS = Flags().names_with("in_result")
+PREFERENCE = ("chosen", "rejected")

@@ -85,7 +85,11 @@ MOVED_MODULES = {
 MOVED_NAMES = {
     "common.data": {"fast_lm.inference.row_store": "RowStore"},
     "common.data.batches": {"common.data.batches": "deal=make_micro_batches FILLER=DUMMY_ROW Schedule=BatchSampler"},
-    "common.data.columns": {"common.data.messages": "ROLES"},
+    "common.data.columns": {
+        CONSTANTS: "PREFERENCE",
+        "common.data.messages": "ROLES",
+        "common.data.shapes": "ANSWER_COLUMNS CHAT_COLUMNS PROMPT_COLUMNS TOKEN_COLUMNS Tokens preference_chat",
+    },
     "common.data.corpora": {"common.data.mixture": "DRAWS_IN_BLOCK"},
     "common.data.encode": {"common.data.workers": "BATCH_CHARACTERS=CHUNK_CHARACTERS"},
     "common.data.file_formats": {
@@ -122,6 +126,7 @@ MOVED_NAMES = {
     "common.run.folder": {
         CONSTANTS: "FREE RESOLVED",
         FUNCTIONS: "finished_run",
+        "common.run.folder": "refuse_other_rows=warn_of_other_rows",
         "common.run.identity": """SECRET=CREDENTIAL SWITCH command_line identity_of settings_of training_settings
             without_secrets""",
         "common.run.model_card": "write_model_card",

@@ -1,6 +1,7 @@
 """What 8ebc158 wrote goes on, under today's recipes and examples and under a user's copies of that release."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -63,6 +64,14 @@ def test_the_original_command_ends_the_run_as_the_release_did(name, version, wor
     assert f"Going on from {RUNS[name]['folder']}/checkpoint-2" in result.output
     assert sorted(work.glob("cache/*/*")) == caches
     assert_ends_as_released(name, result)
+
+
+def test_a_run_whose_rows_are_now_read_otherwise_says_so_with_its_cache_and_without(work):
+    assert "differs from this run's token cache" in start("tools", "today", work, stop_after_steps=3).output
+    shutil.rmtree(work / "cache" / "tokens")
+    result = start("tools", "today", work)
+    assert "is gone, so it goes on with today's reading" in result.output and "checkpoint-3" in result.output
+    assert result.series("train/tokens")[-1] != RUNS["tools"]["metrics"][-1]["train/tokens"]
 
 
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in ("tools", "new_defaults")])

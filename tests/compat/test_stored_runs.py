@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.harness import ROOT, refused, run
+from tests.harness import ROOT, run
 from tests.reference import assert_same_weights
 
 RELEASED = Path(__file__).parent / "released"
@@ -90,14 +90,7 @@ def test_a_run_goes_on_from_its_cache_where_todays_reading_differs(misread, tmp_
     assert_ends_as_released("qlora_moe", result, tmp_path)
 
 
-def test_without_its_cache_a_run_goes_on_only_with_the_same_rows(misread, tmp_path):
-    def files():
-        return {path: path.read_bytes() for path in tmp_path.glob("runs/**/[!.]*") if path.is_file()}
-
-    before = files()
+def test_without_its_cache_a_run_goes_on_with_todays_rows_and_warns(misread, tmp_path):
     shutil.rmtree(tmp_path / "cache" / "tokens")
-    assert "is gone, and today's reading of the same data gives other rows" in misread(refused) and files() == before
-    shutil.rmtree(tmp_path / "cache" / "tokens")
-    assert_ends_as_released(
-        "qlora_moe", run("qlora_moe", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path, released=True), tmp_path
-    )
+    output = misread(run).output
+    assert "is gone, and it goes on with other rows" in output and "Going on from" in output

@@ -136,3 +136,22 @@ def test_sinks_in_a_flash_kernel_have_the_gradients_of_explicit_scores():
     explicit = attend(*leaves[:3], RowBounds([9], torch.device("cpu")), sinks=leaves[3])
     outputs = FlashAttention.apply(*leaves, CpuFlashKernel()), explicit
     torch.testing.assert_close(*([x, *torch.autograd.grad(x.sin().sum(), leaves)] for x in outputs))
+
+
+def test_a_window_that_the_stock_model_ignores_is_ignored(model_of):
+    folder = model_of(sliding_window=20)
+    model = adapted_model(folder)
+    assert_equals_stock(model, load_stock(folder), rows_of())
+    assert model.family.batching == "packed" and max(map(len, rows_of())) > 20
+
+
+def test_under_dynamic_rope_each_row_has_the_frequencies_of_its_own_length(model_of):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    folder = model_of(max_position_embeddings=16, rope_parameters=rope)
+    long, short = rows_of((60, 24))
+    model = adapted_model(folder)
+    model.family.admit_rows(60)
+    alone = loss_of(model, [short])
+    loss_of(model, [long])
+    assert loss_of(model, [short]) == alone
+    assert_equals_stock(model, load_stock(folder), [short])
