@@ -152,10 +152,12 @@ def _refuse_edits(flags: Flags, config: "LoraConfig", loras: dict[str, Lora]) ->
     for option, setting in (("r", "rank"), ("lora_alpha", "alpha"), ("use_rslora", "rslora")):
         if getattr(config, option) not in [getattr(flags, name, None) for name in LORA_FLAGS[setting]]:
             edited.append(option)
+    if not edited:
+        return
     shapes = [
         {name: (x.rank, x.scale) for name, x in each.items()} for each in (loras, first_stage_layers(flags).loras)
     ]
-    if edited and shapes[0] != shapes[1]:
+    if shapes[0] != shapes[1]:
         raise UserError(
             f"--init_adapter has other adapters than the recipe's {edited[0]} asks for. Remove one of them."
         )

@@ -1,26 +1,36 @@
 """The model that a language-model recipe gives its run."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any, Self
 
-from torch import nn
-from transformers import PreTrainedModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel, set_seed
 
-from common.checkpoint.resume import Checkpoint
-from common.checkpoint.state import expert_ranges
-from common.data.batches import BatchSampler
+from common.checkpoint.resume import REFERENCE, Checkpoint
+from common.checkpoint.state import expert_ranges, trained_parameters
+from common.console import say, warn
+from common.data.batches import Batch, BatchSampler
 from common.data.prepare import Data
+from common.errors import UserError
 from common.flags import Flags
 from common.run.start import Sharding
 from common.run.training import TrainingRun
+from fast_lm.export.adapter import beyond_peft
 from fast_lm.export.result import result_writer
 from fast_lm.inference.samples import answer_rows
 from fast_lm.model.build import blocks_of
+from fast_lm.model.direct import allow_direct_calls
 from fast_lm.model.experts import Experts
 from fast_lm.model.family import routers
+from fast_lm.model.linear import is_adapter
 from fast_lm.model.load import load_weights
+from fast_lm.model.lora import adaptable
+from fast_lm.model.own import FrozenWeights, is_own, require_whole_base
 from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
+from fast_lm.model.reference import Reference
 from fast_lm.model.untrained import warn_of_untrained_stop
 from fast_lm.plan.memory import Plan, make_plan
 
@@ -35,15 +45,67 @@ class FastLM(PackedLM):
         self.flags = flags
         self.width: int = lm.config.get_text_config().hidden_size
         self.teacher: PackedLM | None = None
+        self._reference: Reference | None = None
+        self._has_old_reference = False
+        self._restored: set[str] = set()
+        self._frozen: FrozenWeights | None = None
+        allow_direct_calls(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module | nn.Parameter) and name not in ("lm", "teacher"):
+            raise UserError(f"model.{name} would be neither saved nor a part of the result. Make it model.lm.{name}.")
+        if name == "teacher":  # where no engine will take it for a part of this model
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def keep_reference(self) -> Self:
+        """Has `as_reference` work in this run. Call it in `build_model`, so that the plan counts what it takes."""
+        self._reference = Reference(self.lm)
+        return self
+
+    def as_reference(self) -> AbstractContextManager[None]:
+        """Makes this the model as its run began for a while, without gradients and without dropout."""
+        if self._reference is None:
+            raise UserError("as_reference needs a copy of the first weights. Call model.keep_reference in build_model.")
+        return self._reference.in_place(self.lm) if self._reference.weights else self.adapters_off()
+
+    def _logits_of(self, reference: PackedLM, batch: Batch) -> Callable[[slice], Tensor]:
+        copies, head = self._reference, self.lm.get_output_embeddings()
+        if reference is not self or not (copies and copies.weights):
+            return super()._logits_of(reference, batch)
+        with self.as_reference():
+            states = self._trained_states(batch)
+
+        def logits(tokens: slice) -> Tensor:
+            with copies.in_place(head):
+                return head.final_logits(head.forward(states[tokens].to(self.dtype)))
+
+        return logits
+
+    def _needs_copies(self) -> bool:
+        """Whether the reference is more than the model with its adapters off."""
+        if self._reference is None or self._has_old_reference:
+            return False
+        trained = trained_parameters(self.lm)
+        return bool(self.flags.found.first_stage) or not all("lora_" in name for name in trained)
+
+    def note_trained_weights(self) -> None:
+        super().note_trained_weights()
+        if vars(self).get("_frozen") and self._reference and self._needs_copies():
+            self._reference.copy_weights(has_new_adapters=not self.flags.found.first_stage)
 
     def set_teacher(self, teacher: PackedLM) -> None:
-        """Keeps a frozen model as `teacher`, where no engine will take it for a part of this one."""
-        vars(self)["teacher"] = teacher
+        """Keeps a frozen model as `teacher`."""
+        self.teacher = teacher
 
     def load_weights(self, partition: Callable[[nn.Parameter], None] | None = None) -> None:
         """Fills the model. Under ZeRO-3, `partition` takes each parameter as soon as it is whole. Call it on every
         rank."""
         load_weights(self.lm, self.flags, partition)
+        self._frozen = FrozenWeights(self.lm)
+        self.note_trained_weights()
+        set_seed(self.flags.seed % 2**32)  # for modules that the recipe makes only now
 
     def blocks(self) -> nn.ModuleList:
         """Returns the decoder layers."""
@@ -66,10 +128,41 @@ class FastLM(PackedLM):
     answer_rows = staticmethod(answer_rows)
 
     def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
-        return make_plan(config, self.lm, data, sampler, sharding)
+        require_whole_base(self.lm)
+        plan = make_plan(config, self.lm, data, sampler, sharding)
+        if self._needs_copies():
+            size = config.compute_dtype.itemsize if sharding.stage == 3 else 4
+            plan.per_rank["reference"] = size * sum(weight.numel() for weight in trained_parameters(self.lm).values())
+        return plan
+
+    def untrained_state(self) -> list[str]:
+        """Names what a checkpoint needs beside the trained weights: frozen adapters, the recipe's own modules, and
+        what it has changed in the base. Call it on every rank."""
+        changed = self._frozen.changed() if self._frozen else set()
+        first_stage = getattr(self.lm, "trained_tensors", None)
+        changed |= set(first_stage.fields if first_stage else ()) | self._restored
+        names = [name for name, _ in [*self.lm.named_parameters(), *self.lm.named_buffers()]]
+        stored = self.lm.state_dict().keys()
+        return [x for x in names if x in stored and (x in changed or is_adapter(x) or is_own(self.lm, x))]
 
     def before_training(self, run: TrainingRun) -> None:
         flags = self.flags
+        self._restored = set(run.checkpoint.fields if run.checkpoint else ())
+        if self._reference:
+            self._has_old_reference = bool(
+                run.checkpoint and flags.init_adapter and REFERENCE not in run.checkpoint.kept
+            )
+            if self._has_old_reference:
+                say(
+                    "This run began with the base model as its reference, and keeps it. A new one takes --init_adapter."
+                )
+            run.keep(REFERENCE, self._reference.weights)
+        earlier = getattr(self.lm, "trained_tensors", None)
+        unknown = set(earlier.fields if earlier else ()) - self.lm.state_dict().keys()
+        if lost := sorted(name for name in unknown if is_own(self.lm, name)):
+            warn(f"--init_adapter also holds {lost[0]}, which this recipe does not have, and leaves out.")
+        if any(module.lora for module in adaptable(self.lm).values()) and (name := beyond_peft(self.lm)):
+            say(f"peft's format cannot hold {name} beside the adapters, so the result will be a merged model.")
         warn_of_untrained_stop(self.lm, flags, run.tokenizer, run.data.tally.stop_tokens, flags.stop_token_advice)
 
     def write_result(self, folder: Path, checkpoint: Checkpoint, run: TrainingRun, as_adapter: bool) -> None:

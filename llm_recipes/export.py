@@ -16,11 +16,11 @@ from common.errors import UserError
 from common.files import read_json, staged, write_file, write_json
 from common.flags import DTYPES
 from common.hub import commit_of, model_fingerprint
-from common.run.finish import outcome
+from common.run.finish import outcome, write_kept
 from common.run.metrics import read_metrics
 from common.run.model_card import describe_result, public_name
 from common.run.record import MODEL
-from common.run.result import final_step
+from common.run.result import final_step, record_of
 from fast_lm.export import gguf
 from fast_lm.export.adapter import beyond_peft, save_adapter
 from fast_lm.export.draft import save_draft
@@ -43,11 +43,15 @@ def write_weights(folder: Path, result: Result, layout: str, dtype: str) -> None
         save_model(folder, tensors, result.skeleton(), flags, DTYPES[dtype])
     elif not (tensors and result.layers.loras):
         raise UserError(f"{result.folder} holds a whole model and no adapter. Export it with --format merged or gguf.")
-    elif name := beyond_peft(model := result.skeleton()):
+    elif name := beyond_peft(model := result.skeleton(), tensors.fields):
         raise UserError(f"{name} was trained beside its adapter, which no adapter format holds. Use --format merged.")
     else:
         (save_adapter if layout == "peft" else save_vllm_adapter)(folder, tensors, model, flags)
     save_tokenizer(folder, result.tokenizer, flags)
+    if result.step is not None:
+        write_kept(folder, Checkpoint(result.folder))
+    elif (result.folder / "state").is_dir():
+        shutil.copytree(result.folder / "state", folder / "state")
 
 
 def describe(folder: Path, result: Result) -> None:
@@ -77,6 +81,8 @@ def outcome_of(result: Result) -> str:
     if "outcome" in result.record:
         return str(result.record["outcome"])
     run_folder = result.folder.resolve().parent
+    if result.folder.name.startswith("weights-") and "outcome" in (final := record_of(run_folder / "final")):
+        return str(final["outcome"])
     lines = read_metrics(run_folder) if "id" in result.record else []
     if not lines:
         return f"exported from `{public_name(str(result.folder))}`."

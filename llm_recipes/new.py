@@ -57,6 +57,15 @@ def main(source: str, name: str, edit: str | None = None) -> str | None:
         return f"{target} exists. Choose another name."
     if not re.fullmatch(r"\w[\w-]*", target.stem) or is_module(target.stem):
         return f"'{name}' must be a file name that no Python module has, such as my_experiment."
+    for package in ("common", "fast_lm"):
+        theirs = [
+            path for path in (target.parent / package / "__init__.py", target.parent / f"{package}.py") if path.exists()
+        ]
+        if theirs and target.parent.resolve() != RECIPES.parent:
+            inner = target.parent / "experiments" / target.stem
+            return (
+                f"{theirs[0]} would hide our package `{package}` from the copy. Give it a folder of its own: {inner}."
+            )
     text = apply_diff(recipe.read_text("utf-8"), edits[edit] if edit else "")
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(text, "utf-8")

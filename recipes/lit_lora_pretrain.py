@@ -8,6 +8,7 @@ The data is a folder that Lit-Claire prepared, or raw corpora: a file or a folde
 a transformers folder or a lit-gpt folder. The result is a peft adapter, or a whole model.
 """
 
+import json
 import math
 import time
 from dataclasses import dataclass
@@ -24,10 +25,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from common import Optim, Schedule, TuningFlags, UserError, entry_point, flag, ranks, say, start, write_json
+from common import Optim, Schedule, TuningFlags, UserError, entry_point, flag, ranks, say, start
 from common.checkpoint import LossScale, TorchState
 from common.data import Batch, load_tokenizer, prepare_corpora, show_rows
-from common.run import Engine, RunFolder, TrainingRun, adamw, learning_rates, read_metrics, warmup_of
+from common.run import Engine, RunFolder, TrainingRun, adamw, learning_rates, warmup_of
 from fast_lm import FastLM, add_adapters, empty_model, find_targets
 
 # ---- config
@@ -240,7 +241,7 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: FastLM, held_
     run.restore(TorchState(model.lm, optimizer, scale))
 
     logger = CSVLogger(run.folder, name=None, version="")
-    for line in read_metrics(run.folder) if ranks.is_main() else []:  # the logger starts its file anew
+    for line in run.metrics.lines() if ranks.is_main() else []:  # the logger starts its file anew
         log_csv(config, logger, line)
     last_evaluation = time.monotonic()
     if run.evaluation_due(0):
@@ -261,8 +262,8 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: FastLM, held_
         loss = ranks.all_reduce_sum(loss).cpu()
 
         if scale:
-            torch._foreach_div_([weight.grad for weight in weights if weight.grad is not None], factor)
-        norm = torch.nn.utils.clip_grad_norm_(weights, config.grad_clip or math.inf)
+            torch._foreach_div_([weight.grad for weight in model.parameters() if weight.grad is not None], factor)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.grad_clip or math.inf)
         grad_norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         skipped = scale is not None and not scale.accepts(grad_norm)
         if not skipped:
@@ -294,11 +295,11 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: FastLM, held_
 
 def write_settings(config: Config, run: TrainingRun) -> None:
     """Writes the two files that Lit-Claire's tools read."""
-    write_json(run.folder / "hparams.json", run.record["settings"])
+    (run.folder / "hparams.json").write_text(json.dumps(run.record["settings"], indent=2, default=str))
     if config.use_lora and not (config.lora_targets or config.init_adapter):
         lora = {"r": config.lora_r, "alpha": config.lora_alpha, "dropout": config.lora_dropout}
         switches = {f"to_{name}": getattr(config, f"lora_{name}") for name in SWITCHES}
-        write_json(run.folder / "lora_config.json", lora | switches)
+        (run.folder / "lora_config.json").write_text(json.dumps(lora | switches, indent=2))
 
 
 @entry_point

@@ -15,9 +15,9 @@ from common.errors import UserError
 from common.flags import Flags
 from fast_lm.model.build import empty_model
 from fast_lm.model.experts import Experts
-from fast_lm.model.linear import Lora
+from fast_lm.model.linear import Lora, is_adapter
 from fast_lm.model.load import load_weights
-from fast_lm.model.lora import adaptable, add_lora, block_linears, is_adapter
+from fast_lm.model.lora import adaptable, add_lora, block_linears
 from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
 from fast_lm.ops.quantized import Quantization

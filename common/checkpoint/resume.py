@@ -27,6 +27,8 @@ from common.files import check_format, discard, file_digest, publish, read_json,
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 FILE_BYTES = 2**29
+KEPT = "@"  # `@TITLE/NAME` is a tensor that a recipe keeps for itself
+REFERENCE = "reference"  # the title of the weights as the run began, which no result holds
 
 
 class Checkpoint:
@@ -38,9 +40,10 @@ class Checkpoint:
         self.step: int = self.manifest["step"]
         self.notes: dict[str, Any] = self.manifest["notes"]  # the recipe's own state
         self.fields: dict[str, list[str]] = {}
+        self.kept: dict[str, list[str]] = {}
         for key in self.manifest["tensors"]:
             name, field = key.split("/")
-            self.fields.setdefault(name, []).append(field)
+            (self.kept if name.startswith(KEPT) else self.fields).setdefault(name.lstrip(KEPT), []).append(field)
 
     def require(self, names: Iterable[str]) -> None:
         """Stops if a weight that the recipe trains was not saved."""
@@ -140,6 +143,12 @@ def checkpoint_folders(run_folder: Path) -> dict[int, Path]:
     """Returns a run's checkpoints by step, oldest first."""
     named = {re.fullmatch(r"checkpoint-(\d+)", path.name): path for path in run_folder.glob("checkpoint-*")}
     return dict(sorted((int(match[1]), path) for match, path in named.items() if match and path.is_dir()))
+
+
+def weights_of_step(run_folder: Path, step: int) -> Path:
+    """Returns the folder with the weights of a result: a checkpoint, unless the recipe changed them after it."""
+    changed = run_folder / f"weights-{step}"
+    return changed if changed.exists() else run_folder / f"checkpoint-{step}"
 
 
 def damaged_file(folder: Path) -> str | None:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from common import ranks
 from common.checkpoint.resume import Checkpoint
+from common.checkpoint.sharded import put, whole
 from common.errors import UserError
 
 
@@ -29,6 +30,14 @@ def expert_ranges(model: nn.Module) -> dict[str, tuple[range, int]]:
             for name, _ in module.named_parameters(recurse=False):
                 ranges[f"{path}.{name}"] = owned, getattr(module, "num_experts", len(owned))
     return ranges
+
+
+def place_of(split: dict[str, tuple[range, int]], name: str, index: int) -> tuple[int, bool]:
+    """Returns the first row of this rank's part of a tensor, and whether it is this rank that saves that part."""
+    if name not in split:
+        return 0, index % ranks.world_size() == ranks.rank()
+    owned, total = split[name]
+    return owned.start, ranks.rank() < total // len(owned)  # the first group of ranks holds every expert once
 
 
 @dataclass
@@ -62,22 +71,48 @@ class TorchState:
         scaler: LossScale | torch.GradScaler | None = None,
     ) -> None:
         self.parameters, self.optimizer, self.scaler = trained_parameters(model), optimizer, scaler
+        self.model = model
+        self.optimizers = optimizer if isinstance(optimizer, list) else [optimizer]
+        self.is_wrapped = any(isinstance(weight, DTensor) for weight in self.parameters.values())  # by FSDP, DDP, ...
+        self.held: set[str] = set()  # the weights that an update leaves out
         self.optimizer_of: dict[int, Any] = {}  # by the weight's id
-        for each in optimizer if isinstance(optimizer, list) else [optimizer]:
+        for each in self.optimizers:
+            each.register_step_pre_hook(self._leave_out_held)
             for weight in (weight for group in each.param_groups for weight in group["params"]):
                 if self.optimizer_of.setdefault(id(weight), each) is not each:
                     raise UserError("Two optimisers update the same weight. Give each weight to one of them.")
         self.split = {name: entry for name, entry in expert_ranges(model).items() if len(entry[0]) < entry[1]}
+
+    def _leave_out_held(self, *_: Any) -> None:
+        for name in self.held:
+            self.parameters[name].grad = None
+
+    def weight(self, name: str) -> torch.Tensor:
+        return whole(self.parameters[name])
+
+    def set_weight(self, name: str, value: torch.Tensor) -> None:
+        put(self.parameters[name], value)
+
+    def add(self, name: str, settings: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Has a frozen weight train from now on: in the recipe's group for it, or in a new one with these `settings`,
+        or else in the first. Returns the settings of its group, unless that is the first."""
+        weight = self.parameters[name] = self.model.get_parameter(name).requires_grad_(True)
+        weight.data = weight.data.float()
+        groups = [(each, group) for each in self.optimizers for group in each.param_groups]
+        optimizer, group = next((x for x in groups if any(other is weight for other in x[1]["params"])), (None, {}))
+        self.optimizer_of[id(weight)] = optimizer or self.optimizers[0]
+        if optimizer is None and settings:
+            self.optimizers[0].add_param_group(settings | {"params": [weight]})
+        elif optimizer is None:
+            groups[0][1]["params"].append(weight)
+        return {} if group is groups[0][1] else {key: value for key, value in group.items() if key != "params"}
 
     def _state(self, weight: nn.Parameter) -> dict[str, Any]:
         return self.optimizer_of[id(weight)].state.get(weight, {}) if id(weight) in self.optimizer_of else {}
 
     def own_tensors(self) -> Iterator[tuple[str, int, torch.Tensor]]:
         for index, (name, weight) in enumerate(self.parameters.items()):
-            first, mine = 0, index % ranks.world_size() == ranks.rank()
-            if name in self.split:  # the first group of ranks holds every expert once
-                owned, total = self.split[name]
-                first, mine = owned.start, ranks.rank() < total // len(owned)
+            first, mine = place_of(self.split, name, index)
             for field, value in {"weight": weight, **self._state(weight)}.items():
                 if isinstance(value, DTensor):
                     value = value.full_tensor().detach()

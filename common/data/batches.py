@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -36,6 +36,10 @@ class Batch:
         def tensor(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True)
 
+        self.columns = {  # one value for each row, where a group is one
+            name: torch.tensor([(row.columns or {})[name] for row in rows]).to(device, non_blocking=True)
+            for name in rows[0].columns or ()
+        }
         rows = [member for row in rows for member in row.members()]
         self.rows = rows
         self.loss_weight = weight
@@ -108,13 +112,17 @@ class Limits:
             count += 1
 
 
+def _dummy_like(row: Row) -> Row:
+    return replace(Row.group([DUMMY_ROW] * len(row.members())), columns=row.columns)
+
+
 def make_micro_batches(rows: list[Row], micro_batch_size: int | Limits, count: int | None = None) -> Iterator[Batch]:
     """Yields this rank's micro-batches, at least `count`. Every rank gets equally many, with dummy batches where the
     rows run out."""
     limits = Limits(micro_batch_size) if isinstance(micro_batch_size, int) else micro_batch_size
     weight = 1 / trained_tokens(rows)
     for members in limits.split(rows, ranks.world_size(), count or 1)[ranks.rank()]:
-        batch = Batch(members or [DUMMY_ROW] * len(rows[0].members()), weight if members else 0.0, ranks.device())
+        batch = Batch(members or [_dummy_like(rows[0])], weight if members else 0.0, ranks.device())
         batch.row_weight = bool(members) / len(rows)
         yield batch
 

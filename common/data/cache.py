@@ -35,7 +35,8 @@ SCHEMA = pa.schema(
 
 def _row(table: pa.Table | pa.RecordBatch, index: int) -> Row:
     ids, labels = (np.array(table[name][index].values) for name in ("input_ids", "labels"))
-    return Row(ids, labels, table["origin"][index].as_py())
+    columns = json.loads(table["columns"][index].as_py()) if table.num_columns > len(SCHEMA) else None
+    return Row(ids, labels, table["origin"][index].as_py(), columns)
 
 
 class ArrowPartition:
@@ -197,7 +198,10 @@ def _groups(rows: Iterable[Row], tokens: int) -> Iterator[pa.RecordBatch]:
         ids, labels = np.concatenate([row.input_ids for row in group]), np.concatenate([row.labels for row in group])
         trained = np.diff(np.concatenate([[0], np.cumsum(labels >= 0)])[edges])
         lists = [pa.ListArray.from_arrays(edges, values.astype(np.int32, copy=False)) for values in (ids, labels)]
-        return pa.record_batch([*lists, [row.origin for row in group], np.diff(edges), trained], schema=SCHEMA)
+        batch = pa.record_batch([*lists, [row.origin for row in group], np.diff(edges), trained], schema=SCHEMA)
+        if group[0].columns:
+            return batch.append_column("columns", pa.array([json.dumps(row.columns) for row in group]))
+        return batch
 
     group, size = [], 0
     for row in rows:
@@ -218,8 +222,10 @@ def _hashes(group: pa.RecordBatch) -> np.ndarray:
 def _write_arrow(folder: Path, rows: Iterable[Row]) -> list[str]:
     path = folder / "rows.arrow"
     sizes, hashes = [np.zeros((2, 0), dtype=np.int32)], [np.zeros(0, dtype=np.uint64)]
-    with pa.ipc.new_file(str(path), SCHEMA) as writer:
-        for group in _groups(rows, GROUP_TOKENS):
+    groups = _groups(rows, GROUP_TOKENS)
+    first = list(itertools.islice(groups, 1))
+    with pa.ipc.new_file(str(path), first[0].schema if first else SCHEMA) as writer:
+        for group in itertools.chain(first, groups):
             writer.write_batch(group)
             sizes.append(np.stack([group["tokens"].to_numpy(), group["trained_tokens"].to_numpy()]))
             hashes.append(_hashes(group))
@@ -235,7 +241,7 @@ def _write_parquet(folder: Path, rows: Iterable[Row], partition_tokens: int) -> 
     for first in groups:
         names.append(f"part-{len(names):05d}.parquet")
         hashes = []
-        with pq.ParquetWriter(folder / names[-1], SCHEMA, compression="zstd", write_page_checksum=True) as writer:
+        with pq.ParquetWriter(folder / names[-1], first.schema, compression="zstd", write_page_checksum=True) as writer:
             for group in itertools.chain(
                 [first], itertools.islice(groups, max(partition_tokens // GROUP_TOKENS - 1, 0))
             ):

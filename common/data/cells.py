@@ -1,7 +1,9 @@
 """What one cell or key of a user's row means: its name, its text, its JSON, or a mark that says "do not train"."""
 
+import contextlib
 import functools
 import json
+import math
 import re
 from typing import Any
 
@@ -35,6 +37,14 @@ def as_text(value: Any, name: str) -> str:
     if re.search("[\ud800-\udfff]", value):
         raise BadRow(f"'{name}' holds bytes that are not valid text; save the file as UTF-8, or give its --encoding")
     return value
+
+
+def as_number(value: Any, name: str) -> float:
+    """Returns a cell as a finite number, which a table holds as text."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := float(value)):
+            return number
+    raise BadRow(f"this recipe needs a number in the column '{name}', but the row has {str(value)[:40]!r}")
 
 
 def pop_text(row: dict[str, Any], *names: str) -> str:

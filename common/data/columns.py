@@ -95,7 +95,7 @@ class Layout:
     def recognise(self, value: Any, unused: set[str] | None = None) -> Example:
         """Returns a record's chat or chats, ready tokens or text, and adds what it leaves aside to `unused`."""
         unused = set() if unused is None else unused
-        if isinstance(value, BadRow):
+        if isinstance(value, BadRow | Unwanted):
             raise value
         if isinstance(value, list) and not self.group:
             return Chat(read_messages(value, unused))

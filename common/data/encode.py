@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerFast
 
-from common.data.cells import as_text
+from common.data.cells import as_number, as_text, by_name, column_name
 from common.data.columns import Layout, Unwanted
 from common.data.file_formats import Prose
 from common.data.opening import MAX_ROW_CHARACTERS, TOO_LARGE, Record
@@ -46,6 +46,7 @@ class Encoding:
     train_on: str = "all"
     chat_template_kwargs: str | None = None  # JSON
     keep_control_tokens: bool = False
+    columns: tuple[str, ...] = ()  # numbers to carry to the batches
 
     def hashed(self) -> dict[str, Any]:
         """Returns the settings as they go into a cache's key."""
@@ -62,7 +63,8 @@ class Encoding:
                 is_prose = isinstance(record.value, Prose)
                 if is_prose and self.layout.group:
                     raise UnknownColumns(f"this recipe needs the columns {list(self.layout.group)}, not plain text.")
-                example = record.value if is_prose else self.layout.recognise(record.value, unused)
+                value = _take_numbers(record, self.columns)
+                example = value if is_prose else self.layout.recognise(value, unused)
             except Unwanted as reason:
                 tally.drop(str(reason), record.origin)
                 continue
@@ -90,6 +92,15 @@ class Encoding:
         tally.drop("bad row", f"{record.origin}: {error}")
 
 
+def _take_numbers(record: Record, names: tuple[str, ...]) -> Any:
+    """Gives the record these `columns`, and returns its value without them."""
+    if not names or isinstance(record.value, Exception):
+        return record.value
+    row = by_name(record.value) if isinstance(record.value, dict) else {}
+    record.columns = {name: as_number(row.pop(column_name(name), None), name) for name in names}
+    return row
+
+
 class Piece(NamedTuple):
     """A row; or, without labels, a text or a part of one that is still to be cut into rows."""
 
@@ -97,6 +108,7 @@ class Piece(NamedTuple):
     labels: np.ndarray | None
     origin: str
     continues: bool = False
+    columns: dict[str, float] | None = None
 
 
 class Encoder:
@@ -126,17 +138,20 @@ class Encoder:
         """The slow half, in which no record depends on another."""
         for record, example in self.encoding.examples(records, tally):
             try:
-                if isinstance(example, str):
-                    ids = all_token_ids(self.backend, as_text(example, "the text"))
-                    yield Piece(ids, None, record.origin, record.continues)
-                elif isinstance(example, Tokens):
-                    yield from self._fit(record.origin, *self._ready_tokens(example), tally)
-                elif isinstance(example, Chat):
-                    yield from self._chat(example, record.origin, tally)
-                else:
-                    yield from self._group(example, record.origin, tally)
+                for piece in self._pieces_of(example, record, tally):
+                    yield piece._replace(columns=record.columns) if record.columns else piece
             except BadRow as error:
                 self.encoding.reject(record, error, tally)
+
+    def _pieces_of(self, example: Example, record: Record, tally: Tally) -> Iterable[Piece]:
+        if isinstance(example, str):
+            ids = all_token_ids(self.backend, as_text(example, "the text"))
+            return [Piece(ids, None, record.origin, record.continues)]
+        if isinstance(example, Tokens):
+            return self._fit(record.origin, *self._ready_tokens(example), tally)
+        if isinstance(example, Chat):
+            return self._chat(example, record.origin, tally)
+        return self._group(example, record.origin, tally)
 
     def _chat(self, chat: Chat, origin: str, tally: Tally) -> Iterator[Piece]:
         for number, rendered in enumerate(self._render(chat, origin, tally)):
@@ -169,14 +184,14 @@ class Encoder:
         """The quick half, which cuts texts into rows. They overlap by one token, so every token but the very first is
         predicted once."""
         limit, unfinished = self.encoding.max_length, None
-        for ids, labels, origin, continues in pieces:
+        for ids, labels, origin, continues, columns in pieces:
             if len(ids) and ids.max() >= self.encoding.vocab_size:
                 raise UserError(
                     f"{origin}: the tokenizer gives the id {ids.max()}, but the model has only "
                     f"{self.encoding.vocab_size} embeddings. Use the tokenizer that belongs to the model."
                 )
             if labels is not None:
-                yield Row.of(ids, labels, origin)
+                yield Row.of(ids, labels, origin, columns)
                 continue
             if unfinished is not None:
                 ids = np.concatenate([unfinished, ids])
@@ -189,7 +204,7 @@ class Encoder:
             if unfinished is None and len(ids) > limit:
                 self.tally.note("long text split into windows, with nothing lost", origin)
             while len(ids) >= (limit if continues else 2):
-                yield Row.of(ids[:limit], ids[:limit], origin)
+                yield Row.of(ids[:limit], ids[:limit], origin, columns)
                 ids = ids[limit - 1 :]
             unfinished = ids if continues else None
 

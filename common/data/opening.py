@@ -40,6 +40,7 @@ class Record:
     origin: str  # file and line, for messages
     value: Any  # a BadRow where the file is broken
     continues: bool = False  # a piece of a long text that goes on in the next record
+    columns: dict[str, float] | None = None  # the numbers to carry, once they are taken out of `value`
 
 
 def open_bytes(path: Path) -> IO[bytes]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from common.data.rows import Row, Rows, Sizes, row_hash
 from common.data.sources import Source, find_source
 from common.data.tally import Tally
 from common.data.tokenise import TokenCaches
+from common.data.transform import Transform, Transformed
 from common.errors import UserError
 from common.files import read_json
 from common.flags import Flags
@@ -101,8 +102,12 @@ def check_ready_rows(name: str, flags: Flags, rows: Rows, tally: Tally, made_wit
     warn(message)
 
 
-def _open(name: str, caches: TokenCaches, partition_tokens: int | None, held_out: bool) -> tuple[Rows, Tally, str]:
+def _open(
+    name: str, caches: TokenCaches, partition_tokens: int | None, held_out: bool, transform: Transform | None = None
+) -> tuple[Rows, Tally, str]:
     path, flags = Path(name).expanduser(), caches.flags
+    if (transform or caches.encoding.columns) and ((path / "cache.json").is_file() or is_jllm_cache(path)):
+        raise UserError(f"{name} holds tokens already, and this recipe reads the raw rows. Give the raw data.")
     if (path / "cache.json").is_file():
         manifest = read_json(path / "cache.json")
         if manifest.get("tokenizer") != caches.tokenizer_fingerprint:
@@ -117,6 +122,8 @@ def _open(name: str, caches: TokenCaches, partition_tokens: int | None, held_out
             ranks.on_main(lambda: bool(source_of(name, flags, held_out)))  # one rank downloads; the others wait
         source = source_of(name, flags, held_out)
         source.show()
+        if transform:
+            source = Transformed(source, transform, caches.encoding.layout)
         rows, tally, fingerprint = caches.rows_of(source, partition_tokens)
     report(name, rows, tally)
     return rows, tally, fingerprint
@@ -151,17 +158,21 @@ def prepare_data(
     drop_long: bool = False,
     partition_tokens: int | None = None,
     group: tuple[str, ...] = (),
+    transform: Transform | None = None,
+    columns: tuple[str, ...] = (),
 ) -> Data:
     """Reads --data or --mix, and --eval_data, through the token cache. Call it on every rank. With `partition_tokens`
     the cache is partitioned parquet, and only one partition is in memory at a time. `group` names columns with
-    several answers to one prompt, which then make one row."""
+    several answers to one prompt, which then make one row. `transform` changes each raw row before it is read, or
+    drops it by returning None. The numbers in `columns` reach `batch.columns`."""
     if tokenizer is None:  # a plan from config.json alone
         return Data(Rows([]), [], Tally(), "", Sizes())
+    columns = (columns,) if isinstance(columns, str) else tuple(columns)
     ranks.require_shared(flags.cache, "--cache_dir")
-    caches = TokenCaches(flags, tokenizer, encoding_of(flags, drop_long, group=group))
+    caches = TokenCaches(flags, tokenizer, replace(encoding_of(flags, drop_long, group=group), columns=columns))
     names = flags.mix or [str(flags.data)]
     weights = parse_weights(flags.mix_weights, len(names)) if flags.mix_weights else None
-    opened = [_open(name, caches, partition_tokens, held_out=False) for name in names]
+    opened = [_open(name, caches, partition_tokens, False, transform) for name in names]
     sets = sample_together([rows for rows, _, _ in opened], flags)
     fingerprint = "".join(key for _, _, key in opened)
     tally = Tally()
@@ -170,7 +181,7 @@ def prepare_data(
 
     held_out: Rows | list[Row]
     if flags.eval_data:
-        held_out, _, key = _open(flags.eval_data, caches, None, held_out=True)
+        held_out, _, key = _open(flags.eval_data, caches, None, True, transform)
         fingerprint += key
     else:
         splits = [rows.hold_out(flags.eval_fraction, flags.seed) for rows in sets]

@@ -22,18 +22,19 @@ class Row:
     input_ids: np.ndarray
     labels: np.ndarray  # unshifted; IGNORE where a token is not trained
     origin: str
+    columns: dict[str, float] | None = None  # the numbers that `prepare_data` was asked to carry
 
     @staticmethod
-    def of(input_ids: np.ndarray, labels: np.ndarray, origin: str) -> "Row":
+    def of(input_ids: np.ndarray, labels: np.ndarray, origin: str, columns: dict[str, float] | None = None) -> "Row":
         labels = labels.astype(np.int32)
         labels[:1] = IGNORE  # nothing in the row predicts its first token
-        return Row(input_ids.astype(np.int32), labels, origin)
+        return Row(input_ids.astype(np.int32), labels, origin, columns)
 
     @staticmethod
     def group(members: "list[Row]") -> "Row":
         labels = np.concatenate([row.labels for row in members])
         labels[np.cumsum([len(row) for row in members])[:-1]] = NEXT_MEMBER
-        return Row(np.concatenate([row.input_ids for row in members]), labels, members[0].origin)
+        return Row(np.concatenate([row.input_ids for row in members]), labels, members[0].origin, members[0].columns)
 
     def members(self) -> "list[Row]":
         """Returns a group's sequences; of any other row, itself."""

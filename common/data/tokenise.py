@@ -84,7 +84,7 @@ class TokenCaches:
         is_old_run = self.flags.found.reading < READING
         if folder.exists() and not is_old_run:
             return None
-        alike = sorted(folder.parent.glob(f"*-{key}*"))
+        alike = sorted(folder.parent.glob(f"[!.]*-{key}*"))
         todays = [path for path in alike if path.name.endswith(f"-{reading}")]
         if is_old_run or alike != todays:
             if found := released.load("reading").older_cache(self, source, state, key, reading):

@@ -52,7 +52,7 @@ def _chunks(records: Iterable[Record]) -> Iterator[tuple[str, list[Record]]]:
 def _encode(encoder: Encoder, records: list[Record]) -> bytes:
     """Returns the records' pieces and tally, compressed and behind a checksum."""
     pieces = list(encoder.pieces(records, tally := Tally()))
-    index = [(len(piece.ids), piece.labels is not None, piece.origin, piece.continues) for piece in pieces]
+    index = [(len(piece.ids), piece.labels is not None, *piece[2:]) for piece in pieces]
     arrays = [array for piece in pieces for array in (piece.ids, piece.labels) if array is not None]
     header = json.dumps([index, tally.as_json()]).encode()
     content = len(header).to_bytes(8) + header + b"".join(np.asarray(array, np.int32).tobytes() for array in arrays)
@@ -65,8 +65,8 @@ def _decode(stored: bytes, tally: Tally) -> Iterator[Piece]:
     start = 8 + int.from_bytes(content[:8])
     (index, own_tally), numbers = json.loads(content[8:start]), np.frombuffer(content, np.int32, offset=start)
     tally.add(Tally.from_json(own_tally))
-    for length, has_labels, origin, continues in index:
-        yield Piece(numbers[:length], numbers[length : 2 * length] if has_labels else None, origin, continues)
+    for length, has_labels, *facts in index:
+        yield Piece(numbers[:length], numbers[length : 2 * length] if has_labels else None, *facts)
         numbers = numbers[length * (1 + has_labels) :]
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
+from common import ranks
 from common.checkpoint.state import TorchState
 from common.engines.step import guard_optimizer_step, step_was_skipped
 from common.engines.zero import engine_state
@@ -62,9 +63,9 @@ class CheckpointingTrainer(Trainer):
         else:
             if hasattr(self.model, "require_engine"):
                 self.model.require_engine(self.model_wrapped)
-            self.run.restore(
-                TorchState(self.model.lm, self.optimizer.optimizer, self.accelerator.scaler), self.lr_scheduler
-            )
+            state = TorchState(self.model.lm, self.optimizer.optimizer, self.accelerator.scaler)
+            state.is_wrapped = ranks.world_size() > 1
+            self.run.restore(state, self.lr_scheduler)
         return prepared
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:

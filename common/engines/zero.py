@@ -1,14 +1,15 @@
 """The training state of a DeepSpeed engine, at any ZeRO stage, and partitioning a model as it loads."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from common import ranks
 from common.checkpoint.resume import Checkpoint, State
+from common.checkpoint.sharded import own_part, put, whole
 from common.checkpoint.state import TorchState, trained_parameters
 from common.errors import UserError
 
@@ -45,11 +46,25 @@ def partitioner(ds_config: dict[str, Any] | None, dtype: torch.dtype) -> Callabl
 
 def engine_state(model: nn.Module, engine: "DeepSpeedEngine") -> State:
     """Returns what a checkpoint saves of a DeepSpeed engine."""
-    return ZeroState(model, engine) if engine.zero_optimization() else TorchState(model, engine.optimizer)
+    if engine.zero_optimization():
+        return ZeroState(model, engine)
+    state = TorchState(model, engine.optimizer)
+    state.is_wrapped = True
+    return state
+
+
+def _steps_of(checkpoint: Checkpoint, name: str) -> int:
+    """Returns the updates that Adam has made to a weight."""
+    if MOMENTS[0] not in checkpoint.fields[name]:
+        return 0
+    numbers = checkpoint.manifest["scalars"].get("optimizer", {}).get(name, {})
+    return int(numbers["step"] if "step" in numbers else checkpoint.read(name, "step"))
 
 
 class ZeroState:
     """Saves and restores ZeRO's partitioned masters and Adam moments as whole tensors."""
+
+    is_wrapped = True
 
     def __init__(self, model: nn.Module, engine: "DeepSpeedEngine") -> None:
         self.parameters, self.zero, self.stage = (
@@ -64,20 +79,88 @@ class ZeroState:
                 f"Under ZeRO only Adam's state can be saved for any number of ranks, not {kind}'s. Use AdamW."
             )
         self.counts_in_tensors = kind in ("Adam", "AdamW")
+        self.model = model
+        self.held: set[str] = set()  # the weights that an update leaves out
+        self.missed: Counter[str] = Counter()  # the updates that have left each out
+        self._versions = {name: weight._version for name, weight in self.parameters.items()}
+        self._zero_step, self.zero.step = self.zero.step, self._step
+
+    def weight(self, name: str) -> torch.Tensor:
+        """Returns the fp32 master; or the model's own copy, if the recipe has changed that."""
+        master, live = self._read(name, "weight"), whole(self.parameters[name])
+        return master if torch.equal(master.to(live), live) else live.float()
+
+    def set_weight(self, name: str, value: torch.Tensor) -> None:
+        self._write(name, "weight", value)
+
+    def _read(self, name: str, field: str) -> torch.Tensor:
+        from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+        weight = self.parameters[name]
+        return safe_get_full_fp32_param(weight) if field == "weight" else safe_get_full_optimizer_state(weight, field)
+
+    def _write(self, name: str, field: str, value: torch.Tensor) -> None:
+        from deepspeed import utils
+
+        weight, is_split = self.parameters[name], self.stage == 3
+        if field == "weight":
+            put(weight, value)
+            self._versions[name] = weight._version
+            setter = utils.safe_set_local_fp32_param if is_split else utils.safe_set_full_fp32_param
+            setter(weight, own_part(weight, value))
+        else:
+            setter = utils.safe_set_local_optimizer_state if is_split else utils.safe_set_full_optimizer_state
+            setter(weight, own_part(weight, value), field)
+
+    def require_unchanged(self) -> None:
+        """Stops if the recipe has written into a weight, which the next update would overwrite from its master."""
+        for name, weight in self.parameters.items():
+            if weight._version != self._versions[name]:
+                raise UserError(f"The recipe has changed {name}, which ZeRO would undo. Use run.set_weights for that.")
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        """ZeRO's update, which moves all weights and counts its steps for all at once. Afterwards each weight is as
+        under torch's own Adam: a held one is put back, and any other counts only its own steps."""
+        steps = self._steps_taken()
+        if steps and self.held:
+            self._link_moments()
+        fields = ("weight", *MOMENTS) if steps else ("weight",)
+        before = {(name, field): self._read(name, field).clone() for name in sorted(self.held) for field in fields}
+        result = self._zero_step(*args, **kwargs)
+        self._versions = {name: weight._version for name, weight in self.parameters.items()}
+        if self._steps_taken() > steps and (self.held or self.missed):
+            self._link_moments()
+            for (name, field), value in before.items():
+                self._write(name, field, value)
+            for name in sorted(self.missed.keys() - self.held):
+                self._correct_bias(name, steps + 1)
+            self.missed.update(self.held)
+        return result
+
+    def _correct_bias(self, name: str, steps: int) -> None:
+        weight, mean, square = (self._read(name, field) for field in ("weight", *MOMENTS))
+        groups = (
+            self.zero.trainable_param_groups if self.stage == 3 else [{"params": x} for x in self.zero.bit16_groups]
+        )
+        place = next(i for i, x in enumerate(groups) if any(other is self.parameters[name] for other in x["params"]))
+        group = self.inner.param_groups[place]
+
+        def update(count: int) -> torch.Tensor:
+            first, second = (1 - beta**count for beta in group["betas"])
+            return group["lr"] * mean / first / ((square / second).sqrt() + group["eps"])
+
+        self._write(name, "weight", weight + update(steps) - update(steps - self.missed[name]))
 
     def _steps_taken(self) -> int:
         return max((int(state.get("step", 0)) for state in self.inner.state.values()), default=0)
 
     def own_tensors(self) -> Iterator[tuple[str, int, torch.Tensor]]:
-        from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
-
         if steps := self._steps_taken():
             self._link_moments()
-        for index, (name, weight) in enumerate(self.parameters.items()):
-            fields = {"weight": safe_get_full_fp32_param(weight)}
+        for index, name in enumerate(self.parameters):
+            fields = {field: self._read(name, field) for field in (("weight", *MOMENTS) if steps else ("weight",))}
             if steps:
-                fields |= {moment: safe_get_full_optimizer_state(weight, moment) for moment in MOMENTS}
-                fields["step"] = torch.tensor(float(steps))
+                fields["step"] = torch.tensor(float(steps - self.missed[name]))
             if index % ranks.world_size() == ranks.rank():
                 yield from ((f"{name}/{field}", 0, value) for field, value in fields.items())
 
@@ -87,31 +170,18 @@ class ZeroState:
 
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
-        from deepspeed import utils
-
+        checkpoint.require(self.parameters)
         scaler = checkpoint.manifest["scalars"].get("zero_scaler", {})
         if scaler.keys() == self.scalars()["zero_scaler"].keys():  # else the run has changed to or from fp16
             vars(self.zero.loss_scaler).update(scaler)
-        first = next(iter(self.parameters))
-        has_moments = MOMENTS[0] in checkpoint.fields[first]
-        if has_moments:
-            numbers = checkpoint.manifest["scalars"].get("optimizer", {}).get(first, {})
-            self._allocate_moments(int(numbers.get("step") or checkpoint.read(first, "step")))
-        for name, weight in self.parameters.items():
-            master = self._own_part(weight, checkpoint.read(name))
-            (weight.ds_tensor if self.stage == 3 else weight).copy_(master)
-            (utils.safe_set_local_fp32_param if self.stage == 3 else utils.safe_set_full_fp32_param)(weight, master)
-            set_moment = (
-                utils.safe_set_local_optimizer_state if self.stage == 3 else utils.safe_set_full_optimizer_state
-            )
-            for moment in MOMENTS if has_moments else ():
-                set_moment(weight, self._own_part(weight, checkpoint.read(name, moment)), moment)
-
-    def _own_part(self, weight: Any, whole: torch.Tensor) -> torch.Tensor:
-        if self.stage < 3:
-            return whole
-        size = weight.ds_tensor.ds_numel
-        return F.pad(whole.flatten(), (0, size * ranks.world_size() - whole.numel())).split(size)[ranks.rank()]
+        steps = {name: _steps_of(checkpoint, name) for name in self.parameters}
+        most = max(steps.values())
+        if most:
+            self._allocate_moments(most)
+        self.missed = Counter({name: most - own for name, own in steps.items() if own < most})
+        for name in self.parameters:
+            for field in ("weight", *MOMENTS) if steps[name] else ("weight",):
+                self._write(name, field, checkpoint.read(name, field))
 
     def _allocate_moments(self, steps: int) -> None:
         """Makes Adam's state before its first step, since DeepSpeed's setters need it to exist."""

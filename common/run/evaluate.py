@@ -40,6 +40,7 @@ def held_out_metrics(
         batch.log(loss=loss_of(batch) if loss_of else model(batch).sum() * batch.loss_weight)
         logged += [batch.metrics] if batch.loss_weight else []
     model.train()
+    getattr(model, "reshard", lambda: None)()  # without a backward pass, FSDP leaves copies in place of some weights
     return {f"eval/{name}": value for name, value in sum_metrics(logged).items()}
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, set_seed
 
 from common import cleanup, ranks, released
 from common.checkpoint.resume import Checkpoint, checkpoint_folders, find_whole, newest_whole
@@ -17,7 +17,7 @@ from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.defaults import changed_defaults
 from common.errors import UserError
-from common.files import read_json, set_aside
+from common.files import discard, read_json, set_aside
 from common.flags import Flags
 from common.hub import commit_of, is_same_model, pin_revision
 from common.run.identity import default_folder, differences, older_runs, refuse_differences
@@ -111,6 +111,7 @@ class RunFolder:
         config = self.config
         with quiet():  # the recipe's own call has said all
             engine = set_up_engine(config)
+        set_seed(config.seed % 2**32)  # a recipe's own modules start alike on every rank
         model = build_model(config)
 
         def replan(other: Flags, sampler: BatchSampler) -> Any:
@@ -189,6 +190,8 @@ class RunFolder:
         if before and steps != before["steps"]:
             self._change_length(before["steps"], steps, newest)
         (path / "completed").unlink(missing_ok=True)
+        for stale in () if (path / "final").exists() else list(path.glob("weights-[0-9]*/checkpoint.json")):
+            discard(stale.parent)
 
         facts = {"steps": steps, "identity": identity, "rewinds": rewinds, **facts}
         facts |= {"model_commit": commit_of(self.config.model), "layer_rules": found.layer_rules}

@@ -27,6 +27,7 @@ class Metrics:
         self.path = run_folder / METRICS
         self.line: dict[str, Any] = {}  # of the current step
         self.wandb: Any = None
+        self._written_step = resumed_step
         for name in [METRICS] + [SAMPLES] * (run_folder / SAMPLES).exists() if ranks.is_main() else ():
             kept = (
                 [] if resumed_step is None else [x for x in read_metrics(run_folder, name) if x["step"] <= resumed_step]
@@ -63,6 +64,10 @@ class Metrics:
             )
             say(f"step {step}: held-out loss {values['eval/loss']:.4f}{by_corpus}{more}")
 
+    def lines(self) -> list[dict[str, Any]]:
+        """Returns the lines that are written."""
+        return read_metrics(self.path.parent)
+
     def write_samples(self, samples: list[dict[str, Any]]) -> None:
         """Appends an evaluation's answers to samples.jsonl."""
         if ranks.is_main():
@@ -71,9 +76,14 @@ class Metrics:
 
     def write(self, line: dict[str, Any]) -> None:
         """Appends a line to the file and sends it to W&B."""
-        if ranks.is_main():
+        if ranks.is_main() and line.get("step") == self._written_step:  # more about a step that has been saved
+            lines = self.lines()
+            earlier = lines.pop() if lines and lines[-1]["step"] == line["step"] else {}
+            write_file(self.path, "".join(json.dumps(own) + "\n" for own in [*lines, earlier | line]).encode())
+        elif ranks.is_main():
             with self.path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
+        self._written_step = line.get("step", -1)
         try:
             if self.wandb:
                 self.wandb.log(line)

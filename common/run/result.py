@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from common.checkpoint.resume import MANIFEST, checkpoint_folders, damaged_file
+from common.checkpoint.resume import MANIFEST, checkpoint_folders, damaged_file, weights_of_step
 from common.console import say, warn
 from common.data.tokenizer import has_tokenizer, open_tokenizer
 from common.errors import UserError
@@ -82,7 +82,8 @@ def _result_of_run(run_folder: Path, exact: bool) -> Path:
         return checkpoints[max(checkpoints)]
     if not exact or (final / "adapter_config.json").exists() or is_stock(record_of(final)):
         return final
-    return checkpoints.get(final_step(run_folder) or 0, final)
+    weights = weights_of_step(run_folder, final_step(run_folder) or 0)
+    return weights if weights.exists() else final
 
 
 def final_step(run_folder: Path) -> int | None:

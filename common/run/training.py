@@ -1,6 +1,7 @@
 """During training: which step a run is at, and when it evaluates, saves and stops. The loop is the recipe's."""
 
 import math
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from transformers import set_seed
 
 from common import heap, ranks, released, stall, stop
 from common.checkpoint.resume import Checkpoint, State, prune, rewind_advice, save_checkpoint
+from common.checkpoint.run_state import RunState
 from common.console import Progress
 from common.data.batches import Batch, BatchSampler, sum_metrics
 from common.data.prepare import Data
@@ -23,6 +25,7 @@ from common.errors import UserError
 from common.flags import Flags
 from common.run.evaluate import held_out_metrics
 from common.run.finish import finish_run
+from common.run.freezing import Freezing
 from common.run.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -69,6 +72,8 @@ class TrainingRun:
         self.stopping = False  # save now, and leave the run unfinished
         self.state: State | None = None
         self.tokenizer: Any = None
+        self.kept: dict[str, dict[str, torch.Tensor]] = {}
+        self._freezing: Freezing | None = None
         self.metrics = Metrics(self.folder, self.step if checkpoint else None)
         self.progress = Progress("training", sampler.steps, "steps", done=self.step)
         self.print_every: int | None = None  # steps between progress lines in a log
@@ -81,15 +86,47 @@ class TrainingRun:
     def restore(self, state: State, scheduler: LRScheduler | None = None) -> None:
         """Names what checkpoints hold, and fills it from the newest one, if there is one. Call it on every rank,
         before the first step. From then on, a signal asks for a save."""
+        if hasattr(state, "model"):  # else it is a recipe's own
+            if isinstance(self.model, torch.nn.Module):
+                self._freezing = Freezing(self.model, state, self.notes)
+            state = RunState(state, self.kept, getattr(self.model, "untrained_state", list))
         self.state = state
         if self.checkpoint:
             state.restore(self.checkpoint)
+        for title, tensors in self.kept.items():
+            self.keep(title, tensors)
         if scheduler:  # replayed, not loaded, so that an extended run follows its new length
             for _ in range(self.step - self.notes.get("skipped_steps", 0)):
                 scheduler.step()
         stop.listen()
         stall.allow(self._stall_seconds if self.config.stall_minutes else stall.SETUP_SECONDS)
         self.progress.started = self._last_save = time.monotonic()
+
+    def keep(self, title: str, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Has checkpoints and the result hold this dict, as it is at the time, and fills it in a resumed run. Returns
+        it. A tensor under a weight's name is split over the ranks as in `weights`; any other is the same on all."""
+        if not re.fullmatch(r"\w+", title) or any("/" in name for name in tensors):
+            raise UserError(f"run.keep cannot store {title!r}. Give it a plain word, and names without a slash.")
+        self.kept[title] = tensors
+        if self.checkpoint and isinstance(self.state, RunState):
+            self.state.restore_kept(self.checkpoint, title)
+        return tensors
+
+    def _run_state(self) -> RunState:
+        if not isinstance(self.state, RunState):
+            raise UserError("The run has no weights yet. Call this after run.restore or zero.attach.")
+        return self.state
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Returns a copy of each trained weight by name, whole and in fp32 under any engine; of experts that are split
+        over ranks, this rank's. Call it on every rank."""
+        state = self._run_state()
+        return {name: state.weight(name).to(ranks.device(), copy=True) for name in state.engine.parameters}
+
+    def set_weights(self, weights: dict[str, torch.Tensor]) -> None:
+        """Puts values like those of `weights` into the model and its engine. Call it on every rank."""
+        for name, value in weights.items():
+            self._run_state().set_weight(name, value)
 
     def steps(self) -> Iterator[int]:
         """Yields the numbers of the steps that are left, from 1. The loop must call `end_step` in each."""
@@ -104,6 +141,8 @@ class TrainingRun:
             raise UserError(f"The recipe must call {missing}, or the run could not be saved and resumed.")
         self.metrics.flush()
         stall.beat()
+        if self._freezing:
+            self._freezing.is_due = True
         self.step, self._step_started = step, time.monotonic()
         set_seed(zlib.crc32(f"{self.config.seed} {step} {ranks.rank()}".encode()))
 
@@ -130,6 +169,8 @@ class TrainingRun:
         """Ends the step: the ranks agree on the time and on whether to stop, and the step is logged. Call it on every
         rank. `loss` is that of the whole step; `skipped` says that fp16's loss scaling skipped the update."""
         step, notes = self.step, self.notes
+        if self._freezing:
+            self._freezing.end_step()
         self.require_finite(step, loss=loss)
         notes["skipped_in_a_row"] = notes.get("skipped_in_a_row", 0) + 1 if skipped else 0
         if not skipped or notes["skipped_in_a_row"] > MAX_SKIPPED_IN_A_ROW:
@@ -227,6 +268,8 @@ class TrainingRun:
         self.notes["ended_early"] = self.ended_early
         if self.config.found.inputs:
             self.notes["inputs"] = self.config.found.inputs
+        if self._freezing:
+            self._freezing.note()
         heap.trim()  # else the copies that saving makes come on top of the step's holes
         save_checkpoint(self.folder / f"checkpoint-{step}", step, self.state, self.notes, attachments or {})
         ranks.on_main(lambda: prune(self.folder, self.config.keep_checkpoints, self.notes.get("best_step")))

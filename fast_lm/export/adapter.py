@@ -1,6 +1,7 @@
 """Writes an adapter in peft's format."""
 
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -12,14 +13,17 @@ from common.hub import commit_of
 from fast_lm.model.build import is_transposed, owner_of
 from fast_lm.model.experts import Experts
 from fast_lm.model.layers import TrainedTensors
-from fast_lm.model.linear import Linear, Lora, factor_names
-from fast_lm.model.lora import adaptable, is_adapter
+from fast_lm.model.linear import Linear, Lora, factor_names, is_adapter
+from fast_lm.model.lora import adaptable
+from fast_lm.model.own import is_own
+from fast_lm.weights.reader import Weights
 from fast_lm.weights.skeleton import published_paths, renamed
 
 PEFT_PREFIX = "base_model.model."
 # peft tells the two matrices of a set of experts apart only by how its wrappers nest.
 PEFT_EXPERT_PATHS = {"gate_up_proj": "base_layer.", "up_proj": "base_layer.", "down_proj": ""}
 PEFT_TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # the rows themselves, whatever the name says
+SCORE = "score.weight"  # transformers' name for the head of a sequence classifier
 
 
 def merge_lora(base: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
@@ -28,11 +32,21 @@ def merge_lora(base: Tensor, down: Tensor, up: Tensor, scale: float, transposed:
     return base.float() + (change.T if transposed else change)
 
 
-def beyond_peft(model: PreTrainedModel) -> str | None:
-    """Names a weight that is trained in full inside an adapted module, which peft's format cannot hold."""
-    adapted = [f"{name}." for name, module in adaptable(model).items() if module.lora]
-    whole = (name for name, weight in model.named_parameters() if weight.requires_grad and not is_adapter(name))
-    return next((name for name in whole if any(x.startswith(name.rpartition(".")[0] + ".") for x in adapted)), None)
+def beyond_peft(model: PreTrainedModel, saved: Iterable[str] | None = None) -> str | None:
+    """Names a weight that peft's format cannot hold: one of the base, inside an adapted or a quantised module, or any
+    at all without an adapter. The `saved` weights are by default those that train."""
+    if saved is None:
+        saved = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    whole = [name for name in saved if not is_adapter(name)]
+    if not any(module.lora for module in adaptable(model).values()):
+        return next(iter(whole), None)
+    ours = [f"{name}." for name, module in adaptable(model).items() if module.lora or _is_quantized(module)]
+    of_base = (name for name in whole if not is_own(model, name))
+    return next((name for name in of_base if any(x.startswith(name.rpartition(".")[0] + ".") for x in ours)), None)
+
+
+def _is_quantized(module: Linear | Experts) -> bool:
+    return bool(module.codecs if isinstance(module, Experts) else module.codec)
 
 
 def save_adapter(folder: Path, checkpoint: TrainedTensors, model: PreTrainedModel, flags: Flags) -> None:
@@ -60,17 +74,26 @@ def save_adapter(folder: Path, checkpoint: TrainedTensors, model: PreTrainedMode
     whole = {
         name: first_names[id(weight)]
         for name, weight in model.named_parameters(remove_duplicate=False)
-        if weight.requires_grad and not is_adapter(name)
+        if first_names[id(weight)] in checkpoint.fields and not (is_adapter(name) or is_own(model, name))
     }
+    whole |= {name: name for name, _ in model.named_buffers() if name in checkpoint.fields and not is_own(model, name)}
     for name, saved_as in whole.items():
         module, leaf = owner_of(model, name)
         tensors[name] = checkpoint.read(saved_as).clone()
         tensors[name] = tensors[name].T if isinstance(module, Linear) and is_transposed(module, leaf) else tensors[name]
+    in_full = {name.rpartition(".")[0] for name in whole}
+    frozen = [f"{path}.{leaf}" for path in in_full for leaf in model.get_submodule(path).state_dict()]
+    if frozen := [name for name in frozen if name not in tensors and not (is_adapter(name) or is_own(model, name))]:
+        base_weights = Weights(flags)  # peft wants all of a module that it saves
+        tensors |= {name: base_weights.read(name).clone() for name in frozen}
+    own = [name for name in checkpoint.fields if is_own(model, name)]
+    tensors |= {name: checkpoint.read(name) for name in own}
+    in_full |= {name.partition(".")[0] for name in own if not name.startswith(model.base_model_prefix) and "." in name}
     with_tokens = [name.removesuffix(".token_rows") for name in first_names.values() if name.endswith(".token_rows")]
     tensors |= {f"{name}.{PEFT_TOKEN_ROWS}": checkpoint.read(f"{name}.token_rows") for name in with_tokens}
     paths = published_paths(model, flags)
     tensors = {PEFT_PREFIX + renamed(name, paths): tensor.contiguous() for name, tensor in tensors.items()}
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"} | ({"own": " ".join(own)} if own else {}))
 
     targets = {renamed(name, paths): lora for name, lora in (modules | parameters).items()}
     base = Path(flags.model).expanduser()
@@ -79,7 +102,7 @@ def save_adapter(folder: Path, checkpoint: TrainedTensors, model: PreTrainedMode
     usual = Counter(targets.values()).most_common(1)[0][0]
     # Whole names: a suffix such as gate_proj would match the routed experts too on reloading.
     LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if SCORE in own else "CAUSAL_LM",
         base_model_name_or_path=str(base.resolve()) if base.is_dir() else flags.model,
         revision=commit_of(flags.model),
         inference_mode=True,
@@ -93,6 +116,6 @@ def save_adapter(folder: Path, checkpoint: TrainedTensors, model: PreTrainedMode
         fan_in_fan_out=any(model.get_submodule(name).stored_transposed for name in modules),
         target_modules=[renamed(name, paths) for name in modules],
         target_parameters=[renamed(name, paths) for name in parameters] or None,
-        modules_to_save=sorted({renamed(name.rpartition(".")[0], paths) for name in whole}) or None,
+        modules_to_save=sorted(renamed(path, paths) for path in in_full) or None,
         ensure_weight_tying=len(set(whole.values())) < len(whole),
     ).save_pretrained(folder)

@@ -13,11 +13,12 @@ from common.console import Progress, say
 from common.files import read_json, write_json
 from common.flags import Flags
 from common.hub import is_litgpt
-from fast_lm.export.adapter import merge_lora
+from fast_lm.export.adapter import SCORE, merge_lora
 from fast_lm.model.build import is_transposed
 from fast_lm.model.layers import TrainedTensors
 from fast_lm.model.linear import Linear, factor_names
 from fast_lm.model.new_tokens import first_rows, with_rows
+from fast_lm.model.own import is_own
 from fast_lm.weights.reader import Weights
 from fast_lm.weights.skeleton import path_of, published_paths, renamed
 
@@ -51,8 +52,8 @@ def save_model(
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
         transposed = is_transposed(module, leaf)
-        if saved_as.get(name) in fields:
-            base = read(saved_as[name]).T if transposed and isinstance(module, Linear) else read(saved_as[name])
+        if (key := saved_as.get(name, name)) in fields:
+            base = read(key).T if transposed and isinstance(module, Linear) else read(key)
         if leaf == "weight" and (rows := saved_as.get(f"{path}.token_rows")):
             base = with_rows(base, list(flags.found.added_tokens), read(rows))
         down, up = factor_names(name)
@@ -64,7 +65,13 @@ def save_model(
     says_tied = any(getattr(x, "tie_word_embeddings", False) for x in (model.config, model.config.get_text_config()))
     is_apart = says_tied and head.weight is not model.get_input_embeddings().weight
     untie = bool(head.lora) or is_apart or (head_name in fields and not weights.has(head_name))
-    write_model(folder, weights, update, dtype, untie)
+    own = {name: checkpoint.read(name) for name in fields if is_own(model, name)} if checkpoint else {}
+    write_model(folder, weights, update, dtype, untie, own)
+    if SCORE in own:
+        labels = {"id2label": {index: f"LABEL_{index}" for index in range(len(own[SCORE]))}}
+        config = read_json(folder / "config.json")
+        names = [name.replace("ForCausalLM", "ForSequenceClassification") for name in config.get("architectures", [])]
+        write_json(folder / "config.json", config | labels | {"architectures": names})
     if flags.found.added_tokens:
         config = read_json(folder / "config.json")
         for part in filter(None, (config, config.get("text_config"))):
@@ -77,9 +84,18 @@ def save_model(
         say(f"Rounding to {name} changes the update by {share:.1%} of its size.{fix}")
 
 
-def write_model(folder: Path, weights: Weights, update: Update, dtype: torch.dtype, untie: bool) -> None:
+def write_model(
+    folder: Path,
+    weights: Weights,
+    update: Update,
+    dtype: torch.dtype,
+    untie: bool,
+    added: dict[str, torch.Tensor] | None = None,
+) -> None:
     """Streams the base model through `update`, in its own layout on disk. What the model does not use, such as
-    DeepSeek's multi-token prediction layer, is copied through. `untie` gives the head a matrix of its own."""
+    DeepSeek's multi-token prediction layer, is copied through. `untie` gives the head a matrix of its own.
+    The `added` tensors are written as they are."""
+    added = added or {}
     model = weights.skeleton
     tied = [
         name
@@ -90,7 +106,9 @@ def write_model(folder: Path, weights: Weights, update: Update, dtype: torch.dty
     keep_fp32 = tuple(model._keep_in_fp32_modules_strict or ())
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        keys = weights.keys + [name for name in tied if untie and not weights.has(name)]
+        yield from ((name, tensor.contiguous()) for name, tensor in added.items())
+        keys = [key for key in weights.keys if key not in added]
+        keys += [name for name in tied if untie and not weights.has(name)]
         with Progress("writing the model", len(keys), "tensors") as progress:
             for key in keys:
                 if key in weights.pieces:

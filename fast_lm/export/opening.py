@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from common import released
 from common.checkpoint.resume import MANIFEST, Checkpoint
-from common.console import say
+from common.console import say, warn
 from common.data.tokenizer import add_tokens, has_tokenizer, load_tokenizer, open_tokenizer, stop_tokens
 from common.errors import UserError
 from common.flags import Flags
@@ -90,6 +90,8 @@ class Result:
     def load(self, with_base: bool = False, quantized: bool = True) -> dict[str, Loaded]:
         """Loads the model as `tuned`, in the bits that it was trained in, and perhaps its `base`."""
         flags = self.flags
+        if self.layers.own:
+            warn(f"this result has modules of its recipe's own, such as {self.layers.own[0]}, which are not run here.")
         lm = self.skeleton(self.layers.quantization if quantized else None).requires_grad_(False)
         set_precision(lm, flags.compute_dtype)
         tuned = Loaded(PackedLM(lm, flags.compute_dtype).eval(), self.tokenizer, flags)
@@ -128,6 +130,10 @@ def _layers_of(files: ResultFiles) -> Layers:
         layers.loras = adapter.loras
         layers.whole = adapter.whole
         layers.tensors = adapter
+        layers.own = adapter.own
+    elif checkpoint:  # the recipe may have changed further weights as it ran
+        base = Weights(flags).shapes
+        layers.whole += [name for name in checkpoint.fields if name in base and name not in layers.whole]
     return layers
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -58,6 +58,8 @@ class Adapter:
                 self._put(f"{path}.weight", down, up)
         self._take_whole(new_ids or [])
         self.whole = [name for name in self.tensors if name in weights.shapes]
+        self.own = [name for name in self._own_names() if name in self._left]
+        self.tensors |= {name: self._left.pop(name) for name in self.own}
         self.fields = {name: ["weight"] for name in self.tensors}
         # The first release gave towers adapters too. They never got a gradient, so their B is zero.
         ups = {key: self._left.get(key.replace(".lora_A.", ".lora_B.")) for key in self._left}
@@ -68,7 +70,16 @@ class Adapter:
             )
 
     def read(self, name: str, field: str = "weight", rows: range | None = None) -> Tensor:
-        return self.tensors[name][slice(None) if rows is None else slice(rows.start, rows.stop)].float()
+        tensor = self.tensors[name] if rows is None else self.tensors[name][rows.start : rows.stop]
+        return tensor.float() if tensor.is_floating_point() else tensor
+
+    def _own_names(self) -> list[str]:
+        """Names the tensors of a recipe's own modules, which the file lists."""
+        path = self.folder / "adapter_model.safetensors"
+        if not path.exists():
+            return []
+        with safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("own", "").split()
 
     def _put(self, weight: str, down: Tensor, up: Tensor) -> None:
         self.tensors.update(zip(factor_names(weight), (down, up), strict=True))

@@ -19,7 +19,7 @@ def result_writer(
     """Returns the function that `finish_run` calls to write a language model's `final/`."""
 
     def write(folder: Path, checkpoint: Checkpoint) -> None:
-        if name := as_adapter and beyond_peft(model):
+        if name := as_adapter and beyond_peft(model, checkpoint.fields):
             warn(f"peft's format cannot hold {name} beside the adapters, so the result is a merged model.")
         if as_adapter and not name:
             save_adapter(folder, checkpoint, model, flags)

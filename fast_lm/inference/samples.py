@@ -80,6 +80,7 @@ def answer_rows(
                 )
             progress.advance(len(chosen))
     engine.train()
+    getattr(engine, "reshard", lambda: None)()  # as in `held_out_metrics`
     for others in reversed(ranks.all_gather(samples)):
         samples = samples | others
     return [samples[index] for index in range(len(questions))]

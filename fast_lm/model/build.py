@@ -26,6 +26,7 @@ from fast_lm.model.head import Head
 from fast_lm.model.linear import Linear
 from fast_lm.model.new_tokens import grow_vocabulary
 from fast_lm.model.options import read_quantization
+from fast_lm.model.own import note_base
 from fast_lm.ops.kernels import Kernel
 from fast_lm.ops.published import PublishedCodec
 from fast_lm.ops.quantized import Codec, Quantization
@@ -70,6 +71,7 @@ def empty_model(
     if flags.found.added_tokens:
         grow_vocabulary(model, flags.found.added_tokens)
     model.base_quantization = quantization
+    note_base(model)
     if names := family.read_by_kernels:
         say(f"{len(names)} layers whose weights the model reads directly, such as {names[0]}, stay as they are.")
     if ranks.on_gpu() and any(map(is_delta_net, model.modules())) and not has_fast_scan():

@@ -12,9 +12,10 @@ from common.errors import UserError
 from common.files import digest
 from common.flags import Flags
 from fast_lm.model.build import codec_of, owner_of
-from fast_lm.model.linear import Lora
-from fast_lm.model.lora import adaptable, is_adapter
+from fast_lm.model.linear import Lora, is_adapter
+from fast_lm.model.lora import adaptable
 from fast_lm.model.new_tokens import vocabulary_layers
+from fast_lm.model.own import freeze_base, is_own
 from fast_lm.ops.quantized import Quantization
 
 
@@ -37,6 +38,7 @@ class Layers:
     chat_template: Any = None
     tensors: TrainedTensors | None = None  # what `load_weights` puts into them
     fingerprint: list[str] | None = None  # of those
+    own: list[str] = field(default_factory=list)  # the tensors of a recipe's own modules
 
     @staticmethod
     def of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, flags: Flags) -> "Layers":
@@ -46,6 +48,7 @@ class Layers:
             tokenizer.convert_ids_to_tokens(list(flags.found.added_tokens)),
             model.base_quantization,
             tokenizer.chat_template,
+            own=[name for name in model.state_dict() if is_own(model, name)],
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -57,27 +60,29 @@ class Layers:
         quantization = self.quantization and dataclasses.asdict(self.quantization)
         shapes = {name: (lora.rank, lora.scale, lora.gaussian) for name, lora in self.loras.items()}
         fingerprint = digest([shapes, self.whole, quantization])  # a run goes on only with the same
-        return {"loras": loras, "quantization": quantization, **plain, "fingerprint": fingerprint}
+        return {"loras": loras, "quantization": quantization, **plain, "fingerprint": fingerprint, "own": self.own}
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Layers":
         loras = {name: Lora(**settings) for settings, names in stored["loras"] for name in names.split()}
         quantization = stored["quantization"] and Quantization(**stored["quantization"])
-        return Layers(loras, stored["whole"].split(), stored["tokens"], quantization, stored["chat_template"])
+        own = stored.get("own", [])
+        return Layers(loras, stored["whole"].split(), stored["tokens"], quantization, stored["chat_template"], own=own)
 
     def apply(self, model: PreTrainedModel, dropout: float | None = None) -> None:
         """Gives an `empty_model` these adapters, and has it train them and these weights alone."""
         embedding, head = vocabulary_layers(model)
         names = dict(model.named_parameters(remove_duplicate=False))
-        if unknown := sorted((self.loras.keys() - adaptable(model).keys()) | (set(self.whole) - names.keys())):
+        whole = [name for name in self.whole if name not in self.own and name not in dict(model.named_buffers())]
+        if unknown := sorted((self.loras.keys() - adaptable(model).keys()) | (set(whole) - names.keys())):
             raise UserError(f"The base model has no {unknown[0]}. Give --model the one that this was trained from.")
-        if head.weight is embedding.weight and sum(names[name] is head.weight for name in self.whole) > 1:
+        if head.weight is embedding.weight and sum(names[name] is head.weight for name in whole) > 1:
             head.weight = nn.Parameter(head.weight.data.clone())  # stock peft trains the two apart
             head.is_untied = True
-        model.requires_grad_(False)
+        freeze_base(model)
         for name, lora in self.loras.items():
             model.get_submodule(name).add_lora(lora if dropout is None else dataclasses.replace(lora, dropout=dropout))
-        for module, leaf in (owner_of(model, name) for name in self.whole):
+        for module, leaf in (owner_of(model, name) for name in whole):
             if codec_of(module, leaf):
                 module.set_codec(leaf, None)
             getattr(module, leaf).requires_grad_(True)

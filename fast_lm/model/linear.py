@@ -42,6 +42,11 @@ def adapted_weight(factor: str) -> str | None:
     return prefix.removesuffix("_") if prefix.endswith("_") else f"{prefix}weight"
 
 
+def is_adapter(name: str) -> bool:
+    """Whether this parameter is one that we add to the base model."""
+    return adapted_weight(name) is not None or name.endswith("token_rows")
+
+
 def in_compute_dtype(x: torch.Tensor) -> torch.Tensor:
     """Casts `x` as autocast would, if it is on."""
     kind = x.device.type

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
 from common import ranks
+from common.checkpoint.sharded import whole
 from common.console import Progress, gib, say, warn
 from common.errors import UserError
 from common.files import digest, hashed_fields, write_file
@@ -22,9 +23,10 @@ from common.run.record import first_fingerprint
 from fast_lm.model.build import codec_of, is_transposed, owner_of
 from fast_lm.model.experts import Experts
 from fast_lm.model.layers import TrainedTensors
-from fast_lm.model.linear import Linear
-from fast_lm.model.lora import is_adapter, new_adapter_matrix
+from fast_lm.model.linear import Linear, is_adapter
+from fast_lm.model.lora import new_adapter_matrix
 from fast_lm.model.new_tokens import first_rows, with_rows
+from fast_lm.model.own import is_own
 from fast_lm.ops.quantized import Codec
 from fast_lm.weights.reader import Weights
 
@@ -37,6 +39,7 @@ def load_weights(
     """Fills an `empty_model`. Under ZeRO-3, `partition` takes each parameter as soon as it is whole.
     All ranks call this `together`, and leave it together however long each takes."""
     loader = _Loader(flags, getattr(model, "trained_tensors", None))
+    names_in_model = model.state_dict().keys()
     aliases = defaultdict(list)  # tied weights have several names
     for name, tensor in model.state_dict(keep_vars=True).items():
         aliases[id(tensor)].append(name)
@@ -48,7 +51,12 @@ def load_weights(
             name = next((name for name in names if loader.weights.has(name)), names[0])
             module, leaf = owner_of(model, name)
             empty = getattr(module, leaf)
-            value = loader.tensor(name, module, leaf) if leaf != "token_rows" else loader.token_rows(model, name)
+            if is_own(model, name):
+                value = loader.own_tensor(name, empty)
+            elif leaf == "token_rows":
+                value = loader.token_rows(model, name)
+            else:
+                value = loader.tensor(name, module, leaf)
             value = loader.with_trained(value, names, module)
             if isinstance(empty, DTensor):
                 value = distribute_tensor(value, empty.device_mesh, empty.placements, src_data_rank=None)
@@ -61,7 +69,7 @@ def load_weights(
             progress.advance()
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         setattr(*owner_of(model, name), buffer.to(ranks.device()))
-    if unused := [key for key in loader.weights.keys if key not in loader.weights.pieces]:
+    if unused := [key for key in loader.weights.keys if key not in loader.weights.pieces and key not in names_in_model]:
         say(f"{len(unused):,} tensors on disk are not part of the model and stay unread, such as {unused[0]}.")
     if loader.cached or loader.packed:
         say(f"Quantised {gib(loader.packed)} now, and read {gib(loader.cached)} from {loader.cache.parent}")
@@ -109,6 +117,11 @@ class _Loader:
                 self._quantized(*matrix)
                 progress.advance()
 
+    def own_tensor(self, name: str, made: torch.Tensor) -> torch.Tensor:
+        """Returns a tensor of the recipe's own modules: as it was made, or as the model's files hold it."""
+        value = whole(made).to(ranks.device(), copy=True)
+        return value.copy_(self.weights.stored(name)) if name in self.weights.keys else value
+
     def token_rows(self, model: PreTrainedModel, name: str) -> torch.Tensor:
         """Returns the rows with which the new tokens of an embedding or a head start."""
         weight = owner_of(model, name)[0].weight
@@ -122,6 +135,8 @@ class _Loader:
             assert self.trained
             if name in self.trained.fields:
                 trained = self.trained.read(name, rows=module.owned if isinstance(module, Experts) else None)
+                if trained.shape == value.shape and not value.dim():
+                    return value.copy_(trained)
                 if trained.shape[1:] != value.shape[1:] or (
                     len(trained) != len(value) and not self.flags.found.added_tokens
                 ):

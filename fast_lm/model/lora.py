@@ -13,7 +13,8 @@ from common.console import say
 from common.errors import UserError
 from fast_lm.model.experts import Experts
 from fast_lm.model.family import is_stock_experts
-from fast_lm.model.linear import Linear, Lora, adapted_weight
+from fast_lm.model.linear import Linear, Lora
+from fast_lm.model.own import freeze_base
 
 
 def adaptable(model: PreTrainedModel) -> dict[str, Linear | Experts]:
@@ -79,16 +80,11 @@ def add_lora(model: PreTrainedModel, targets: Iterable[str], lora: Lora) -> None
     if twice := adapted.intersection(targets):
         raise UserError(f"{min(twice)} has an adapter already. Name each module in only one call of add_lora.")
     if not adapted:
-        model.requires_grad_(False)
+        freeze_base(model)
     for name in targets:
         model.get_submodule(name).add_lora(lora)
     kinds = ", ".join(f"{n} x {kind}" for kind, n in Counter(name.rpartition(".")[2] for name in targets).items())
     say(f"{'rs' * lora.rslora}LoRA of rank {lora.rank}, alpha {lora.alpha:g}, on {kinds}")
-
-
-def is_adapter(name: str) -> bool:
-    """Whether this parameter is one that we add to the base model."""
-    return adapted_weight(name) is not None or name.endswith("token_rows")
 
 
 def new_adapter_matrix(

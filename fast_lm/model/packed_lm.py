@@ -1,13 +1,14 @@
 """A causal language model as a function from a micro-batch to the loss of each trained token."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
 from common import ranks, released
@@ -19,8 +20,9 @@ from fast_lm.model.attention import packed_attention
 from fast_lm.model.blocks import make_blocks_lean
 from fast_lm.model.experts import Experts
 from fast_lm.model.family import Family
-from fast_lm.model.linear import is_partitioned
-from fast_lm.model.lora import adaptable, is_adapter
+from fast_lm.model.linear import is_adapter, is_partitioned
+from fast_lm.model.lora import adaptable
+from fast_lm.model.own import is_own
 from fast_lm.model.rope import forget_longer_rows, fuse_rope
 from fast_lm.model.windows import measure_windows
 from fast_lm.ops.attention import RowBounds
@@ -71,24 +73,57 @@ class PackedLM(nn.Module):
         if checkpointing and not lm.supports_gradient_checkpointing:
             warn(f"transformers cannot recompute a {self.family.name} model, so all its activations are kept.")
         elif checkpointing:
-            # ZeRO-3 empties a weight after its use, which the comparison of shapes would take for a changed graph.
-            lm.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
+            lm.activation_checkpointing_enable({"use_reentrant": False})
             lm.disable_input_require_grads()  # only reentrant checkpointing needs that
             for module in lm.modules():
                 if isinstance(module, Experts):
                     module.is_recomputed = True
+                if hasattr(module, "_gradient_checkpointing_func"):
+                    module._gradient_checkpointing_func = self._recomputed
         self.checkpointing = bool(checkpointing)
-        # Adapters cast themselves. Autocast is for fp32 masters of the model's own weights.
-        trains_base = any(weight.requires_grad and not is_adapter(name) for name, weight in lm.named_parameters())
-        self.autocasts = trains_base and dtype != torch.float32
-        self.trains_only_lora = all("lora_" in name for name, weight in lm.named_parameters() if weight.requires_grad)
         self.checked = False
+        self.has_engine = False  # one that averages the gradients of several ranks
+        self.is_running = False  # whether it is this module that calls `lm`
         self._entered: list[int] = []
+        self.note_trained_weights()
+
+    def note_trained_weights(self) -> None:
+        """Works out what follows from the weights that train."""
+        trained = [name for name, weight in self.lm.named_parameters() if weight.requires_grad]
+        # Adapters cast themselves. Autocast is for fp32 masters of the model's own weights.
+        self.autocasts = self.dtype != torch.float32 and not all(map(is_adapter, trained))
+        self.trains_only_lora = all("lora_" in name or is_own(self.lm, name) for name in trained)
         self._unreached: list[nn.Parameter] | None = None
+
+    @contextmanager
+    def _attending(self, attention: str) -> Iterator[None]:
+        before = self.config._attn_implementation
+        self.config._attn_implementation = attention
+        try:
+            yield
+        finally:
+            self.config._attn_implementation = before
+
+    def _recomputed(self, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs a block now and again in backward, both times with the attention of now."""
+        attention = self.config._attn_implementation
+
+        def contexts() -> Any:
+            return nullcontext(), self._attending(attention)
+
+        # ZeRO-3 empties a weight after its use, which the comparison of shapes would take for a changed graph.
+        return checkpoint(block, *args, use_reentrant=False, determinism_check="none", context_fn=contexts, **kwargs)
 
     @property
     def packed(self) -> bool:
         return self.family.batching == "packed"
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a pass needs weights that other ranks hold."""
+        has_all_experts = all(len(x.owned) == x.num_experts for x in self.lm.modules() if isinstance(x, Experts))
+        is_sharded = hasattr(self, "reshard") or is_partitioned(self.lm.get_input_embeddings().weight)
+        return ranks.world_size() > 1 and (is_sharded or not has_all_experts)
 
     def forward(
         self,
@@ -104,9 +139,10 @@ class PackedLM(nn.Module):
             if not self.checked:
                 self.check()
             if callable(batch):
-                return batch(self)
-            losses = self._own_losses(batch, loss, reference) if loss else self._cross_entropies(batch)
-        return self._reach_every_weight(losses) if losses.requires_grad else losses
+                result = batch(self)
+            else:
+                result = self._own_losses(batch, loss, reference) if loss else self._cross_entropies(batch)
+        return self._reach_every_weight(result) if isinstance(result, Tensor) and result.requires_grad else result
 
     def _cross_entropies(self, batch: Batch) -> Tensor:
         head = self.lm.get_output_embeddings()
@@ -165,6 +201,7 @@ class PackedLM(nn.Module):
                 )
 
         if ranks.world_size() > 1:
+            self.has_engine = True
             self.lm.get_input_embeddings().register_forward_pre_hook(refuse)
             engine.register_forward_pre_hook(lambda *_: self._entered.append(id(engine)))
             engine.register_forward_hook(lambda *_: self._entered.remove(id(engine)), always_call=True)
@@ -192,20 +229,18 @@ class PackedLM(nn.Module):
         head, stand_in = self.lm.get_output_embeddings(), _HeadInput(logits, self.dtype)
         self.lm.set_submodule(self.head_path, stand_in)
         try:
+            self.is_running = True
             output = self.lm(**inputs, use_cache=False)
         finally:
+            self.is_running = False
             self.lm.set_submodule(self.head_path, head)
         return stand_in.states, output.logits
 
     def hidden_states(self, batch: Batch, in_step: bool = False) -> Tensor:
         """Returns what the head reads for every token, as [tokens, width]. With `in_step` all ranks call it together,
         and it runs the model equally often on each."""
-        before = self.config._attn_implementation
-        self.config._attn_implementation = PACKED if self.packed else self.stock_attention
-        states = self._hidden_states(batch, in_step)
-        if not torch.is_grad_enabled():  # else recomputation still needs this attention
-            self.config._attn_implementation = before
-        return states
+        with self._attending(PACKED if self.packed else self.stock_attention):
+            return self._hidden_states(batch, in_step)
 
     def _hidden_states(self, batch: Batch, in_step: bool) -> Tensor:
         ids, positions, bounds = batch.input_ids, batch.position_ids, batch.bounds
@@ -250,17 +285,16 @@ class PackedLM(nn.Module):
     @contextmanager
     def stock(self, attention: str | None = None) -> Iterator[PreTrainedModel]:
         """Lends the transformers model with its own attention and in eval mode, as generation needs it."""
-        before, training = self.config._attn_implementation, self.lm.training
-        self.config._attn_implementation = attention or self.stock_attention
+        training = self.lm.training
         try:
-            yield self.lm.eval()
+            with self._attending(attention or self.stock_attention):
+                yield self.lm.eval()
         finally:
-            self.config._attn_implementation = before
             self.lm.train(training)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         with self.stock() as lm, torch.autocast(ranks.device().type, self.dtype, enabled=self.autocasts):
-            return lm.generate(*args, **kwargs)
+            return type(lm).generate(lm, *args, **kwargs)
 
     @torch.no_grad()
     def check(self, together: bool = True) -> None:

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from fast_lm.model.family import routers
 from fast_lm.model.new_tokens import train_new_rows
+from fast_lm.model.own import is_own
 
 
 def set_precision(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -19,8 +20,8 @@ def set_precision(model: PreTrainedModel, dtype: torch.dtype) -> None:
     for router in routers(model).values():
         if not any(weight.requires_grad for weight in router.parameters()):
             _keep_in_fp32(router)
-    for weight in model.parameters():
-        if weight.is_floating_point() and not weight.requires_grad:
+    for name, weight in model.named_parameters():
+        if weight.is_floating_point() and not (weight.requires_grad or is_own(model, name)):
             weight.data = weight.data.to(dtype)
 
     is_quantized = any(weight.dtype == torch.uint8 for weight in model.parameters())

@@ -19,7 +19,7 @@ from common.run.start import Replan, Sharding
 from fast_lm.model.build import parameter_counts
 from fast_lm.model.family import Family
 from fast_lm.model.layers import Layers
-from fast_lm.model.lora import is_adapter
+from fast_lm.model.linear import is_adapter
 from fast_lm.plan.advice import advice
 from fast_lm.plan.terms import GIB, TERMS, Workload
 

@@ -14,8 +14,7 @@ from common.run.start import Sharding
 from fast_lm.model.blocks import GatedMLP
 from fast_lm.model.build import blocks_of, parameter_counts
 from fast_lm.model.experts import CHUNK_ELEMENTS, Experts
-from fast_lm.model.linear import Linear
-from fast_lm.model.lora import is_adapter
+from fast_lm.model.linear import Linear, is_adapter
 from fast_lm.ops.cross_entropy import CHUNK_LOGITS
 from fast_lm.weights.quantized_formats import expected_codec, quantization_of
 from fast_lm.weights.skeleton import load_config

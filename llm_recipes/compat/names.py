@@ -149,6 +149,7 @@ MOVED_NAMES = {
         "fast_lm.inference.generate": "DECODING model_answerer",
         "fast_lm.inference.server": "server_answerer",
     },
+    "fast_lm.model.lora": {"fast_lm.model.linear": "is_adapter"},
     "fast_lm.model.experts": {
         CONSTANTS: "MATRICES SUPPORTED_LAYOUT",
         FUNCTIONS: "unsupported_layout",

@@ -62,7 +62,8 @@ def test_the_original_command_ends_the_run_as_the_release_did(name, version, wor
     caches = sorted(work.glob("cache/*/*"))
     result = start(name, version, work)
     assert f"Going on from {RUNS[name]['folder']}/checkpoint-2" in result.output
-    assert sorted(work.glob("cache/*/*")) == caches
+    assert sorted(set(work.glob("cache/*/*")) - set(work.glob("cache/bases/*"))) == caches
+    assert ("as its reference, and keeps it" in result.output) == (version == "today" and name in ("dpo", "distill"))
     assert_ends_as_released(name, result)
 
 

@@ -89,7 +89,7 @@ def example(model_of, pairs, tmp_path):
 
     def example(name, tolerance=reference.FP32, **flags):
         assert new.main("qlora_moe", str(path := tmp_path / f"my_{name}.py"), name) is None
-        assert len(re.findall(r"(?m)^[+-](?!\+\+|--)", (ROOT / "examples" / f"{name}.diff").read_text())) <= 60
+        assert len(re.findall(r"(?m)^[+-](?!\+\+|--)", new.edits_of(ROOT / "recipes" / "qlora_moe.py")[name])) <= 60
         flags = {"model": model_of("mixtral"), **pairs, **SETTINGS} | flags
         start = run(path, output_dir=tmp_path / "start", **flags | {"learning_rate": 0, "max_steps": 1})
         alone = run(path, output_dir=tmp_path / "alone", micro_batch_size=3, **flags)
@@ -212,7 +212,7 @@ def test_muon_is_torchs_on_each_expert_and_resumes_beside_adamw(example, tmp_pat
         assert (stack - torch.stack(singles)).norm() < 0.03 * stack.norm()  # torch's works in bf16
 
 
-@pytest.mark.parametrize("name", ["dpo", "distill", "muon"])
+@pytest.mark.parametrize("name", ["dpo", "distill", "muon", "reward", "ema"])
 def test_an_example_runs_on_its_sample(name, model_of, tmp_path):
     new.main("qlora_moe", str(tmp_path / "mine"), name)
     assert "Done:" in run(tmp_path / "mine.py", model=model_of("mixtral"), max_steps=1, cwd=tmp_path).output

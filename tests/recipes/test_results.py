@@ -21,7 +21,7 @@ QUICK = {"max_steps": 3, "learning_rate": 1e-2, "lora_r": 4, "eval_steps": 1, "s
 @pytest.fixture
 def score(pairs, tmp_path):
     def score(path, *words):
-        command("eval", path, "--data", pairs["eval_data"], "--output", tmp_path / "score.json", *words)
+        command("eval", path, "--data", pairs["eval_data"], "--output", tmp_path / "score.json", *words, released=True)
         return read_json(tmp_path / "score.json")
 
     return score

@@ -8,8 +8,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from common import UserError
-from common.data import token_ids, workers
+from common.data import load_tokenizer, prepare_data, token_ids, workers
 from common.data.encode import Encoder
+from common.flags import Flags
 from tests.tiny import make_pairs, write_jsonl
 
 
@@ -117,3 +118,26 @@ def test_a_text_in_pieces_gives_the_tokens_of_the_whole(words, monkeypatch):
     whole = backend.encode(text, add_special_tokens=False).ids
     assert token_ids.all_token_ids(backend, text).tolist() == whole
     assert token_ids.leading_tokens(backend, text, 9000).ids[:9000] == whole[:9000]
+
+
+def test_a_transform_changes_or_drops_raw_rows_and_never_gets_a_stale_cache(model_of, tmp_path):
+    path = tmp_path / "rows.csv"
+    path.write_text("word,score\nred,1.5\nblue,-2\n")
+    flags = Flags(model=str(model_of()), data=str(path), eval_fraction=0, cache_dir=str(tmp_path / "cache"))
+    tokenizer, ending = load_tokenizer(flags), ["!"]
+
+    def transform(row):
+        return row | {"prompt": "Say", "response": row["word"] + ending[0]} if float(row["score"]) > 0 else None
+
+    fingerprints = set()
+    for ending[0], partition_tokens in (("!", None), ("?", None), ("?", 100)):
+        data = prepare_data(
+            flags, tokenizer, partition_tokens=partition_tokens, transform=transform, columns=("score",)
+        )
+        (row,) = data.train
+        assert tokenizer.decode(row.labels[row.labels >= 0]) == f"red{ending[0]}<|im_end|>"
+        assert row.columns == {"score": 1.5} and data.tally.dropped == {"row for which the transform returns None": 1}
+        fingerprints.add(data.fingerprint)
+    assert len(fingerprints) == 3
+    with pytest.raises(UserError, match="(?s)line 2: the transform fails.*KeyError"):
+        prepare_data(flags, tokenizer, transform=lambda row: row["typo"])
