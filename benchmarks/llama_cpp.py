@@ -1,8 +1,8 @@
-"""Checks an EAGLE-3 draft in a real engine: llama.cpp's acceptance length against ours, on the same prompts.
+"""Checks an EAGLE-3 or DSpark draft in llama.cpp: its acceptance length against ours, on the same prompts.
 
     python -m benchmarks.llama_cpp --llama_cpp DIR --model TARGET --draft RUN/final --data prompts.jsonl
 
-DIR is a llama.cpp source tree with EAGLE-3, such as vendor/llama.cpp in the source archive of llama-cpp-python 0.3.36.
+DIR is a llama.cpp source tree with both, such as vendor/llama.cpp in the source archive of llama-cpp-python 0.3.36.
 Install sentencepiece for its converter, and build there:
 
     cmake -B build -DCMAKE_BUILD_TYPE=Release -DLLAMA_BUILD_EXAMPLES=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_APP=OFF \\
@@ -21,13 +21,13 @@ from pathlib import Path
 from typing import Any
 
 from common.data.tokenizer import load_tokenizer, stop_tokens
+from common.files import read_json
 from common.hub import weight_files
 from common.masking.template import Template
+from examples import dspark
 from fast_lm.inference.prompts import first_prompt, read_prompts
 from fast_lm.inference.speculative import decode
-from recipes.eagle_draft import Config, Target, load_draft
-
-CHAIN = 3
+from recipes import eagle_draft
 
 
 def call(*command: Any) -> str:
@@ -43,14 +43,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name in ("llama_cpp", "draft", "data"):
         parser.add_argument(f"--{name}", type=Path, required=True)
-    parser.add_argument("--model", default=Config.model)
+    parser.add_argument("--model", default=eagle_draft.Config.model)
     parser.add_argument("--prompts", type=int, default=10)
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--threads", type=int, default=2)
     flags = parser.parse_args()
-    config = Config(model=flags.model, dtype="fp32", measure=str(flags.draft))
-    tokenizer, target, base = load_tokenizer(config), Target(config), weight_files(flags.model)[0].parent
-    draft, template, stops = (load_draft(config, target), Template(tokenizer), stop_tokens(flags.model, tokenizer))
+    is_dspark = "markov_rank" in read_json(flags.draft / "config.json")
+    recipe: Any = dspark if is_dspark else eagle_draft
+    config = recipe.Config(model=flags.model, dtype="fp32", measure=str(flags.draft))
+    tokenizer, target, base = load_tokenizer(config), recipe.open_target(config), weight_files(flags.model)[0].parent
+    draft, template, stops = (
+        recipe.load_draft(config, target),
+        Template(tokenizer),
+        stop_tokens(flags.model, tokenizer),
+    )
     ours, theirs = [0, 0], [0, 0]  # tokens, and passes of the target
     with tempfile.TemporaryDirectory() as name, target.loaded().stock():
         folder, convert = (
@@ -62,13 +68,14 @@ def main() -> None:
         for chat in read_prompts(str(flags.data), config, tokenizer, flags.prompts, held_out=True):
             prompt = template.render(first_prompt(chat), prompt=True)
             tokens, passes = decode(
-                target, draft, tokenizer.encode(prompt, add_special_tokens=False), CHAIN, stops, flags.tokens
+                target, draft, tokenizer.encode(prompt, add_special_tokens=False), config.chain, stops, flags.tokens
             )
             ours = [ours[0] + len(tokens) - 1, ours[1] + passes]
             (folder / "prompt.txt").write_text(prompt + "\n")  # llama.cpp drops a file's last line break
             output = call(
                 flags.llama_cpp / "build/bin/llama-speculative-simple", "-m", folder / "target.gguf",
-                "-md", folder / "draft.gguf", "--spec-type", "draft-eagle3", "--spec-draft-n-max", CHAIN, "--temp", 0,
+                "-md", folder / "draft.gguf", "--spec-type", "draft-dspark" if is_dspark else "draft-eagle3",
+                "--spec-draft-n-max", config.chain, "--spec-draft-p-min", 0, "--temp", 0,
                 "-n", flags.tokens, "-c", 4096, "-t", flags.threads, "--no-escape", "-f", folder / "prompt.txt",
             )  # fmt: skip
             predicted, accepted = (

@@ -26,8 +26,10 @@ def apply_diff(source: str, diff: str) -> str:
 
 
 def edits_of(recipe: Path) -> dict[str, str]:
-    """Returns the example edits of a recipe, each as its diff. One file may hold those of several recipes."""
-    edits = {}
+    """Returns the example edits of a recipe, each as its diff or as a whole script. One file may hold the diffs of
+    several recipes."""
+    scripts = {path.stem: path.read_text("utf-8") for path in EXAMPLES.glob("*.py")}
+    edits = {name: text for name, text in scripts.items() if f"It is an edit of {recipe.stem}." in text}
     for path in sorted(EXAMPLES.glob("*.diff")):
         for diff in re.split(r"(?m)^(?=--- a/)", path.read_text("utf-8")):
             if diff.startswith(f"--- a/recipes/{recipe.name}"):
@@ -66,7 +68,8 @@ def main(source: str, name: str, edit: str | None = None) -> str | None:
             return (
                 f"{theirs[0]} would hide our package `{package}` from the copy. Give it a folder of its own: {inner}."
             )
-    text = apply_diff(recipe.read_text("utf-8"), edits[edit] if edit else "")
+    change = edits[edit] if edit else "--- "
+    text = apply_diff(recipe.read_text("utf-8"), change) if change.startswith("--- ") else change
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(text, "utf-8")
     print(f"Wrote {target}; the places to change are marked EDIT.\nNext: {hint('launch', target)}")

@@ -16,7 +16,7 @@ from common.hub import model_fingerprint
 from common.run.start import Sharding
 from common.run.training import TrainingRun
 from fast_lm.drafts.target import Target
-from fast_lm.export.draft import TAPS, draft_writer
+from fast_lm.export.draft import draft_writer
 from fast_lm.inference.row_store import RowStore
 from fast_lm.model.blocks import make_blocks_lean
 from fast_lm.model.family import Family
@@ -28,7 +28,7 @@ DraftT = TypeVar("DraftT", bound=nn.Module)
 @dataclass
 class DraftPair:
     target: Target
-    outline: nn.Module  # the draft on the meta device
+    outline: Any  # the draft on the meta device, with its `taps`
     settings: dict[str, Any]  # its config.json
     bytes_a_token: int  # that it keeps for backward
 
@@ -52,7 +52,7 @@ class DraftPair:
         config, target = self.target.config, self.target
         if config.cache_features:
             model = ranks.on_main(lambda: model_fingerprint(config.model, config.cache))
-            key = digest([model, self.settings[TAPS], str(config.compute_dtype), *target.result.fingerprint])
+            key = digest([model, self.outline.taps, str(config.compute_dtype), *target.result.fingerprint])
             store = target.store = RowStore(config.cache / "features" / key)
             fix = "Move --cache_dir, lower --max_samples, or drop --cache_features."
             ranks.on_main(lambda: store.require_space(self._feature_bytes(run.data), fix))
@@ -63,5 +63,5 @@ class DraftPair:
 
     def _feature_bytes(self, data: Data) -> int:
         tokens = data.sizes.tokens + sum(map(len, data.held_out))
-        states = len(self.settings[TAPS]) * tokens + data.sizes.trained_tokens + trained_tokens(data.held_out)
+        states = len(self.outline.taps) * tokens + data.sizes.trained_tokens + trained_tokens(data.held_out)
         return states * self.settings["hidden_size"] * self.target.config.compute_dtype.itemsize

@@ -5,11 +5,13 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerFast
 
+from common.console import warn
 from common.data.batches import Batch, BatchSampler
 from common.data.prepare import Data, prepare_data
 from common.data.tokenizer import load_tokenizer
@@ -18,7 +20,7 @@ from common.hints import hint
 from common.run.origin import starts_from
 from common.run.result import locate
 from common.run.training import TrainingRun
-from fast_lm.export.draft import StoredDraft, read_draft
+from fast_lm.export.draft import StoredDraft, flat_settings, read_draft, read_files
 from fast_lm.export.opening import open_model
 from fast_lm.inference.generate import model_answerer
 from fast_lm.inference.regenerate import regenerate
@@ -32,6 +34,16 @@ from fast_lm.model.precision import set_precision
 from fast_lm.ops.cross_entropy import CHUNK_LOGITS
 
 MEASURE_FLAGS = ("bits", "temperature", "prompt_field", "response_field", "system_prompt", "chat_template", "encoding")
+# The model types whose classes lend their states, in vLLM 0.36.0, SGLang 1.0.1 and llama.cpp.
+_ALL = "llama mistral qwen3 qwen3_moe qwen3_next qwen3_5 qwen3_5_moe gpt_oss gemma4 nemotron_h"
+_DEEPSEEK = "deepseek_v2 deepseek_v3 kimi_k25"
+SERVED = {
+    "dspark": {
+        "vLLM": f"{_ALL} {_DEEPSEEK} afmoe apertus cohere2_moe deepseek_v4 granite granitemoe laguna minimax_m2",
+        "SGLang": f"{_ALL} {_DEEPSEEK} glm4_moe_lite laguna lfm2 lfm2_moe",
+        "llama.cpp": f"{_ALL} deepseek_v4 lfm2 lfm2_moe minimax_m2",
+    }
+}
 
 
 class Target:
@@ -95,6 +107,19 @@ class Target:
         ours["target_vocabulary"] = self.vocabulary_digest
         return read_draft(locate(name, exact=True), ours, sizes.num_hidden_layers, self.config.cache)
 
+    def read_files(self, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Returns any draft's config as one flat dict, and its tensors."""
+        stated, tensors = read_files(locate(name, exact=True), self.config.cache)
+        return flat_settings(stated), tensors
+
+    def warn_if_not_served(self, method: str) -> None:
+        """Names the engines that are not known to give a draft of this method the states of such a target."""
+        kind = self.model.family.name.removesuffix("_text")
+        if engines := [engine for engine, kinds in SERVED[method].items() if kind not in kinds.split()]:
+            warn(
+                f"a {kind} target with a {method} draft cannot be served by {' or '.join(engines)}, as far as we know."
+            )
+
     def first_draft(self, name: str | None) -> StoredDraft | None:
         """Reads the draft that a run starts from, unless it has a whole checkpoint to go on from."""
         folder = starts_from(self.config, name) if name else None
@@ -113,14 +138,40 @@ class Target:
     def embed(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.model.lm.get_input_embeddings().weight).to(self.config.compute_dtype)
 
+    @cached_property
+    def head_matrix(self) -> Tensor:
+        """The head as an engine lends it to a draft: with any adapter merged in, but without a scale or a soft cap."""
+        head, dtype = self.loaded().lm.get_output_embeddings(), self.config.compute_dtype
+        return (
+            head.matrix(dtype) + (head.lora.scale * head.lora_B @ head.lora_A).to(dtype)
+            if head.lora
+            else head.matrix(dtype)
+        )
+
+    @torch.no_grad()
+    def distributions(self, last: Tensor, places: np.ndarray) -> Tensor:
+        """Returns the target's distribution after the trained tokens of these numbers. It computes each once."""
+        distinct, repeats = (
+            torch.from_numpy(x).to(last.device, non_blocking=True) for x in np.unique(places, return_inverse=True)
+        )
+        return self.head.final_logits(self.head(last[distinct])).softmax(-1)[repeats]
+
     @contextmanager
     def tapped(self, taps: list[int]) -> Iterator[list[Tensor]]:
-        """Collects the inputs of these blocks."""
+        """Collects the inputs of these blocks. One past the last stands for the last one's output."""
         states: list[Tensor] = []
+        blocks = blocks_of(self.model.lm)
+
+        def keep(block: Any, inputs: Any, output: Any = None) -> None:
+            value = inputs if output is None else output
+            states.append(value[0] if isinstance(value, tuple) else value)
+
         with ExitStack() as hooks:
             for tap in taps:
-                block = blocks_of(self.model.lm)[tap]
-                hooks.enter_context(block.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])))
+                register = (
+                    blocks[tap].register_forward_pre_hook if tap < len(blocks) else blocks[-1].register_forward_hook
+                )
+                hooks.enter_context(register(keep))
             yield states
 
     def prefetch(self, sampler: BatchSampler, step: int) -> None:

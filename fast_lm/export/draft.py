@@ -1,5 +1,6 @@
-"""EAGLE-3 drafts on disk: writes ours, and reads those of the EAGLE authors, SpecForge and speculators too."""
+"""Drafts on disk: writes ours, and reads the EAGLE-3 drafts of the EAGLE authors, SpecForge and speculators too."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,11 +29,14 @@ KEPT = """hidden_size intermediate_size num_attention_heads num_key_value_heads 
 
 def save_draft(folder: Path, checkpoint: Checkpoint, settings: dict[str, Any], dtype: torch.dtype) -> None:
     """Writes the draft as engines load it: without the embedding, since they borrow the target's."""
-    vocabulary = torch.tensor(checkpoint.notes["vocabulary"])
     tensors = {name: checkpoint.read(name).to(dtype) for name in checkpoint.fields}
-    tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))  # offsets, not ids
-    tensors["t2d"] = torch.zeros(settings["vocab_size"], dtype=torch.bool).index_fill(0, vocabulary, True)
+    if "vocabulary" in checkpoint.notes:  # else it proposes any token
+        vocabulary = torch.tensor(checkpoint.notes["vocabulary"])
+        tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))  # offsets, not ids
+        tensors["t2d"] = torch.zeros(settings["vocab_size"], dtype=torch.bool).index_fill(0, vocabulary, True)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    if settings.get("norm_before_residual"):
+        warn("SGLang does not read norm_before_residual, and would compute something else. Serve this draft in vLLM.")
     write_json(folder / "config.json", settings | {"torch_dtype": str(dtype).removeprefix("torch.")})
 
 
@@ -94,17 +98,20 @@ class StoredDraft:
             warn(f"{self.folder} has an embedding of its own. Here it reads the target's, so it may begin worse.")
 
 
-def _read_files(folder: Path, cache: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_files(folder: Path, cache: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Returns the config and the tensors of any kind of draft, or of a checkpoint of one."""
     if (folder / MANIFEST).exists():
         settings = read_json(folder.resolve().parent / "run.json")["identity"].get("draft")
         if (name := damaged_file(folder)) or not settings:
             raise UserError(f"{folder} {f'has a damaged {name}' if name else 'is not of a draft'}. Name another.")
         checkpoint = Checkpoint(folder)
-        offsets = torch.tensor(checkpoint.notes["vocabulary"]) - torch.arange(settings["draft_vocab_size"])
-        return settings, {name: checkpoint.read(name) for name in checkpoint.fields} | {"d2t": offsets}
-    stated, tensors = read_json(folder / "config.json"), dict[str, Tensor]()
-    if "draft_vocab_size" not in stated and "eagle3" not in str(stated.get("architectures")).lower():
-        raise UserError(f"{folder} is not an EAGLE-3 draft. Give the folder of one, or a run of eagle_draft.")
+        tensors = {name: checkpoint.read(name) for name in checkpoint.fields}
+        if vocabulary := checkpoint.notes.get("vocabulary"):
+            tensors["d2t"] = torch.tensor(vocabulary) - torch.arange(len(vocabulary))
+        return settings, tensors
+    stated, tensors = read_json(folder / "config.json"), {}
+    if not re.search("draft_vocab_size|eagle3|markov_rank", str(stated).lower()):
+        raise UserError(f"{folder} is not an EAGLE-3 draft, nor a DSpark one. Give the folder or the run of a draft.")
     for path in weight_files(str(folder)):
         try:
             tensors |= load_file(path) if path.suffix == ".safetensors" else load_pickled(path, cache)
@@ -115,7 +122,9 @@ def _read_files(folder: Path, cache: Path) -> tuple[dict[str, Any], dict[str, Te
 
 def read_draft(folder: Path, ours: dict[str, Any], layers: int, cache: Path) -> StoredDraft:
     """Reads a draft in any layout. It must agree with `ours` and suit a target of this many `layers`."""
-    stated, tensors = _read_files(folder, cache)
+    stated, tensors = read_files(folder, cache)
+    if "markov_rank" in stated:
+        raise UserError(f"{folder} is a DSpark draft. Use `llm-recipes new eagle_draft NAME --edit dspark` for it.")
     flat = flat_settings(stated)
     heads = flat.get("num_attention_heads", 32)
     defaults = {"num_key_value_heads": heads, "head_dim": flat.get("hidden_size", 0) // heads, "rms_norm_eps": 1e-6}

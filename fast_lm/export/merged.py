@@ -77,11 +77,19 @@ def save_model(
         for part in filter(None, (config, config.get("text_config"))):
             part |= {"vocab_size": head.out_features} if "vocab_size" in part or "text_config" not in part else {}
         write_json(folder / "config.json", config)
+    if any(change for change, _ in squares.values()) and (name := _mtp_tensor(weights)):
+        say(f"The MTP head ({name}, ...) is copied. It was trained for the untuned model, and may draft worse.")
     changed, lost = (sum(pair[index] for pair in squares.values()) for index in (0, 1))
     if lost and changed:
         share, name = (lost / changed) ** 0.5, str(dtype).removeprefix("torch.")
         fix = " An export with --dtype fp32, or as an adapter, keeps all of it." * (share > 0.05)
         say(f"Rounding to {name} changes the update by {share:.1%} of its size.{fix}")
+
+
+def _mtp_tensor(weights: Weights) -> str | None:
+    """Names a tensor of the base's head for multi-token prediction, if it has one."""
+    unused = (key for key in weights.keys if key not in weights.pieces)
+    return next((key for key in unused if {"mtp", "mtp_layers", "eh_proj", "enorm"} & set(key.split("."))), None)
 
 
 def write_model(

@@ -1,6 +1,7 @@
-"""Decoding with an EAGLE-3 draft as an engine does it, and what that gains. `target` and `draft` are the recipe's."""
+"""Decoding with a draft as an engine does it, and what that gains. `target` and `draft` are the recipe's."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,52 @@ def is_recurrent(target: Any) -> bool:
     return bool(kinds - {"full_attention", "sliding_attention", "chunked_attention"})
 
 
+def _eagle_proposer(target: Any, draft: Any) -> Callable[..., None]:
+    """Returns the function that drafts for one prompt with an EAGLE-3 draft. Any other has its own `proposer`.
+
+    It gets the target's `features` of the newly verified tokens, and the token `following` each. It calls `choose` with
+    the logits of each of `chain` guesses, and gets the token that was drawn."""
+    cache: list[Tensor] = []
+
+    def propose(features: Tensor, following: Tensor, chain: int, choose: Callable[[Tensor], Tensor]) -> None:
+        state, logits = draft.decode(target.embed(following), draft.fuse(features), cache)
+        token, guessing_cache = choose(logits[0]), list(cache)  # what is built on guesses must not stay
+        for _ in range(chain - 1):
+            state, logits = draft.decode(target.embed(token), state, guessing_cache)
+            token = choose(logits[0])
+
+    return propose
+
+
+def _now() -> float:
+    torch.get_device_module(ranks.device()).synchronize()
+    return time.perf_counter()
+
+
 @torch.no_grad()
 def decode(
-    target: Any, draft: Any, prompt: list[int], chain: int, stops: list[int], limit: int, temperature: float = 0.0
+    target: Any,
+    draft: Any,
+    prompt: list[int],
+    chain: int,
+    stops: list[int],
+    limit: int,
+    temperature: float = 0.0,
+    drafting_seconds: list[float] | None = None,
 ) -> tuple[list[int], int]:
     """Returns tokens with the target's own distribution, and an engine's passes of the target after the prompt's.
     A `chain` of 0 is plain decoding. A recurrent target checks one guess at a time, which accepts the same ones."""
-    one_by_one, passes, draft_cache = is_recurrent(target), 0, list[Tensor]()
+    one_by_one, passes = is_recurrent(target), 0
+    propose = draft.proposer(target) if hasattr(draft, "proposer") else _eagle_proposer(target, draft)
+    vocabulary = getattr(draft, "vocabulary", torch.arange(target.head.out_features, device=ranks.device()))
+    proposal: list[Tensor] = []
+    guesses: list[Tensor] = []
+
+    def choose(logits: Tensor) -> Tensor:
+        guesses.append(distribution(logits, temperature))
+        proposal.append(vocabulary[_draw(guesses[-1], temperature)])
+        return proposal[-1]
+
     cache = DynamicCache(config=target.model.config.get_text_config()) if one_by_one else DynamicCache()
 
     def ask_target(ids: Tensor, keep: int) -> tuple[Tensor, Tensor]:
@@ -54,15 +94,13 @@ def decode(
     following = torch.cat([ids[1:], _draw(p[-1], temperature)])  # for each feature, the token after it
     tokens = following[-1:].tolist()
     while len(tokens) < limit and not set(stops) & set(tokens):
-        proposal, guesses = [following[-1:]], []
-        for step in range(chain):
-            if step == 0:
-                state, logits = draft.decode(target.embed(following), draft.fuse(features), draft_cache)
-                guessing_cache = list(draft_cache)  # what is built on guesses must not stay
-            else:
-                state, logits = draft.decode(target.embed(proposal[-1]), state, guessing_cache)
-            guesses.append(distribution(logits[0], temperature))
-            proposal.append(draft.vocabulary[_draw(guesses[-1], temperature)])
+        proposal[:] = [following[-1:]]
+        guesses.clear()
+        started = _now()
+        if chain:
+            propose(features, following, chain, choose)
+        if drafting_seconds is not None:
+            drafting_seconds.append(_now() - started)
         checked = [] if one_by_one else list(zip(*ask_target(torch.cat(proposal), chain + 1), strict=True))
         for accepted in range(chain + 1):
             if one_by_one:
@@ -71,7 +109,7 @@ def decode(
             if accepted == chain:
                 break
             # A guess stands with the chance min(1, p / q). Else the token is drawn from what p has beyond q.
-            q, guess = torch.zeros_like(p).index_copy(0, draft.vocabulary, guesses[accepted]), proposal[accepted + 1]
+            q, guess = torch.zeros_like(p).index_copy(0, vocabulary, guesses[accepted]), proposal[accepted + 1]
             if torch.rand((), device=p.device) * q[guess] >= p[guess]:
                 p = (p - q).clamp(min=0) + 1e-30 * p
                 break
@@ -117,13 +155,15 @@ def measure(config: Any, target: Any, draft: Any, tokenizer: PreTrainedTokenizer
     """Decodes the prompts with and without the draft, and reports acceptance length and speed-up."""
     stops, prompts = stop_tokens(config.model, tokenizer), first_prompt_ids(config, tokenizer)
     seconds, counts, passes, differing = [0.0, 0.0], [0, 0], 0, 0
+    drafting: list[float] = []
     torch.manual_seed(config.seed)
     with target.loaded().stock(), Progress("measuring", len(prompts), "prompts") as progress:
         for prompt in prompts:
             results = []
             for index, chain in enumerate((0, config.chain)):
                 started = time.perf_counter()
-                results.append(decode(target, draft, prompt, chain, stops, config.max_new_tokens, config.temperature))
+                limits = stops, config.max_new_tokens, config.temperature
+                results.append(decode(target, draft, prompt, chain, *limits, drafting if chain else None))
                 seconds[index] += time.perf_counter() - started
                 counts[index] += (
                     len(results[-1][0]) - 1
@@ -132,9 +172,11 @@ def measure(config: Any, target: Any, draft: Any, tokenizer: PreTrainedTokenizer
             progress.advance(note=f"acceptance length {counts[1] / max(passes, 1):.3f}")
     report = {"prompts": len(prompts), "chain": config.chain, "temperature": config.temperature, "tokens": counts[1]}
     report["acceptance_length"] = counts[1] / max(passes, 1)
+    report["drafting_ms"] = 1e3 * sum(drafting) / max(counts[1] - passes, 1)  # for each accepted token
     report["speed_up"] = None if is_recurrent(target) else seconds[0] / max(counts[0], 1) * counts[1] / seconds[1]
     report["equal_to_greedy"] = None if config.temperature else len(prompts) - differing
     text = "Acceptance length {acceptance_length:.3f} with a chain of {chain}, "
+    text += "{drafting_ms:.1f} ms of drafting for each accepted token, "
     text += (
         "no speed-up, since a recurrent target checks one guess at a time here"
         if is_recurrent(target)
