@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,14 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.measure import quietly
-from benchmarks.models import LLAMA, QWEN_MOE, config_of
+from benchmarks.models import GPT_OSS, LLAMA, QWEN_MOE, config_of
 from common.data.batches import Batch, BatchSampler
-from common.data.rows import IGNORE, Row, Rows
+from common.data.prepare import Data
+from common.data.rows import IGNORE, Row, Rows, Sizes
+from common.data.tally import Tally
+from common.run.start import Sharding
 from fast_lm.model.blocks import make_blocks_lean
 from fast_lm.model.build import codec_of
 from fast_lm.model.experts import Experts
 from fast_lm.model.packed_lm import PackedLM
-from fast_lm.plan.memory import Plan, make_plan
+from fast_lm.ops.host import Streamer
+from fast_lm.ops.published import E2M1, PublishedCodec
+from fast_lm.plan.memory import OPTIONAL, Plan, make_plan
 
 RANK = 16  # of the adapters
 
@@ -47,7 +53,23 @@ CASES = {
     "qwen_4k": Case("qlora_moe", QWEN_MOE, 4, 1024),
     "qwen_16k": Case("qlora_moe", QWEN_MOE, 16, 1024),
     "qwen_4k_sm80": Case("qlora_moe", QWEN_MOE, 4, 1024, capability=(8, 0)),
+    "qwen_4k_sm89": Case("qlora_moe", QWEN_MOE, 4, 1024, capability=(8, 9)),
+    "qwen_4k_ep2": Case("qlora_moe", QWEN_MOE, 4, 1024, ep_size=2),
     "dense": Case("coder_sft", LLAMA, 2, 4096, DENSE_LORA),
+}
+# The longest rows that one card takes, with the flags that a run chooses for them.
+OFFLOADED = {"offload_activations": True}
+LONG_CASES = {
+    "llama_24gb": Case("qlora_moe", LLAMA, 1, 131_072, OFFLOADED | {"mlp_tiles": 8}, capability=(8, 9)),
+    "llama_80gb": Case("qlora_moe", LLAMA, 1, 600_000, OFFLOADED | {"mlp_tiles": 8}),
+    "qwen_24gb": Case(
+        "qlora_moe", QWEN_MOE, 1, 65_536, OFFLOADED | {"mlp_tiles": 8, "offload_weights": True}, capability=(8, 9)
+    ),
+    "qwen_80gb": Case("qlora_moe", QWEN_MOE, 1, 500_000, OFFLOADED | {"mlp_tiles": 8}),
+    "gpt_oss_24gb": Case(
+        "qlora_moe", GPT_OSS, 1, 131_072, OFFLOADED | {"mlp_tiles": 8, "offload_weights": True}, capability=(8, 9)
+    ),
+    "gpt_oss_80gb": Case("qlora_moe", GPT_OSS, 1, 540_000, OFFLOADED | {"mlp_tiles": 8}),
 }
 
 
@@ -81,12 +103,19 @@ def build(case: Case, layers: int) -> Built:
             for weight in draft.parameters():  # as DeepSpeed would
                 weight.data = weight.data.to(config.compute_dtype)
         else:
-            config.ep_size = case.ep_size
+            config.ep_size, config.plan_gpus = case.ep_size, case.ep_size
             model = recipe.build_model(config)
-        data = mock.Mock(train=Rows([]), max_tokens=lambda rows, length: rows * length)
-        plan = make_plan(config, model.lm, data, BatchSampler(data.train, 0, case.rows, case.rows, 1, 1), draft=draft)
+        data = Data(Rows([]), [], Tally(), "", Sizes())
+        sampler = BatchSampler(data.train, 0, case.rows, case.rows, 1, 1)
+        if draft:
+            plan = make_plan(config, model.lm, data, sampler, draft=draft)
+        else:
+            plan = model.plan(config, data, sampler, Sharding())
     model.checked = True
     for module in model.modules():
+        if isinstance(module, Experts) and case.model == GPT_OSS:  # as it is published
+            for name, shape in module.shapes.items():
+                module.set_codec(name, PublishedCodec(shape, E2M1, 32, torch.float8_e8m0fnu))
         if case.ep_size > 1 and isinstance(module, Experts):
             module.dispatch = functools.partial(recipe.exchange_tokens, mock.Mock(size=lambda: case.ep_size))
 
@@ -104,7 +133,8 @@ def build(case: Case, layers: int) -> Built:
 
 def fill(built: Built, device: torch.device, with_values: bool) -> None:
     """Gives each tensor memory on the device, and each trained one a gradient, as after a step's first micro-batch."""
-    for module in [*built.model.modules(), *(built.draft.modules() if built.draft else [])]:
+    streamer = Streamer() if built.case.flags.get("offload_weights") else None
+    for path, module in [*built.model.named_modules(), *(built.draft.named_modules() if built.draft else [])]:
         for name, old in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             new = torch.empty(old.shape, dtype=old.dtype, device=device)
             if with_values and (codec := codec_of(module, name)):
@@ -116,9 +146,11 @@ def fill(built: Built, device: torch.device, with_values: bool) -> None:
             if isinstance(old, nn.Parameter):
                 new = nn.Parameter(new, old.requires_grad)
                 new.grad = torch.zeros_like(new) if old.requires_grad else None
+            if streamer and new.dtype == torch.uint8:
+                streamer.take(new, block=re.findall(r"\.\d+\.", path)[:1])
             setattr(module, name, new)
 
 
 def planned_working_bytes(plan: Plan) -> int:
     """Returns what the plan expects a micro-batch to need, beside weights, gradients and optimiser."""
-    return plan.per_rank["activations"] + plan.per_rank["working memory"]
+    return plan.per_rank["activations"] + plan.per_rank["working memory"] + plan.per_rank.get(OPTIONAL, 0)

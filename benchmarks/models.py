@@ -16,6 +16,7 @@ from fast_lm.ops.prefixes import find_shared_prefixes
 
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 QWEN_MOE, LLAMA, DEEPSEEK = "Qwen/Qwen3-30B-A3B", "meta-llama/Llama-3.1-8B", "deepseek-ai/DeepSeek-V3"
+GPT_OSS = "openai/gpt-oss-20b"
 SHAPES: dict[str, dict[str, Any]] = {
     SMOL: {
         "model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536,
@@ -32,6 +33,10 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "tie_word_embeddings": False,
     },
     DEEPSEEK: {"model_type": "deepseek_v3", "first_k_dense_replace": 0, "tie_word_embeddings": False},  # its defaults
+    GPT_OSS: {
+        "model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32, "tie_word_embeddings": False,
+        "max_position_embeddings": 131072,
+    },
     LLAMA: {
         "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
         "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": False,

@@ -55,13 +55,25 @@ def entry_point(main: Callable[[ConfigT], None]) -> Callable[[ConfigT], None]:
         try:
             with cleanup.scope():
                 _prepare_environment()
-                main(with_sample(config))
+                _surviving(main, with_sample(config))
         finally:
             for name in os.environ.keys() - environment.keys():
                 del os.environ[name]
             os.environ.update(environment)
 
     return run
+
+
+def _surviving(main: Callable[[ConfigT], None], config: ConfigT) -> None:
+    """Runs `main`. If its run runs out of memory, that gets the chance to save."""
+    try:
+        main(config)
+    except Exception as error:
+        if is_out_of_memory(error) and config.found.on_out_of_memory and not isinstance(error, UserError):
+            raise UserError(config.found.on_out_of_memory(error)) from None
+        raise
+    finally:
+        config.found.on_out_of_memory = None  # it holds the model
 
 
 @contextmanager

@@ -11,6 +11,8 @@ class BadRow(Exception):
 
 def is_out_of_memory(error: Exception) -> bool:
     """Whether the error says that the host or the device has no memory left, whichever library raised it."""
-    return isinstance(error, MemoryError) or any(
-        words in str(error) for words in ("out of memory", "can't allocate memory")
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     )

@@ -60,6 +60,7 @@ class ModelFlags:
     _: dataclasses.KW_ONLY  # later flags must not move the positions of released ones
     revision: str | None = flag(None, "branch, tag or commit of a hub model; a run resumes on the commit that it used")
     kernels: Literal["auto", "torch"] = flag("auto", "torch turns our own GPU kernels off", free=True)
+    rope_scaling: str | None = flag(None, 'JSON such as {"rope_type": "yarn", "factor": 4}', in_result=True)
 
 
 _ROW: dict[str, Any] = {"shapes_rows": True, "in_result": True}
@@ -120,6 +121,7 @@ class RunFlags:
     local_rank: int = flag(-1, "set by DeepSpeed's launcher", free=True)
     _: dataclasses.KW_ONLY
     stall_minutes: float | None = flag(None, "end a run if no step finishes for so long; else 30 or more", **_AMOUNT)
+    host_memory_gb: float | None = flag(None, "with --dry_run: plan for nodes with this many GiB", **_AMOUNT)
     rewind_to: int | None = flag(None, "go on from this step's checkpoint, where the rate may change", **_AMOUNT)
 
 
@@ -138,6 +140,8 @@ class Findings:
     inputs: dict[str, str] = field(default_factory=dict)  # the fingerprints of further models, such as a teacher
     first_stage: Any = None  # the `FirstStage` of --init_adapter
     added_tokens: dict[int, list[int]] = field(default_factory=dict)  # each new id, and the ids that used to spell it
+    on_out_of_memory: Any = None  # a function of the error, which returns the message
+    device_bytes: int | None = None  # that the run may use on each rank
     auto_dtype: torch.dtype | None = None  # what `--dtype auto` means, once a file or a run has settled it
     may_use_fp16: bool = False  # whether auto may mean fp16, which needs a loop that scales its loss
     own_flags: frozenset[str] = frozenset()  # an earlier release's copy has these for itself: see compat/flags.py
@@ -154,6 +158,10 @@ class _NotTaken:
     add_tokens: str | None = None
     use_rslora: bool = False
     eval_samples: int = 0
+    offload_activations: bool = False
+    offload_weights: bool = False
+    mlp_tiles: int = 1
+    sp_size: int = 1
 
 
 @dataclass
@@ -182,7 +190,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _NotTaken):
         if self.max_steps == -1:  # Trainer's way to leave it unset
             self.max_steps = None
         self._check_values()
-        added = [field for field in fields if field.name not in TuningFlags.__dataclass_fields__]
+        added = [field for field in fields if field.name not in LongRowFlags.__dataclass_fields__]
         if added and not any(field.metadata.keys() & TRAITS.keys() for field in added):  # as in earlier releases
             released.load("flags").check_by_name(self)
 
@@ -220,8 +228,15 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _NotTaken):
             raise UserError("--max_length must be at least 2: one token to read and one to predict.")
         if unknown := set(self.report_to.split(",")) - self.trackers:
             raise UserError(f"--report_to does not know {sorted(unknown)}. Choose from {sorted(self.trackers)}.")
-        if (self.plan_gpus or self.gpu_memory_gb) and not self.dry_run:
-            raise UserError("--plan_gpus and --gpu_memory_gb only describe a plan. Add --dry_run, or remove them.")
+        if (self.plan_gpus or self.gpu_memory_gb or self.host_memory_gb) and not self.dry_run:
+            raise UserError(
+                "--host_memory_gb, --plan_gpus and --gpu_memory_gb only describe a plan. Add --dry_run, or remove them."
+            )
+
+    def memory_options(self) -> dict[str, dict[Any, float]]:
+        """Returns the flags that save memory and keep the result, and what each value costs as a share of the run's
+        time. A run that does not fit takes the cheapest that make it fit."""
+        return {"gradient_checkpointing": {False: 0, True: 0.3}}
 
     def require_not_negative(self, *names: str) -> None:
         """Refuses a negative or infinite value of these flags."""
@@ -317,3 +332,27 @@ class TuningFlags(RecipeFlags):
         names = sorted(name for name in self.given - {"lora_dim"} if name.startswith("lora_") or name in others)
         if names:
             warn(f"this run trains all weights, so it does not use --{', --'.join(names)}. {fix}")
+
+
+@dataclass(kw_only=True)
+class LongRowFlags(TuningFlags):
+    """long rows; a run that does not fit chooses these itself"""
+
+    offload_activations: bool = flag(False, "each block's input waits in host memory", free=True)
+    mlp_tiles: int = flag(1, "run MLPs and experts on this many slices of the tokens", **_AMOUNT)
+    sp_size: int = flag(1, "ranks that share each micro-batch, with a slice of its tokens each", **_AMOUNT)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.offload_activations and self.gradient_checkpointing is False and "gradient_checkpointing" in self.given:
+            raise UserError("--offload_activations needs --gradient_checkpointing. Turn that on, or remove the first.")
+        if self.offload_activations:
+            self.gradient_checkpointing = True
+
+    def memory_options(self) -> dict[str, dict[Any, float]]:
+        sizes = [size for size in range(1, self.planned_ranks + 1) if self.planned_ranks % size == 0]
+        return super().memory_options() | {
+            "offload_activations": {False: 0, True: 0.15},
+            "mlp_tiles": {1: 0} | {count: 0.1 + count / 1000 for count in (2, 4, 8, 16, 32, 64)},
+            "sp_size": {size: 0.12 * math.log2(size) for size in sizes},
+        }

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import xxhash
 import yaml
 from huggingface_hub import snapshot_download
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from common import cleanup, released
 from common.console import Progress
@@ -85,14 +87,18 @@ def weight_files(model: str) -> list[Path]:
     folder = model_folder(model)
     if is_litgpt(folder):
         return [folder / LITGPT_WEIGHTS]
-    for name, pattern in (("model.safetensors", "model*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin")):
-        if not Path(model).expanduser().is_dir():
-            folder = _fetch(model, (*SMALL_FILES, pattern), commit_of(model))
+    is_on_hub = not Path(model).expanduser().is_dir()
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if is_on_hub:
+            folder = _fetch(model, (*SMALL_FILES, name, f"{name}.index.json"), commit_of(model))
         index = folder / f"{name}.index.json"
         if (folder / name).exists():
             return [folder / name]
         if index.exists():
-            files = [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
+            shards = sorted(set(read_json(index)["weight_map"].values()))
+            if is_on_hub:  # whatever their names
+                folder = _fetch(model, (*SMALL_FILES, *shards), commit_of(model))
+            files = [folder / shard for shard in shards]
             if missing := [path for path in files if not path.exists()]:
                 raise UserError(f"{missing[0]} is listed in {index.name} but is missing. Download it again.")
             return files
@@ -123,7 +129,38 @@ def vocab_size(flags: ModelFlags) -> int:
 
 
 def transformers_config(flags: ModelFlags) -> PreTrainedConfig:
-    """Returns the config in a model's config.json."""
+    """Returns the config in a model's config.json, with any --rope_scaling."""
+    return with_rope_scaling(_stated_config(flags), flags)
+
+
+def with_rope_scaling(config: PreTrainedConfig, flags: ModelFlags) -> PreTrainedConfig:
+    """Applies --rope_scaling to a config, and extends its positions by the factor."""
+    if not flags.rope_scaling:
+        return config
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None)
+    if not rope:
+        raise UserError(f"{flags.model} has no rotary positions to scale. Remove --rope_scaling.")
+    rope = rope.get("full_attention", rope)  # a window never sees far positions
+    try:
+        scaling = dict(**json.loads(flags.rope_scaling))
+        kind = scaling.pop("type", None) or scaling["rope_type"]
+        original = scaling.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
+        original = original or text.max_position_embeddings
+        kept = {key: rope[key] for key in rope if key.startswith(("rope_theta", "partial_", "mrope_"))}
+        rope.clear()
+        rope.update(kept | scaling | {"rope_type": kind})
+        if kind in ("yarn", "longrope", "llama3"):
+            rope["original_max_position_embeddings"] = original
+            text.max_position_embeddings = int(original * scaling["factor"])
+        ROPE_INIT_FUNCTIONS[kind](text, **{"layer_type": "full_attention"} if rope is not text.rope_parameters else {})
+    except (ValueError, TypeError, KeyError) as error:
+        example = '{"rope_type": "yarn", "factor": 4}'
+        raise UserError(f"--rope_scaling cannot be used ({error!r}). Give JSON such as '{example}'.") from None
+    return config
+
+
+def _stated_config(flags: ModelFlags) -> PreTrainedConfig:
     pin_revision(flags.model, flags.revision)
     folder = model_folder(flags.model)
     if not (folder / "config.json").exists():

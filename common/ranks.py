@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import socket
 import time
 import uuid
@@ -26,6 +27,11 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def on_node() -> int:
+    """Returns the ranks on this node."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
 
 
 def is_main() -> bool:
@@ -53,6 +59,17 @@ def require_gpus(wanted: int) -> None:
         )
 
 
+def _require_kernels() -> None:
+    """Stops on a card that is older than all that this torch was built for."""
+    built = [int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+    major, minor = torch.cuda.get_device_capability()
+    if built and not torch.version.hip and 10 * major + minor < min(built):
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()} (sm_{major}{minor}). "
+            "Install a build of torch for an older CUDA, or use a newer card."
+        )
+
+
 def free_port() -> int:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
@@ -72,6 +89,7 @@ def connect(even_alone: bool = False) -> None:
     if device().type == "cuda":
         require_gpus(device().index + 1)
         torch.cuda.set_device(device())
+        _require_kernels()
     if even_alone and "WORLD_SIZE" not in os.environ:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1")
         os.environ["MASTER_PORT"] = str(free_port())

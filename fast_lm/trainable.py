@@ -1,5 +1,6 @@
 """The model that a language-model recipe gives its run."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -20,6 +21,7 @@ from common.run.training import TrainingRun
 from fast_lm.export.adapter import beyond_peft
 from fast_lm.export.result import result_writer
 from fast_lm.inference.samples import answer_rows
+from fast_lm.model.blocks import GatedMLP
 from fast_lm.model.build import blocks_of
 from fast_lm.model.direct import allow_direct_calls
 from fast_lm.model.experts import Experts
@@ -32,7 +34,8 @@ from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
 from fast_lm.model.reference import Reference
 from fast_lm.model.untrained import warn_of_untrained_stop
-from fast_lm.plan.memory import Plan, make_plan
+from fast_lm.ops.host import Streamer
+from fast_lm.plan.memory import OPTIONAL, Plan, make_plan
 
 
 class FastLM(PackedLM):
@@ -49,6 +52,8 @@ class FastLM(PackedLM):
         self._has_old_reference = False
         self._restored: set[str] = set()
         self._frozen: FrozenWeights | None = None
+        self.offloads_activations = flags.offload_activations
+        self.set_tiles(flags.mlp_tiles)
         allow_direct_calls(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -102,7 +107,7 @@ class FastLM(PackedLM):
     def load_weights(self, partition: Callable[[nn.Parameter], None] | None = None) -> None:
         """Fills the model. Under ZeRO-3, `partition` takes each parameter as soon as it is whole. Call it on every
         rank."""
-        load_weights(self.lm, self.flags, partition)
+        load_weights(self.lm, self.flags, partition, streamer=Streamer() if self.flags.offload_weights else None)
         self._frozen = FrozenWeights(self.lm)
         self.note_trained_weights()
         set_seed(self.flags.seed % 2**32)  # for modules that the recipe makes only now
@@ -129,11 +134,33 @@ class FastLM(PackedLM):
 
     def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
         require_whole_base(self.lm)
+        self._refuse_long_row_flags(config, sharding)
         plan = make_plan(config, self.lm, data, sampler, sharding)
+        for mlp in (module for module in self.lm.modules() if isinstance(module, GatedMLP)):
+            mlp.recomputes = not (self.checkpointing or OPTIONAL in plan.per_rank)
         if self._needs_copies():
             size = config.compute_dtype.itemsize if sharding.stage == 3 else 4
             plan.per_rank["reference"] = size * sum(weight.numel() for weight in trained_parameters(self.lm).values())
         return plan
+
+    def _refuse_long_row_flags(self, config: Flags, sharding: Sharding) -> None:
+        if config.offload_weights and (sharding.stage or getattr(config, "deepspeed", None) or config.eval_samples):
+            raise UserError("--offload_weights works with neither --deepspeed nor --eval_samples. Remove one of them.")
+        if config.offload_activations and not (
+            config.gradient_checkpointing and self.lm.supports_gradient_checkpointing
+        ):
+            raise UserError("--offload_activations needs a model that is recomputed. See --gradient_checkpointing.")
+        if config.mlp_tiles > 1 and not any(isinstance(module, GatedMLP | Experts) for module in self.lm.modules()):
+            raise UserError(
+                f"This {self.family.name} model has no gated MLP and no experts to tile. Remove --mlp_tiles."
+            )
+        if config.sp_size > 1:
+            sizes = self.config.get_text_config()
+            heads = [getattr(sizes, name, 0) for name in ("num_attention_heads", "linear_num_key_heads")]
+            if not self.packed:
+                raise UserError(f"--sp_size needs packed rows, but {self.family.reason}. Remove the flag.")
+            if math.gcd(*heads) % config.sp_size:
+                raise UserError(f"--sp_size must divide the {math.gcd(*heads)} heads of this model. Lower it.")
 
     def untrained_state(self) -> list[str]:
         """Names what a checkpoint needs beside the trained weights: frozen adapters, the recipe's own modules, and

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,9 @@ def checks() -> Iterator[tuple[str, str | None]]:
     yield f"Python {sys.version.split()[0]} ({sys.executable})", None if recent else "install Python 3.11 or later"
     compiler = shutil.which("c++")
     yield f"C++ compiler: {compiler or 'none'}", None if compiler else "install g++; DeepSpeed compiles its CPU ops"
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    fix = "install Python's headers, as in python3-dev; without them no Triton kernel compiles"
+    yield f"Python.h: {'found' if has_headers else 'missing'}", None if has_headers else fix
     is_clone = REQUIREMENTS.with_name("Makefile").exists()
     stated = REQUIREMENTS.read_text() if is_clone else "\n".join(importlib.metadata.requires("llm-recipes") or [])
     pins = re.findall(r"^([\w-]+)==(\S+)", stated, re.MULTILINE)

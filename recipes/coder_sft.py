@@ -24,7 +24,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from common import TuningFlags, UserError, entry_point, flag, ranks, start
+from common import LongRowFlags, UserError, entry_point, flag, ranks, start
 from common.data import Batch, load_tokenizer, prepare_data, show_rows
 from common.engines import (
     CheckpointingTrainer,
@@ -43,7 +43,7 @@ EMBEDDINGS = "embed_tokens,lm_head"
 
 
 @dataclass
-class Config(TuningFlags):
+class Config(LongRowFlags):
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", aliases="--model_name_or_path")
     data: str | None = flag(None, aliases="--data_path")
     max_length: int = flag(512, aliases="--model_max_length")
@@ -79,7 +79,8 @@ class Config(TuningFlags):
     engine_aliases: ClassVar = {"--grad_clip": "--max_grad_norm"}
     memory_savers: ClassVar = [
         {"deepspeed": "ds_configs/zero3.json"}, {"use_lora": True, "modules_to_save": "none"},
-        {"use_lora": True, "modules_to_save": "none", "bits": 4}, {"deepspeed": "ds_configs/zero3_offload.json"},
+        {"use_lora": True, "modules_to_save": "none", "bits": 4}, {"lora_rank": 4},
+        {"deepspeed": "ds_configs/zero3_offload.json"},
     ]  # fmt: skip
     stop_token_advice: ClassVar = f"Use --modules_to_save {EMBEDDINGS}."
     trackers: ClassVar = {"none", "wandb", "tensorboard"}

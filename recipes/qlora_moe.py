@@ -4,8 +4,8 @@
     make qlora-moe DATA=chats.jsonl ARGS=--dry_run  # check the masks and the memory plan first
     make qlora-moe GPUS=8 MODEL=deepseek-ai/DeepSeek-V3-Base DATA=chats.jsonl ARGS='--prompt_format plain'
 
-The base weights are NF4, routed experts included. With several ranks, each holds a share of the experts and tokens
-travel to them; everything else is replicated. The result is a peft adapter. After an interruption, the same command
+The base weights are NF4, routed experts included. If they do not fit one card, each rank holds a share of the experts
+and tokens travel to them; all else is replicated. The result is a peft adapter. After an interruption, the same command
 goes on from the newest checkpoint.
 """
 
@@ -26,7 +26,7 @@ from torch.distributed._functional_collectives import wait_tensor
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import BitsAndBytesConfig
 
-from common import Optim, Schedule, TuningFlags, UserError, entry_point, flag, ranks, start
+from common import LongRowFlags, Optim, Schedule, UserError, entry_point, flag, ranks, start
 from common.checkpoint import LossScale, TorchState
 from common.data import Batch, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup
@@ -40,7 +40,7 @@ BETAS = (0.9, 0.999)
 
 
 @dataclass
-class Config(TuningFlags):
+class Config(LongRowFlags):
     """This recipe's flags. It inherits the common ones, such as --data and --learning_rate: see --help.
     A `share` lies from 0 to below 1, and a `free` flag may change when a run is resumed."""
 
@@ -61,14 +61,21 @@ class Config(TuningFlags):
     warmup_steps: float = flag(0.0, "warm-up steps; below 1, a share of the run", not_negative=True)
     weight_decay: float = flag(0.01, "AdamW's decay", not_negative=True)
     grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping", not_negative=True)
-    ep_size: int | None = flag(None, "ranks that share the experts; else all that can", positive=True, free=True)
+    ep_size: int | None = flag(None, "ranks that split the experts; else as few as fit", positive=True, free=True)
+    offload_weights: bool = flag(False, "the 4-bit weights wait in host memory, and visit the GPU in turn", free=True)
     deepspeed: str | None = flag(None, "DeepSpeed file to use, such as ds_configs/zero3_offload.json", free=True)
 
     # Without --data, the run trains on a bundled sample with these settings.
     sample_settings: ClassVar = {"global_batch_size": 8, "learning_rate": 3e-4, "eval_fraction": 0.125}
     # A run that does not fit in memory is advised to try these.
-    memory_savers: ClassVar = [{"lora_experts": False}, {"ep_size": 1, "deepspeed": "ds_configs/zero3_offload.json"}]
+    memory_savers: ClassVar = [{"optim": "adamw_8bit"}, {"lora_r": 8}, {"lora_r": 4}, {"lora_experts": False}]
     stop_token_advice: ClassVar = "Use --prompt_format plain."
+
+    def memory_options(self) -> dict[str, dict[Any, float]]:
+        """Adds this recipe's own ways to fit, with what each costs as a share of the run's time."""
+        most = 1 if self.deepspeed or self.planned_ranks == 1 else math.gcd(self.planned_ranks, count_experts(self))
+        ep_sizes = {size: 0.8 * (1 - 1 / size) for size in range(1, most + 1) if most % size == 0}
+        return super().memory_options() | {"ep_size": ep_sizes, "offload_weights": {False: 0, True: 1}}
 
 
 # ---- model
@@ -83,6 +90,11 @@ def build_model(config: Config) -> FastLM:
         bnb_4bit_compute_dtype=config.compute_dtype,
     )
     ep_size = config.ep_size or 1
+    if ep_size > 1 and ep_size not in (sizes := list(config.memory_options()["ep_size"])):
+        raise UserError(
+            f"--ep_size {ep_size} must divide both the {config.planned_ranks} ranks and the {count_experts(config)} "
+            f"experts, and must be 1 with --deepspeed. Use --ep_size {sizes[-1]}."
+        )
     lm = empty_model(config, quantization, expert_share=(ranks.rank() % ep_size, ep_size))  # share i of n
 
     # EDIT: what is trained. With --lora_targets, experts are adapted only if it lists them or --lora_experts is given.
@@ -105,18 +117,6 @@ def build_model(config: Config) -> FastLM:
 # ---- expert parallelism
 
 
-def choose_ep_size(config: Config) -> int:
-    """Returns the number of ranks that share the experts: --ep_size, or the largest that is possible."""
-    experts = count_experts(config)
-    largest = 1 if config.deepspeed else math.gcd(config.planned_ranks, experts)
-    if largest % (config.ep_size or 1):
-        raise UserError(
-            f"--ep_size {config.ep_size} must divide both the {config.planned_ranks} ranks and the {experts} experts, "
-            f"and must be 1 with --deepspeed. Use --ep_size {largest}."
-        )
-    return config.ep_size or largest
-
-
 def exchange_tokens(group: dist.ProcessGroup, experts: Any, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """Takes tokens to the ranks that own their experts, and brings the results back. `rows` is [routed tokens, width],
     sorted by expert; `weights` holds the router's weight of each, and `counts` the rows of each expert."""
@@ -129,9 +129,10 @@ def exchange_tokens(group: dist.ProcessGroup, experts: Any, rows: Tensor, weight
     expert_of_run = torch.arange(counts.numel(), device=counts.device) % len(experts.owned)
     order = expert_of_run.repeat_interleave(received_counts.flatten(), output_size=sum(received)).argsort(stable=True)
     # A rank that receives nothing still runs all of this on empty tensors, and so stays in step in backward.
-    arrived = all_to_all(torch.cat([rows, weights], dim=1), received, sent, group).index_select(0, order)
-    results = experts.compute(arrived[:, :-1].contiguous(), arrived[:, -1:], received_counts.sum(0))
-    return wait_tensor(all_to_all(results.index_select(0, order.argsort()), sent, received, group))
+    rows, weights = (wait_tensor(all_to_all(x, received, sent, group)) for x in (rows, weights))
+    inverse = order.argsort()
+    results = experts.compute(*(experts.reorder(x, order, inverse) for x in (rows, weights)), received_counts.sum(0))
+    return wait_tensor(all_to_all(experts.reorder(results, inverse, order), sent, received, group))
 
 
 def connect_experts(model: FastLM, ep_size: int) -> dist.ProcessGroup | None:
@@ -295,8 +296,7 @@ def main(config: Config) -> None:
     folder = RunFolder(config, __file__, zero.rows_per_rank(ROWS_PER_RANK))
     tokenizer = load_tokenizer(config, config.prompt_format)
     data = prepare_data(config, tokenizer)
-    config.ep_size = choose_ep_size(config)
-    # It calls both functions to plan the memory, and again with other flags to advise a run that does not fit.
+    # It calls both functions to plan the memory, and again with other flags if the run does not fit.
     run = folder.start(build_model, data, tokenizer, set_up_deepspeed)
     if run is None:  # it was a dry run, or is finished
         return

@@ -1,5 +1,9 @@
 """Traces each recipe on fake CUDA tensors, and compiles the kernels that the traces start. Run it as a script."""
 
+from benchmarks.gpu_model import estimate, streamed_block_bytes
+from benchmarks.micro_batch import LONG_CASES
+from benchmarks.models import GPT_OSS
+
 import benchmarks.fake_cuda  # noqa: F401  # isort: skip
 
 import itertools
@@ -40,7 +44,8 @@ def branches():
         print(case, flush=True)
         trace = trace_of(case, 7 if case.recipe == "eagle_draft" else 1)
         assert trace.launches and ("attention" in trace.kinds) == (capability >= (8, 0))
-        assert trace.waits == (4 if case.ep_size > 1 else 0)  # the exchange and the chunks, in two passes
+        loops_over_experts = capability < (8, 0) and case.model != LLAMA
+        assert loops_over_experts or trace.waits == (4 if case.ep_size > 1 else 0)  # the exchange and the chunks, twice
     plain = trace_of(replace(CASES["qwen_4k_sm80"], flags={"kernels": "torch"}), 1)
     assert not plain.launches and plain.waits > 10
 
@@ -66,13 +71,34 @@ def compile_for(architecture, kernel, args, options):
 
 
 def compiling():
-    cases = [CASES["qwen_4k_sm80"], CASES["dense"], replace(RECIPES[2], flags={"dtype": "fp16"})]
+    cases = [
+        CASES["qwen_4k_sm80"],
+        replace(CASES["qwen_4k_sm80"], rows=8),
+        CASES["dense"],
+        replace(RECIPES[2], flags={"dtype": "fp16"}),
+    ]
     launches = {repr(launch): launch for case in cases for launch in trace_of(case, 2).launches}
     written = {name for name, value in vars(triton_kernels).items() if isinstance(value, triton.JITFunction)}
-    assert {kernel.__name__ for kernel, _, _ in launches.values()} == written - {"_final_logits"}
+    assert {kernel.__name__ for kernel, _, _ in launches.values()} == written - {
+        "_final_logits",
+        "_runs",
+        "_tile_of_rows",
+    }
     for architecture, launch in itertools.product(MOST_SHARED_BYTES, launches.values()):
         compile_for(architecture, *launch)
 
 
+def memory():
+    """The plan against the traced peak, with the kernels' trials; and the copies of what is offloaded."""
+    for model, rows in ((GPT_OSS, 1), (LLAMA, 16), (QWEN_MOE, 16)):
+        figures, _ = estimate(Case("qlora_moe", model, rows, 1024))
+        assert figures["peak_gigabytes"] <= figures["planned_gigabytes"], (model, figures)
+    figures, kinds = estimate(case := LONG_CASES["qwen_24gb"])
+    assert 1 <= figures["plan_over_trace"] <= 1.15 and figures["waits"] == 0, figures
+    inputs, weights = case.layers * case.length * 2048 * 2, case.layers * streamed_block_bytes(case)
+    assert kinds["copies to the host"]["bytes"] == inputs
+    assert abs(kinds["copies to the device"]["bytes"] / (inputs + 2 * weights) - 1) < 0.02
+
+
 if __name__ == "__main__":
-    {"branches": branches, "compiling": compiling}[sys.argv[1]]()
+    {"branches": branches, "compiling": compiling, "memory": memory}[sys.argv[1]]()

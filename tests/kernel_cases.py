@@ -8,7 +8,7 @@ import torch
 from fast_lm.model.head import Head
 from fast_lm.ops.cross_entropy import softmax_losses
 from fast_lm.ops.gated import swiglu, swiglu_backward
-from fast_lm.ops.grouped import grouped_matmul, grouped_outer, sum_rows
+from fast_lm.ops.grouped import grouped_matmul, grouped_outer, packed_matmul, sum_rows
 from fast_lm.ops.kernels import Kernel
 from fast_lm.ops.published import E2M1, INT4, PublishedCodec, decode_published
 from fast_lm.ops.quantized import Codec, Quantization, decode_blocks, join_sections
@@ -55,6 +55,10 @@ def calls(device, dtype):
         masters = floats(experts, k, n, dtype=torch.float32).mT
         yield grouped_matmul, (floats(rows, k), masters, ends, 0.5, floats(rows, n))
         yield grouped_outer, (floats(rows, n), floats(rows, k), ends, torch.float32)
+    codec, ends = Codec(Quantization(), (128, 192)), torch.tensor([0, 300, 301], dtype=torch.int32, device=device)
+    packed = torch.stack([codec.pack(torch.randn(codec.shape)) for _ in range(3)]).to(device)
+    for transpose in (False, True):
+        yield packed_matmul, (floats(301, codec.shape[not transpose]), packed, ends, codec, transpose)
     for count, width in ((1, 50), (3, 2100)):
         yield sum_rows, (torch.randint(9, (7, count), device=device), floats(9, width))
     for width, weights in ((50, floats(5, 1)), (1100, None)):
@@ -79,6 +83,7 @@ def assert_kernels_equal_their_twins(device, dtype):
         if kernel is decode_published or (kernel is decode_blocks and device == "cuda"):
             assert torch.equal(kernel.fused(*args), kernel.twin(*args)), (kernel.name, dtype, shapes)
         assert kernel.error(*args) < (0.1 if dtype == torch.float32 else 1), (kernel.name, dtype, shapes)
+        assert kernel.error(*kernel.sample(700, *args)) < 1, (kernel.name, dtype, shapes)
         tried.add(kernel)
     assert tried == set(Kernel.all)
 

@@ -1,5 +1,6 @@
 """Counts what a micro-batch does on fake CUDA tensors, and asserts what the real kernels require of their inputs."""
 
+import copy
 import math
 import sys
 import weakref
@@ -17,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.micro_batch import RANK, Case, build, fill
-from fast_lm.ops import triton_kernels
+from fast_lm.ops import kernels, published, triton_kernels
 from fast_lm.ops.kernels import Kernel
 from fast_lm.ops.prefixes import shared_prefixes_of
 
@@ -48,8 +49,9 @@ def caller() -> str:
 class Trace(TorchDispatchMode):
     """`kinds` has the operations, bytes and flops of each kind of work. `peak` leaves out weights and gradients."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, with_trials: bool = False) -> None:
         super().__init__()
+        self.with_trials = with_trials
         self.case, self.waits, self.held, self.peak = case, 0, 0, 0
         self.kinds: dict[str, Counter[str]] = defaultdict(Counter)
         self.launches: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []  # with a dtype for each tensor
@@ -70,10 +72,16 @@ class Trace(TorchDispatchMode):
                 self._storages[storage._cdata] = storage.nbytes()
                 self.held += storage.nbytes()
                 weakref.finalize(storage, self._release, storage._cdata)
-        self.peak = max(self.peak, self.held)
+        # The flash kernel's backward sums the queries' gradients in fp32, and those of keys and values for each head.
+        scratch = 8 * args[0].numel() if name == "_flash_attention_backward" else 0
+        self.peak = max(self.peak, self.held + scratch)
+        if name == "copy_" and inputs[0].device != inputs[1].device:
+            kind = "copies to the device" if inputs[0].is_cuda else "copies to the host"
+            self.kinds[kind].update(operations=1, bytes=size_of(inputs[1]))
+            return result
         is_free = op.is_view or name.startswith(FREE) or (name == "copy_" and len(known) == 1)
         if not is_free and any(tensor.is_cuda for tensor in outputs):
-            self._count(name, args, inputs, outputs)
+            self._count(name, args, kwargs or {}, inputs, outputs)
         return result
 
     def _release(self, storage: int) -> None:
@@ -97,7 +105,7 @@ class Trace(TorchDispatchMode):
                 assert x.is_cuda and x.dtype == args[0].dtype != torch.float32 and x.stride(-1) == 1
                 assert not any(n % 8 for n in (x.shape[-1], x.stride(0), x.stride(1), x.storage_offset()))
 
-    def _count(self, name: str, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def _count(self, name: str, args: Any, options: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         kind, calls, moved, flops = f"{name} in {caller()}", 1, sum(map(size_of, inputs + outputs)), 0
         if name in ("index_select", "embedding", "gather"):
             moved = 2 * size_of(outputs[0])
@@ -108,12 +116,17 @@ class Trace(TorchDispatchMode):
         elif name.startswith(("new_", "zeros", "full", "ones")):
             moved = size_of(outputs[0])
         elif name.startswith("_flash_attention"):
-            kind, flops = "attention", (5 if "backward" in name else 2) * args[0].numel() * self.case.length
+            length, window = self.case.length, options.get("window_size_left", -1) + 1
+            keys = min(length, 2 * window - window**2 // length) if 0 < window < length else length  # twice the mean
+            kind, flops = "attention", (5 if "backward" in name else 2) * args[0].numel() * keys
         elif name in PRODUCTS:
             a, b = args[1:3] if "addmm" in name else args[:2]
             kind = {"_grouped_mm": "expert products", "bmm": "batched products"}.get(name, "dense products and head")
             kind = "fp32 products" if a.dtype == torch.float32 else kind
-            kind, flops = "LoRA products" if RANK in a.shape[-2:] + b.shape[-2:] else kind, 2 * a.numel() * b.shape[-1]
+            kind = "LoRA products" if {RANK, 2 * RANK, 3 * RANK} & {*a.shape[-2:], *b.shape[-2:]} else kind
+            flops = 2 * a.numel() * b.shape[-1]
+            if options.get("beta") == 0:  # it does not read what it overwrites
+                moved -= size_of(args[0])
         if name == "_grouped_mm" and not (args[0].dtype == torch.bfloat16 and self.case.capability[0] in (9, 10)):
             calls, self.waits = len(args[2]), self.waits + 1  # a loop on the host
         self.kinds[kind].update(operations=calls, bytes=moved, flops=flops)
@@ -123,7 +136,8 @@ class Trace(TorchDispatchMode):
         tensors, kind = tensors_in(args, again), f"our {kernel.__name__.lstrip('_')}"
         assert all(tensor.is_cuda for tensor in tensors) and min(grid) > 0 and max(grid[1:], default=0) < 2**16, kind
         if flops:
-            kind = "LoRA products" if any(RANK in tensor.shape[-2:] for tensor in tensors) else "expert products"
+            is_thin = any(RANK in tensor.shape[-2:] for tensor in tensors if tensor.dim() > 1)
+            kind = "our LoRA products" if is_thin else "our expert products"
         self.kinds[kind].update(operations=1, bytes=sum(map(size_of, tensors)), flops=flops)
         self.launches.append((kernel, tuple(x.dtype if isinstance(x, Tensor) else x for x in args), options))
 
@@ -150,10 +164,36 @@ class _FusedNorm(torch.autograd.Function):
         return torch.ops.aten.hardshrink_backward(grad, ctx.saved_tensors[0], 0.0)
 
 
+class _Exchange(torch.autograd.Function):
+    """Stands in for an exchange of rows between ranks, of which a rank keeps its own share."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, received: int, trace: Trace) -> Tensor:
+        ctx.back, result = (len(x), trace), x.new_empty(received, x.shape[1])
+        travelling = max(x.nbytes, result.nbytes) * (trace.case.ep_size - 1) // trace.case.ep_size
+        trace.kinds["copies between ranks"].update(operations=1, bytes=travelling)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _Exchange.apply(grad, *ctx.back), None, None
+
+
 @contextmanager
 def fake_gpu(trace: Trace) -> Iterator[None]:
     def table(*_: Any) -> Tensor:
         return torch.empty(256, device=CUDA)
+
+    def trial(kernel: Kernel, *args: Any) -> None:
+        """Every kernel wins. With `with_trials`, the trial takes its memory, but counts as no work."""
+        if trace.with_trials:
+            counted = copy.deepcopy(trace.kinds), trace.waits
+            with (
+                mock.patch.object(FakeTensor, "item", lambda _: 0.0),
+                mock.patch("torch.Generator", lambda _: torch.default_generator),
+            ):
+                kernel.error(*kernel.sample(kernels.TRIAL_ELEMENTS, *args))
+            trace.kinds, trace.waits = counted
 
     stand_ins = {
         "torch.cuda._lazy_init": lambda: None,
@@ -162,8 +202,9 @@ def fake_gpu(trace: Trace) -> Iterator[None]:
         "torch.cuda.is_bf16_supported": lambda **_: True,
         "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,  # else autocast turns itself off
         "torch.utils.checkpoint.get_device_states": lambda *_: ([], []),
+        "fast_lm.ops.host._can_pin": [False],
         "torch.distributed.all_to_all_single": lambda *_, **__: None,
-        "recipes.qlora_moe.all_to_all": lambda x, received, *_: x[:1].repeat(sum(received), 1),
+        "recipes.qlora_moe.all_to_all": lambda x, received, *_: _Exchange.apply(x, sum(received), trace),
         "recipes.qlora_moe.wait_tensor": lambda x: x,
         "torch.nn.functional.rms_norm": lambda x, *_, **__: _FusedNorm.apply(x),
         "fast_lm.ops.quantized.scale_levels": table,
@@ -172,16 +213,20 @@ def fake_gpu(trace: Trace) -> Iterator[None]:
         for name, stand_in in stand_ins.items():
             stack.enter_context(mock.patch(name, stand_in))
         stack.enter_context(mock.patch.multiple(triton_kernels, launch=trace.launch, _table=table, scale_levels=table))
-        stack.enter_context(mock.patch.object(Kernel, "trial", lambda *_: None))
+        stack.enter_context(mock.patch.object(Kernel, "trial", trial))
+        for cached in (kernels._generation, triton_kernels._format, published._pairs):
+            cached.cache_clear()
+        for kernel in Kernel.all:
+            kernel.faults.clear()
         stack.enter_context(mock.patch.object(FakeTensor, "tolist", lambda counts: trace.read_counts(counts)))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(FakeTensorMode())
         yield
 
 
-def trace_of(case: Case, layers: int) -> Trace:
+def trace_of(case: Case, layers: int, with_trials: bool = False) -> Trace:
     """Runs forward and backward of one micro-batch on this many of the model's layers."""
-    trace, built = Trace(case), build(case, layers)
+    trace, built = Trace(case, with_trials), build(case, layers)
     with fake_gpu(trace):
         fill(built, CUDA, with_values=False)
         batch = built.batch(CUDA)

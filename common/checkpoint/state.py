@@ -74,16 +74,18 @@ class TorchState:
         self.model = model
         self.optimizers = optimizer if isinstance(optimizer, list) else [optimizer]
         self.is_wrapped = any(isinstance(weight, DTensor) for weight in self.parameters.values())  # by FSDP, DDP, ...
+        self.is_updated = False  # whether this step's update has begun
         self.held: set[str] = set()  # the weights that an update leaves out
         self.optimizer_of: dict[int, Any] = {}  # by the weight's id
         for each in self.optimizers:
-            each.register_step_pre_hook(self._leave_out_held)
+            each.register_step_pre_hook(self._before_update)
             for weight in (weight for group in each.param_groups for weight in group["params"]):
                 if self.optimizer_of.setdefault(id(weight), each) is not each:
                     raise UserError("Two optimisers update the same weight. Give each weight to one of them.")
         self.split = {name: entry for name, entry in expert_ranges(model).items() if len(entry[0]) < entry[1]}
 
-    def _leave_out_held(self, *_: Any) -> None:
+    def _before_update(self, *_: Any) -> None:
+        self.is_updated = True
         for name in self.held:
             self.parameters[name].grad = None
 

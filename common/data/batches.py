@@ -44,6 +44,7 @@ class Batch:
         self.rows = rows
         self.loss_weight = weight
         self.row_weight = 0.0
+        self.sp_size = 1  # the ranks that share it; on all but the first, it has the weights of a dummy batch
         self.metrics: dict[str, torch.Tensor] = {}
         self.bounds = RowBounds([len(row) for row in rows], device)
         labels = np.concatenate([row.labels for row in rows])
@@ -94,12 +95,16 @@ class Limits:
     rows: int
     tokens: int | None = None
     padded: bool = False  # then every row counts as long as the longest
+    sp_size: int = 1  # neighbouring ranks that share each micro-batch
 
     def tokens_of(self, rows: list[Row]) -> int:
         return len(rows) * max(map(len, rows), default=0) if self.padded else sum(map(len, rows))
 
     def split(self, rows: list[Row], world_size: int, at_least: int = 1) -> list[list[list[Row]]]:
         """Returns each rank's micro-batches: equally many, and as few as the limits allow."""
+        if self.sp_size > 1:
+            by_group = replace(self, sp_size=1).split(rows, world_size // self.sp_size, at_least)
+            return [own for own in by_group for _ in range(self.sp_size)]
         count = max(at_least, math.ceil(len(rows) / (world_size * self.rows)))
         if not self.tokens:
             return _split(rows, world_size, count, self.rows)
@@ -122,8 +127,10 @@ def make_micro_batches(rows: list[Row], micro_batch_size: int | Limits, count: i
     limits = Limits(micro_batch_size) if isinstance(micro_batch_size, int) else micro_batch_size
     weight = 1 / trained_tokens(rows)
     for members in limits.split(rows, ranks.world_size(), count or 1)[ranks.rank()]:
-        batch = Batch(members or [_dummy_like(rows[0])], weight if members else 0.0, ranks.device())
-        batch.row_weight = bool(members) / len(rows)
+        counts = bool(members) and ranks.rank() % limits.sp_size == 0
+        batch = Batch(members or [_dummy_like(rows[0])], weight * counts, ranks.device())
+        batch.row_weight = counts / len(rows)
+        batch.sp_size = limits.sp_size
         yield batch
 
 
@@ -141,10 +148,11 @@ class BatchSampler:
     micro_batch_tokens: int | None = None
     is_padded: Callable[[], bool] = bool
     fixed_count: int | None = None  # see `fix_count`
+    sp_size: int = 1
 
     @property
     def limits(self) -> Limits:
-        return Limits(self.micro_batch_size, self.micro_batch_tokens, self.is_padded())
+        return Limits(self.micro_batch_size, self.micro_batch_tokens, self.is_padded(), self.sp_size)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -160,7 +168,8 @@ class BatchSampler:
         return self.fixed_count or self._count_by_rows(ranks.world_size())
 
     def _count_by_rows(self, world_size: int) -> int:
-        return math.ceil(min(self.global_batch_size, len(self.data)) / (world_size * self.micro_batch_size))
+        groups = world_size // self.sp_size
+        return math.ceil(min(self.global_batch_size, len(self.data)) / (groups * self.micro_batch_size))
 
     def fix_count(self, lengths: Counter[int], world_size: int) -> None:
         """Gives every step as many micro-batches as its token budget ever needs, for an engine that counts them.

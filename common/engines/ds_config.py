@@ -163,6 +163,7 @@ def fill_ds_config(
     config.setdefault("bf16", {})["enabled"] = dtype == torch.bfloat16
     config.setdefault("fp16", {})["enabled"] = dtype == torch.float16
     config |= {"zero_allow_untested_optimizer": True, "steps_per_print": 2**31}
+    config.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the device in every micro-batch
 
     def fill(section: dict[str, Any], path: str) -> None:
         for key, value in section.items():

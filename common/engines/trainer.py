@@ -28,6 +28,7 @@ class CheckpointingTrainer(Trainer):
     def __init__(self, run: TrainingRun, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.run = run
+        run.save_now = lambda: self._save_checkpoint(self.model, None)
         self.grad_norm: torch.Tensor | float = math.nan  # of the last step, before clipping
         self.engine_norm: Callable[[], float] | None = None
 

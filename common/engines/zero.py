@@ -65,6 +65,7 @@ class ZeroState:
     """Saves and restores ZeRO's partitioned masters and Adam moments as whole tensors."""
 
     is_wrapped = True
+    is_updated = False  # whether this step's update has begun
 
     def __init__(self, model: nn.Module, engine: "DeepSpeedEngine") -> None:
         self.parameters, self.zero, self.stage = (
@@ -121,6 +122,7 @@ class ZeroState:
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         """ZeRO's update, which moves all weights and counts its steps for all at once. Afterwards each weight is as
         under torch's own Adam: a held one is put back, and any other counts only its own steps."""
+        self.is_updated = True
         steps = self._steps_taken()
         if steps and self.held:
             self._link_moments()
@@ -158,11 +160,14 @@ class ZeroState:
         if steps := self._steps_taken():
             self._link_moments()
         for index, name in enumerate(self.parameters):
-            fields = {field: self._read(name, field) for field in (("weight", *MOMENTS) if steps else ("weight",))}
-            if steps:
-                fields["step"] = torch.tensor(float(steps - self.missed[name]))
-            if index % ranks.world_size() == ranks.rank():
-                yield from ((f"{name}/{field}", 0, value) for field, value in fields.items())
+            is_mine = index % ranks.world_size() == ranks.rank()
+            for field in ("weight", *MOMENTS) if steps else ("weight",):
+                value = self._read(name, field)
+                if is_mine:
+                    yield f"{name}/{field}", 0, value.cpu()
+                del value  # so the device holds one whole tensor at a time
+            if steps and is_mine:
+                yield f"{name}/step", 0, torch.tensor(float(steps - self.missed[name]))
 
     def scalars(self) -> dict[str, Any]:
         scaler = vars(self.zero.loss_scaler)

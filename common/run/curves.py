@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 TITLES = {"loss": "loss", "lr": "learning rate", "grad_norm": "gradient norm"}
-NOT_DRAWN = {"tokens", "seconds", "skipped_steps"}
+NOT_DRAWN = {"tokens", "seconds", "skipped_steps", "tokens_per_second", "peak_memory_gb", "mfu"}
 
 
 def panels_of(runs: dict[str, list[dict[str, Any]]]) -> dict[str, dict[str, list[tuple[int, float]]]]:

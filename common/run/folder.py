@@ -1,27 +1,29 @@
 """The run folder: the state in which a run starts, its lock, and whether a run may go on in it."""
 
 import fcntl
+import functools
 import math
 import shutil
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from transformers import PreTrainedTokenizerFast, set_seed
+from transformers import PreTrainedTokenizerFast
 
 from common import cleanup, ranks, released
 from common.checkpoint.resume import Checkpoint, checkpoint_folders, find_whole, newest_whole
-from common.console import quiet, say, warn
+from common.console import say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.defaults import changed_defaults
 from common.errors import UserError
 from common.files import discard, read_json, set_aside
-from common.flags import Flags
+from common.flags import Flags, LongRowFlags
 from common.hub import commit_of, is_same_model, pin_revision
+from common.run.fitting import Fitter
 from common.run.identity import default_folder, differences, older_runs, refuse_differences
 from common.run.origin import require_same_input, settle_origin
+from common.run.out_of_memory import survive
 from common.run.record import MODEL, first_fingerprint, read_record, write_record
 from common.run.rewind import rewind
 from common.run.start import Engine, start_run
@@ -107,38 +109,34 @@ class RunFolder:
         the run is finished. Call it on every rank.
 
         `set_up_engine` returns a config's `Engine` or `DeepSpeedSetup`. It and `build_model` are also called with other
-        flags, to advise a run that does not fit. `identity` adds to what must stay the same for the run to go on."""
-        config = self.config
-        with quiet():  # the recipe's own call has said all
-            engine = set_up_engine(config)
-        set_seed(config.seed % 2**32)  # a recipe's own modules start alike on every rank
-        model = build_model(config)
-
-        def replan(other: Flags, sampler: BatchSampler) -> Any:
-            return build_model(other).plan(other, data, sampler, set_up_engine(other).sharding)
-
-        rows = config.micro_batch_size or sys.maxsize
-        if config.found.layer_rules == 1 and not config.micro_batch_size:
-            rows = released.load("runs").micro_batch_size(config)
-        sampler = self.batch_sampler(data, rows, model.family)
-        if not (config.micro_batch_size or config.micro_batch_tokens):
-            model.plan(config, data, sampler, engine.sharding).fit_micro_batch(sampler)
-        if engine.counts_micro_batches:
-            sampler.fix_count(data.sizes.lengths, config.planned_ranks)
-
-        plan = model.plan(config, data, sampler, engine.sharding)
-        run = start_run(self, data, sampler, plan, tokenizer, engine.resume_identity | (identity or {}), replan)
+        flags, to make the run fit or to advise it. `identity` adds to what must stay the same for the run to go on."""
+        fitter = Fitter(self, data, build_model, set_up_engine)
+        model, engine, sampler, plan = fitter.settle()
+        if not plan.fits:
+            plan.advice = fitter.advice()
+        run = start_run(self, data, sampler, plan, tokenizer, engine.resume_identity | (identity or {}))
         if run:
             run.model = model
+            run.config.found.on_out_of_memory = functools.partial(survive, run)
             model.before_training(run)
         return run
 
     def batch_sampler(
-        self, data: Data, micro_batch_size: int, family: Any = None, fixed_count: bool = False
+        self,
+        data: Data,
+        micro_batch_size: int,
+        family: Any = None,
+        fixed_count: bool = False,
+        config: Flags | None = None,
     ) -> BatchSampler:
         """Returns the run's steps. A stored run keeps its global batch on any number of ranks. A token budget takes the
         place of a `micro_batch_size` that is only a default. The model's `family` says whether its rows are padded."""
-        config = self.config
+        config = config or self.config
+        sp_size = config.sp_size if isinstance(config, LongRowFlags) else 1
+        if config.planned_ranks % sp_size:
+            raise UserError(
+                f"--sp_size {sp_size} must divide the {config.planned_ranks} ranks. Lower it, or add ranks."
+            )
         size = config.global_batch_size or self.rows_per_rank * config.planned_ranks
         if self.record and not config.global_batch_size and not config.dry_run:
             before = self.record["identity"]["global_batch_size"]
@@ -146,7 +144,7 @@ class RunFolder:
                 say(f"Keeping this run's global batch of {before} rows; a new run would have {size}.")
                 size = before
 
-        rows = math.ceil(size / config.planned_ranks)
+        rows = math.ceil(size * sp_size / config.planned_ranks)
         if micro_batch_size > rows:
             if "micro_batch_size" in config.given:
                 say(f"A step has {rows} rows for each rank, which caps --micro_batch_size. See --global_batch_size.")
@@ -156,6 +154,7 @@ class RunFolder:
 
         sampler = BatchSampler(data.train, config.seed, size, micro_batch_size, config.num_epochs, config.max_steps)
         sampler.micro_batch_tokens = config.micro_batch_tokens
+        sampler.sp_size = sp_size
         sampler.is_padded = lambda: bool(family and family.batching == "padded")
         if fixed_count:
             sampler.fix_count(data.sizes.lengths, config.planned_ranks)

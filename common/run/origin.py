@@ -58,7 +58,7 @@ def require_same_input(config: Flags, name: str, fingerprint: str) -> None:
 
 def inherit_prompt(flags: Flags, earlier: dict[str, Any]) -> None:
     """Has a run write its chats as the result that it builds on did, unless its flags say otherwise."""
-    for name in sorted({"system_prompt", "chat_template_kwargs"} - flags.given):
+    for name in sorted({"system_prompt", "chat_template_kwargs", "rope_scaling"} - flags.given):
         if earlier.get(name) and earlier[name] != getattr(flags, name):
             setattr(flags, name, earlier[name])
             say(f"Keeping the earlier --{name}. To drop it, give --{name} ''.")

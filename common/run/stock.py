@@ -27,7 +27,15 @@ from common.run.result import locate
 from common.run.start import Sharding
 from common.run.training import TrainingRun
 
-NEED_FAST_LM = ("add_tokens", "eval_samples", "kernels", "plan_gpus", "gpu_memory_gb")
+NEED_FAST_LM: tuple[str, ...] = (
+    "add_tokens",
+    "eval_samples",
+    "kernels",
+    "plan_gpus",
+    "gpu_memory_gb",
+    "host_memory_gb",
+)
+NEED_FAST_LM += ("offload_activations", "offload_weights", "mlp_tiles", "sp_size")
 ADAPTER_FLAGS = {"lora_r": "r", "lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
 ADAPTER_FLAGS |= dict.fromkeys(("lora_targets", "trainable"), "target_modules")
 
@@ -55,6 +63,7 @@ class StockLM(nn.Module):
     def pretrained_options(config: Flags) -> dict[str, Any]:
         """Returns the arguments of `from_pretrained` that the common flags decide."""
         return {
+            **({"config": transformers_config(config)} if config.rope_scaling else {}),
             "revision": commit_of(config.model),
             "trust_remote_code": config.trust_remote_code,
             "device_map": {"": ranks.device()},
@@ -134,8 +143,9 @@ class StockLM(nn.Module):
 class _NoPlan:
     """The `ModelPlan` of a stock model."""
 
-    def fit_micro_batch(self, sampler: BatchSampler) -> None:
-        sampler.micro_batch_size = 1
+    fits = True
+    tokens = 2
+    tokens_that_fit = 1  # so a micro-batch is one row, unless a flag says otherwise
 
     def review(self, *arguments: object) -> None:
         pass

@@ -2,6 +2,7 @@
 
 import math
 import re
+import resource
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,7 +14,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from transformers import set_seed
 
-from common import heap, ranks, released, stall, stop
+from common import fallbacks, heap, ranks, released, stall, stop
+from common.cards import card_of
 from common.checkpoint.resume import Checkpoint, State, prune, rewind_advice, save_checkpoint
 from common.checkpoint.run_state import RunState
 from common.console import Progress
@@ -34,6 +36,13 @@ if TYPE_CHECKING:
 SECONDS_BETWEEN_SAVES = 30 * 60
 MAX_SKIPPED_IN_A_ROW = 30
 PROMPTS_AT_A_TIME = 8  # on each rank
+
+
+def _peak_bytes() -> int:
+    """Returns the most memory that this rank has held: on its GPU, or else on the host."""
+    if ranks.on_gpu():
+        return torch.cuda.max_memory_allocated()
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 class Model(Protocol):
@@ -73,6 +82,11 @@ class TrainingRun:
         self.state: State | None = None
         self.tokenizer: Any = None
         self.kept: dict[str, dict[str, torch.Tensor]] = {}
+        self.planned_bytes = 0  # on each rank
+        self.flops_a_token = 0.0
+        self.save_now: Callable[[], None] = lambda: self.save(self.step)  # an engine may have more to attach
+        self._saved_step = self.step
+        self._fallbacks = 0  # that are recorded
         self._freezing: Freezing | None = None
         self.metrics = Metrics(self.folder, self.step if checkpoint else None)
         self.progress = Progress("training", sampler.steps, "steps", done=self.step)
@@ -143,6 +157,8 @@ class TrainingRun:
         stall.beat()
         if self._freezing:
             self._freezing.is_due = True
+        if isinstance(self.state, RunState):
+            self.state.engine.is_updated = False
         self.step, self._step_started = step, time.monotonic()
         set_seed(zlib.crc32(f"{self.config.seed} {step} {ranks.rank()}".encode()))
 
@@ -180,8 +196,12 @@ class TrainingRun:
         own_tokens = sum(len(batch.input_ids) for batch in batches if batch.loss_weight)
         own_clocks = now - (self._step_started or self._last_save), now - self._last_save
         self._step_started = None
-        counts, requests, clocks = zip(*ranks.all_gather((own_tokens, stop.requested(), own_clocks)), strict=True)
+        own = own_tokens, stop.requested(), own_clocks, _peak_bytes(), fallbacks.taken
+        counts, requests, clocks, peaks, taken = zip(*ranks.all_gather(own), strict=True)
         tokens = sum(counts)
+        if ranks.is_main() and sum(map(len, taken)) > self._fallbacks:
+            self._fallbacks = sum(map(len, taken))
+            fallbacks.record(list(taken), self.folder)
         self.step_seconds, self.seconds_since_save = clocks[0]
         self._stall_seconds = max(self._stall_seconds, stall.STEPS * self.step_seconds)
         stall.allow(self._stall_seconds)
@@ -192,7 +212,10 @@ class TrainingRun:
         self.after_first_step = None
 
         line = {"loss": float(loss), "grad_norm": None if skipped else float(grad_norm), "lr": learning_rate}
-        line |= {"tokens": tokens, "seconds": self.step_seconds}
+        line |= {"tokens": tokens, "seconds": self.step_seconds, "tokens_per_second": tokens / self.step_seconds}
+        line["peak_memory_gb"] = max(peaks) / 2**30
+        if self.flops_a_token and (card := card_of(self.config)):
+            line["mfu"] = tokens / self.step_seconds * self.flops_a_token / (card.flops * ranks.world_size())
         line |= sum_metrics([batch.metrics for batch in batches if batch.loss_weight])
         if self.config.compute_dtype == torch.float16:
             line["skipped_steps"] = notes["skipped_steps"] = notes.get("skipped_steps", 0) + skipped
@@ -273,7 +296,20 @@ class TrainingRun:
         heap.trim()  # else the copies that saving makes come on top of the step's holes
         save_checkpoint(self.folder / f"checkpoint-{step}", step, self.state, self.notes, attachments or {})
         ranks.on_main(lambda: prune(self.folder, self.config.keep_checkpoints, self.notes.get("best_step")))
-        self._last_save = time.monotonic()
+        self._last_save, self._saved_step = time.monotonic(), step
+
+    def save_last_whole_step(self) -> bool:
+        """After a failure in a step, saves the one before it. Returns whether that is safe: the update has not begun,
+        and no other rank waits in the middle of the step."""
+        is_intact = isinstance(self.state, RunState) and self._step_started and not self.state.engine.is_updated
+        if not is_intact or ranks.world_size() > 1 or self.step - 1 <= self._saved_step:
+            return False
+        if self._freezing:
+            self._freezing.end_step()
+        self.step -= 1
+        self.metrics.line = {}
+        self.save_now()
+        return True
 
     def finish(self, as_adapter: bool = False, then: str = "") -> None:
         """Writes `final/` as an adapter or as a whole model, unless the run was stopped. Call it on every rank. `then`

@@ -163,6 +163,15 @@ def _write_config(folder: Path, weights: Weights, dtype: torch.dtype, untie: boo
         part.pop("expert_dtype", None)
         part |= {key: str(dtype).removeprefix("torch.") for key in ("dtype", "torch_dtype") if key in part}
         part |= {"tie_word_embeddings": False} if untie else {}
+    if weights.flags.rope_scaling:
+        text, scaled = config.get("text_config") or config, weights.skeleton.config.get_text_config()
+        key = (
+            "rope_parameters"
+            if "rope_parameters" in text or "full_attention" in scaled.rope_parameters
+            else "rope_scaling"
+        )
+        text.pop("rope_scaling", None)
+        text |= {key: scaled.rope_parameters, "max_position_embeddings": scaled.max_position_embeddings}
     write_json(folder / "config.json", config)
     for code in weights.folder.glob("*.py") if "auto_map" in config else ():
         shutil.copyfile(code, folder / code.name)

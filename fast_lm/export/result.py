@@ -23,6 +23,8 @@ def result_writer(
             warn(f"peft's format cannot hold {name} beside the adapters, so the result is a merged model.")
         if as_adapter and not name:
             save_adapter(folder, checkpoint, model, flags)
+            if flags.rope_scaling:
+                warn("an adapter cannot hold --rope_scaling. Give it to the base when you load that, or merge the two.")
         else:
             save_model(folder, checkpoint, model, flags, flags.compute_dtype)
         save_tokenizer(folder, tokenizer, flags)

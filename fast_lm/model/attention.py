@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fast_lm.model.family import window_of
 from fast_lm.ops.attention import RowBounds, attend
 from fast_lm.ops.prefixes import SharedPrefixes
+from fast_lm.ops.sequence import own_slice, split_heads, split_tokens
 
 
 def packed_attention(
@@ -53,6 +54,10 @@ def attend_in_layer(
         window = kwargs["sliding_window"] if "sliding_window" in kwargs else window_of(module)
     sinks = kwargs.get("s_aux")
     options = scaling, window, softcap, dropout, None if sinks is None else sinks.to(torch.float32, copy=True)
+    if group := kwargs.get("sequence_group"):
+        options = *options[:-1], None if options[-1] is None else own_slice(options[-1], group)
+        query, key, value = (split_heads(x, group) for x in (query, key, value))
+        return split_tokens(attend(query, key, value, row_bounds, *options), group)
     if shared_prefixes is None:
         return attend(query, key, value, row_bounds, *options)
     whole_query, whole_key, whole_value = map(shared_prefixes.spread, (query, key, value))

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from common.heap import release_holes
+from fast_lm.model.linear import through_each
 from fast_lm.ops.gated import SwiGLU, is_silu
+from fast_lm.ops.recompute import in_tiles, recompute
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -24,8 +25,13 @@ class RMSNorm(nn.Module):
         self.weight, self.eps = stock.weight, stock.variance_epsilon
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight = self.weight
+        if weight.dtype != x.dtype:
+            weight = weight.to(x.dtype)
+        if not torch.is_autocast_enabled(x.device.type):
+            return F.rms_norm(x, weight.shape, weight, self.eps)
         with torch.autocast(x.device.type, enabled=False):  # CUDA's would widen the input and the output
-            return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
+            return F.rms_norm(x, weight.shape, weight, self.eps)
 
 
 class GatedMLP(nn.Module):
@@ -36,14 +42,16 @@ class GatedMLP(nn.Module):
         self.gate_proj, self.up_proj, self.down_proj = stock.gate_proj, stock.up_proj, stock.down_proj
         self.act_fn = stock.act_fn
         self.recomputes = True
+        self.tiles = 1
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        gate, up = self.gate_proj(x), self.up_proj(x)
+        if self.tiles > 1:
+            return in_tiles(lambda tile: self._finish(*through_each(tile, self.gate_proj, self.up_proj)), self.tiles, x)
+        gate, up = through_each(x, self.gate_proj, self.up_proj)
         if not self.recomputes or not (gate.requires_grad or up.requires_grad):
             return self._finish(gate, up)
         release_holes(x)
-        # No comparison of shapes: ZeRO-3 empties a weight after its use.
-        return checkpoint(self._finish, gate, up, use_reentrant=False, determinism_check="none")
+        return recompute(self._finish, gate, up, remembers=True)
 
     def _finish(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         if is_silu(self.act_fn) and gate.dtype == up.dtype:

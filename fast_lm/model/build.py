@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from common import ranks
-from common.console import say, warn
+from common import fallbacks, ranks
+from common.console import say
 from common.errors import UserError
 from common.flags import Flags
 from common.hub import has_weights
@@ -75,7 +75,9 @@ def empty_model(
     if names := family.read_by_kernels:
         say(f"{len(names)} layers whose weights the model reads directly, such as {names[0]}, stay as they are.")
     if ranks.on_gpu() and any(map(is_delta_net, model.modules())) and not has_fast_scan():
-        warn("the delta nets run in plain torch, which is slow on a GPU. Run `pip install flash-linear-attention`.")
+        fallbacks.note(
+            "The delta nets run in plain torch, which is slow on a GPU. Run `pip install flash-linear-attention`."
+        )
     if quantization:
         sizes = parameter_counts(model)
         share = sum(sizes[name] for name, weight in model.named_parameters() if weight.dtype == torch.uint8)

@@ -11,13 +11,16 @@ from torch import Tensor, nn
 from fast_lm.model.family import expert_layout, has_plain_experts
 from fast_lm.model.linear import Lora, factor_names, in_compute_dtype, packed_parameter
 from fast_lm.ops.gated import SwiGLU, is_silu
-from fast_lm.ops.grouped import GroupedLowRank, Route, grouped_matmul, grouped_outer, has_grouped_kernel
-from fast_lm.ops.kernels import Kernel
+from fast_lm.ops.grouped import GroupedLowRank, Route, grouped_matmul, grouped_outer, large, packed_matmul
+from fast_lm.ops.host import values_of
+from fast_lm.ops.kernels import generation_of
 from fast_lm.ops.published import PublishedCodec
-from fast_lm.ops.quantized import Codec, Quantization
+from fast_lm.ops.quantized import BLOCK, Codec, Quantization
+from fast_lm.ops.recompute import in_tiles, is_remembering, remembered
 
 # Weights dequantised at a time. A GPU wants few, large grouped products; a CPU wants one expert, still in its cache.
 CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 1}
+TILE_ROWS = 256
 
 
 class _BaseProduct(torch.autograd.Function):
@@ -30,8 +33,8 @@ class _BaseProduct(torch.autograd.Function):
     ) -> Tensor:
         experts, name, ends, bounds = ctx.call = call
         # Recomputation has just decoded the first matrices when backward needs them. It never reaches the second.
-        keeps = experts.is_recomputed and experts.training and name in experts.codecs and name != "down_proj"
-        decoded = experts.matrices(name, rows.dtype) if keeps and not bounds else None
+        keeps = is_remembering() and name in experts.codecs and name != "down_proj" and not bounds
+        decoded = experts.matrices(name, rows.dtype) if keeps and not experts.decodes_in_product(name, rows) else None
         ctx.save_for_backward(rows if weight.requires_grad else None, decoded)
         ctx.weight_dtype = weight.dtype
         y = _BaseProduct.multiply(rows, call, decoded, transpose=False)
@@ -42,13 +45,15 @@ class _BaseProduct(torch.autograd.Function):
         (rows, decoded), (experts, _, ends, _), needed = ctx.saved_tensors, ctx.call, ctx.needs_input_grad
         grad_rows = _BaseProduct.multiply(grad, ctx.call, decoded, transpose=True) if needed[0] else None
         factors = (rows, grad) if experts.layout.transposed else (grad, rows)
-        grad_weight = _for_base(grouped_outer, grad)(*factors, ends, ctx.weight_dtype) if needed[1] else None
+        grad_weight = large(grouped_outer, grad)(*factors, ends, ctx.weight_dtype) if needed[1] else None
         return grad_rows, grad_weight, grad if needed[2] else None, None, None
 
     @staticmethod
     def multiply(rows: Tensor, call: tuple[Any, ...], decoded: Tensor | None, transpose: bool) -> Tensor:
         experts, name, ends, bounds = call
-        product = _for_base(grouped_matmul, rows)
+        if experts.decodes_in_product(name, rows) and not bounds:
+            return packed_matmul(rows, values_of(getattr(experts, name)), ends, experts.codecs[name], transpose)
+        product = large(grouped_matmul, rows)
         if not bounds or name not in experts.codecs:
             matrices = experts.matrices(name, rows.dtype) if decoded is None else decoded
             return product(rows, matrices.mT if transpose else matrices, ends, 1.0, None)
@@ -67,9 +72,12 @@ class _BaseProduct(torch.autograd.Function):
         return result
 
 
-def _for_base(kernel: Kernel, rows: Tensor) -> Callable[..., Tensor]:
-    """Large products go to torch's own grouped kernel wherever it has one."""
-    return kernel.twin if has_grouped_kernel(rows) else kernel
+def _sort(top_k_index: Tensor, experts: int) -> tuple[Tensor, ...]:
+    """Returns each routed row's slot and its token, each token's rows, and where each expert's rows end."""
+    sorted_experts, order = top_k_index.flatten().sort(stable=True)
+    ends = torch.searchsorted(sorted_experts, torch.arange(experts, device=order.device), right=True, out_int32=True)
+    slots = order[:, None]
+    return slots, slots // top_k_index.shape[1], order.argsort().view(top_k_index.shape), ends
 
 
 class Experts(nn.Module):
@@ -86,6 +94,7 @@ class Experts(nn.Module):
             self.add_module(name, child)
         self.shapes: dict[str, tuple[int, int]] = {}  # [out, in], however they are stored
         self.codecs: dict[str, Codec | PublishedCodec] = {}
+        self._packable: set[str] = set()
         for name in layout.matrices:
             first, second = getattr(stock, name).shape[1:]
             self.shapes[name] = (second, first) if layout.transposed else (first, second)
@@ -94,7 +103,7 @@ class Experts(nn.Module):
                 setattr(self, f"{name}_bias", self._empty(self.shapes[name][0]))
         self.lora: Lora | None = None
         self.is_swiglu = has_plain_experts(stock) and is_silu(getattr(stock, "act_fn", None))
-        self.is_recomputed = False  # under gradient checkpointing
+        self.tiles = 1
         # Brings sorted rows to `compute` and back. Expert parallelism puts its exchange between ranks here.
         self.dispatch: Callable[..., Tensor] = Experts.compute
 
@@ -103,6 +112,9 @@ class Experts(nn.Module):
 
     def set_codec(self, name: str, codec: Codec | PublishedCodec | None) -> None:
         """Makes a matrix an empty parameter in this codec; without one, of floats in the stock module's layout."""
+        self._packable.discard(name)
+        if isinstance(codec, Codec) and codec.quantization.bits == 4 and not any(size % BLOCK for size in codec.shape):
+            self._packable.add(name)
         if codec:
             self.codecs[name] = codec
             setattr(self, name, packed_parameter(len(self.owned), codec.size))
@@ -120,22 +132,36 @@ class Experts(nn.Module):
     def chunk(self, device: torch.device) -> int:
         return max(1, CHUNK_ELEMENTS[device.type] // math.prod(self.shapes[self.layout.matrices[0]]))
 
+    def decodes_in_product(self, name: str, rows: Tensor) -> bool:
+        """Whether to take the kernel that decodes as it multiplies. It decodes anew for each tile of rows."""
+        return name in self._packable and rows.shape[0] <= TILE_ROWS * len(self.owned) and generation_of(rows) >= 8
+
     def matrices(self, name: str, dtype: torch.dtype, which: slice = slice(None)) -> Tensor:
         """Returns these experts' matrices as [experts, out, in] floats."""
-        stack = getattr(self, name).detach()[which]
+        stack = values_of(getattr(self, name)).detach()[which]
         if name in self.codecs:
             return self.codecs[name].unpack(stack, dtype)
         return (stack.mT if self.layout.transposed else stack).to(dtype)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        top_k_index = top_k_index.flatten(0, -2)
-        sorted_experts, order = top_k_index.flatten().sort(stable=True)
-        edges = torch.searchsorted(sorted_experts, torch.arange(self.num_experts + 1, device=order.device))
-        route = order // top_k_index.shape[1], order.argsort().view(top_k_index.shape)
-        rows = Route.apply(in_compute_dtype(hidden_states).flatten(0, -2), *route, True)
-        weights = top_k_weights.reshape(-1, 1).index_select(0, order).to(rows.dtype)
-        rows = self.dispatch(self, rows, weights, edges.diff())
-        return Route.apply(rows, *route, False).to(hidden_states.dtype).view_as(hidden_states)
+        inputs = [x.flatten(0, -2) for x in (hidden_states, top_k_index, top_k_weights)]
+        result = in_tiles(self._route, self.tiles, *inputs) if self.tiles > 1 else self._route(*inputs)
+        return result.view_as(hidden_states)
+
+    def _route(self, states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        slot_of_row, token_of_row, rows_of_token, ends = remembered(_sort, top_k_index, self.num_experts)
+        rows = Route.apply(in_compute_dtype(states), token_of_row, rows_of_token, True)
+        weights = Route.apply(top_k_weights.reshape(-1, 1), slot_of_row, rows_of_token.view(-1, 1), True)
+        if self.dispatch is Experts.compute and rows.is_cuda and rows.shape[0] > 1:
+            rows = self._compute(rows, weights if self.is_swiglu else weights.to(rows.dtype), ends)
+        else:
+            rows = self.dispatch(self, rows, weights.to(rows.dtype), ends.diff(prepend=ends.new_zeros(1)).long())
+        return Route.apply(rows, token_of_row, rows_of_token, False).to(states.dtype)
+
+    @staticmethod
+    def reorder(rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        """Returns rows[order]. Backward is one gather, for which nothing has to be saved or recomputed."""
+        return Route.apply(rows, order[:, None], inverse[:, None], True)
 
     def compute(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
         """Runs the owned experts on `rows`, which are sorted by expert: `counts` for each, with routing `weights`."""
@@ -154,9 +180,12 @@ class Experts(nn.Module):
             rows, weights = (
                 x.new_zeros(int(counts.sum()), x.shape[1]).index_copy_(0, places, x) for x in (rows, weights)
             )
-        ends = counts.cumsum(0, dtype=torch.int32)
+        rows = self._compute(rows, weights, counts.cumsum(0, dtype=torch.int32))
+        return rows if places is None else rows.index_select(0, places)
+
+    def _compute(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         # The one wait for the device, and only when the experts do not fit in one chunk.
-        bounds = [0, *ends.tolist()] if self.codecs and self.chunk(rows.device) < len(ends) else None
+        bounds = [0, *ends.tolist()] if self.codecs and self.chunk(rows.device) < len(self.owned) else None
         layout, (first, down) = self.layout, self.layout.matrices
         if layout.biased or layout.post_norm:
             expert_of_row = torch.searchsorted(ends, torch.arange(len(rows), device=ends.device), right=True)
@@ -177,7 +206,7 @@ class Experts(nn.Module):
             rows = project(down, SwiGLU.apply(project(first, rows), None, weights))
         else:
             rows = project(down, layout.activation(project(first, rows)).to(rows.dtype) * weights, weights)
-        return rows if places is None else rows.index_select(0, places)
+        return rows
 
     def _project(self, name: str, rows: Tensor, ends: Tensor, bounds: list[int] | None) -> Tensor:
         blank = low = None

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from common import released
+from common import fallbacks, released
 from common.console import say, warn
 from common.errors import UserError
 from common.flags import LAYER_RULES
@@ -242,7 +242,7 @@ class Family:
     def fall_back(self, batching: Batching, reason: str) -> None:
         """Takes a slower, exact way of batching rows, and says why."""
         self.batching, self.reason = batching, reason
-        say(f"This {self.name} model {NOTICES[batching]}: {reason}.")
+        fallbacks.note(f"This {self.name} model {NOTICES[batching]}: {reason}.")
 
     def admit_rows(self, longest: int) -> None:
         """Holds the data's longest row against the model's positions."""
@@ -252,6 +252,7 @@ class Family:
                 f"Use --max_length {self.position_limit}."
             )
         if self.context and 0 < self.context < longest:
-            warn(f"a row has {longest:,} tokens, beyond the {self.context:,} that the model knows. See --max_length.")
+            fix = "See --max_length and --rope_scaling."
+            warn(f"a row has {longest:,} tokens, beyond the {self.context:,} that the model knows. {fix}")
         if longest > self.rope_changes_after and self.batching != "single":
             self.fall_back("single", f"beyond {self.rope_changes_after:,} tokens, its RoPE depends on the longest row")

@@ -1,5 +1,6 @@
 """The linear layer of every recipe: a float or quantised weight, and perhaps a LoRA adapter beside it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fast_lm.ops.low_rank import LowRankUpdate
+from fast_lm.ops.host import values_of
+from fast_lm.ops.low_rank import project
 from fast_lm.ops.published import PublishedCodec
 from fast_lm.ops.quantized import Codec, Quantization
 
@@ -63,27 +65,6 @@ def is_partitioned(weight: torch.Tensor) -> bool:
     return hasattr(weight, "ds_id")
 
 
-class _RereadingProduct(torch.autograd.Function):
-    """Reads the weight in forward and again in backward, so no dequantised or gathered copy outlives a product."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, update: torch.Tensor | None, layer: "Linear"
-    ) -> torch.Tensor:
-        ctx.layer = layer
-        if weight.requires_grad:
-            ctx.save_for_backward(x)
-        if update is None:
-            return x @ layer.matrix(x.dtype).T
-        ctx.mark_dirty(update)
-        return update.addmm_(x, layer.matrix(x.dtype).T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        grad_weight = grad.T @ ctx.saved_tensors[0] if ctx.needs_input_grad[1] else None
-        return grad @ ctx.layer.matrix(grad.dtype), grad_weight, grad if ctx.needs_input_grad[2] else None, None
-
-
 class Linear(nn.Module):
     """Takes the place of nn.Linear. Its weight may be quantised, and it may have an adapter."""
 
@@ -92,6 +73,7 @@ class Linear(nn.Module):
         self.stored_transposed = not isinstance(stock, nn.Linear)  # GPT-2's Conv1D
         weight = nn.Parameter(stock.weight.T.contiguous()) if self.stored_transposed else stock.weight
         self.out_features, self.in_features = int(weight.shape[0]), int(weight.shape[1])
+        self.size = self.out_features * self.in_features
         self.codec: Codec | PublishedCodec | None = None
         if quantization:
             self.codec = Codec(quantization, (self.out_features, self.in_features))
@@ -112,32 +94,43 @@ class Linear(nn.Module):
 
     def matrix(self, dtype: torch.dtype) -> torch.Tensor:
         """Returns the base weight as an [out, in] matrix of floats."""
-        return self.codec.unpack(self.weight[None], dtype)[0] if self.codec else self.weight.to(dtype)
+        return self.codec.unpack(values_of(self.weight)[None], dtype)[0] if self.codec else self.weight.to(dtype)
 
     def low_rank(self, x: torch.Tensor) -> torch.Tensor:
         """Returns scale * x @ A.T. The fp32 masters are cast down, which costs far less than casting `x` up."""
         assert self.lora
         return F.linear(F.dropout(x, self.lora.dropout, self.training), self.lora_A.to(x.dtype)) * self.lora.scale
 
-    def _with_update(self, rows: torch.Tensor, lora: Lora) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the base product's input, and the adapter's output."""
-        dropped = F.dropout(rows, lora.dropout) if lora.dropout and self.training else rows
-        down, up = self.lora_A.to(rows.dtype), self.lora_B.to(rows.dtype).T
-        same, update = LowRankUpdate.apply(dropped, down, up if rows.is_cuda else up.contiguous(), lora.scale)
-        return same if dropped is rows and rows.requires_grad else rows, update
-
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not x.is_floating_point():
-            raise TypeError(f"it casts the input of a quantised layer to that layer's {x.dtype}")
-        rows = in_compute_dtype(x).reshape(-1, self.in_features)
-        # The adapter comes first: recomputation stops at the last saved tensor, which spares it the big product.
-        rows, update = self._with_update(rows, self.lora) if self.lora else (rows, None)
-        if self.codec or is_partitioned(self.weight):
-            y = _RereadingProduct.apply(rows, self.weight, update, self)
-        elif update is None:
-            y = F.linear(rows, self.matrix(rows.dtype))
-        else:
-            y = update.addmm_(rows, self.matrix(rows.dtype).T)
-        if self.bias is not None:
-            y = y + self.bias.to(y.dtype)
-        return y.view(*x.shape[:-1], self.out_features)
+        return _through([self], x)[0]
+
+
+def _through(layers: Sequence[Linear], x: torch.Tensor) -> list[torch.Tensor]:
+    if not x.is_floating_point():
+        raise TypeError(f"it casts the input of a quantised layer to that layer's {x.dtype}")
+    first, is_flat = layers[0], x.dim() == 2
+    rows = in_compute_dtype(x if is_flat else x.reshape(-1, first.in_features))
+    dropped = F.dropout(rows, first.lora.dropout) if first.lora and first.lora.dropout and first.training else None
+    results = []
+    for layer, y in zip(layers, project(rows, layers, dropped), strict=True):
+        if (bias := layer.bias) is not None:
+            y = y + bias.to(y.dtype)
+        results.append(y if is_flat else y.view(*x.shape[:-1], layer.out_features))
+    return results
+
+
+def through_each(x: torch.Tensor, *layers: Any) -> list[torch.Tensor]:
+    """Returns each layer's result for the same input. Alike layers run as one operation, unless a hook, as ZeRO-3 or
+    a recipe has them, waits for their own call."""
+    lora = getattr(layers[0], "lora", None)
+    for layer in layers:
+        is_plain = type(layer) is Linear and "forward" not in vars(layer)
+        if (
+            not is_plain
+            or layer._forward_hooks
+            or layer._forward_pre_hooks
+            or layer._backward_hooks
+            or layer.lora != lora
+        ):
+            return [layer(x) for layer in layers]
+    return [layer(x) for layer in layers] if lora and lora.dropout and layers[0].training else _through(layers, x)

@@ -1,5 +1,6 @@
 """Fills a model from disk one tensor at a time, and keeps quantised matrices in a cache."""
 
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ from fast_lm.model.linear import Linear, is_adapter
 from fast_lm.model.lora import new_adapter_matrix
 from fast_lm.model.new_tokens import first_rows, with_rows
 from fast_lm.model.own import is_own
+from fast_lm.ops.host import Streamer
 from fast_lm.ops.quantized import Codec
 from fast_lm.weights.reader import Weights
 
@@ -34,9 +36,14 @@ QUANTIZED_FORMAT_VERSION = 1
 
 
 def load_weights(
-    model: PreTrainedModel, flags: Flags, partition: Callable[[nn.Parameter], None] | None = None, together: bool = True
+    model: PreTrainedModel,
+    flags: Flags,
+    partition: Callable[[nn.Parameter], None] | None = None,
+    together: bool = True,
+    streamer: Streamer | None = None,
 ) -> None:
-    """Fills an `empty_model`. Under ZeRO-3, `partition` takes each parameter as soon as it is whole.
+    """Fills an `empty_model`. Under ZeRO-3, `partition` takes each parameter as soon as it is whole; a `streamer`
+    takes the quantised ones.
     All ranks call this `together`, and leave it together however long each takes."""
     loader = _Loader(flags, getattr(model, "trained_tensors", None))
     names_in_model = model.state_dict().keys()
@@ -64,6 +71,8 @@ def load_weights(
                 value = nn.Parameter(value, requires_grad=empty.requires_grad)
                 if partition:
                     partition(value)
+                if streamer and value.dtype == torch.uint8:
+                    streamer.take(value, block=re.findall(r"\.\d+\.", name)[:1])
             for alias in names:
                 setattr(*owner_of(model, alias), value)
             progress.advance()

@@ -1,23 +1,27 @@
 """A causal language model as a function from a micro-batch to the loss of each trained token."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
-from common import ranks, released
+from common import fallbacks, ranks, released, stall
 from common.console import warn
 from common.data.batches import Batch
+from common.data.rows import IGNORE
 from common.errors import UserError, is_out_of_memory
 from fast_lm.model import check
 from fast_lm.model.attention import packed_attention
-from fast_lm.model.blocks import make_blocks_lean
+from fast_lm.model.blocks import GatedMLP, make_blocks_lean
 from fast_lm.model.experts import Experts
 from fast_lm.model.family import Family
 from fast_lm.model.linear import is_adapter, is_partitioned
@@ -27,7 +31,10 @@ from fast_lm.model.rope import forget_longer_rows, fuse_rope
 from fast_lm.model.windows import measure_windows
 from fast_lm.ops.attention import RowBounds
 from fast_lm.ops.cross_entropy import LossFunction, OwnLoss
+from fast_lm.ops.host import saving_on_host
 from fast_lm.ops.prefixes import shared_prefixes_of
+from fast_lm.ops.recompute import MOST_REMEMBERED_TOKENS, recompute
+from fast_lm.ops.sequence import join_tokens, own_slice, sequence_group, sum_over
 from fast_lm.weights.skeleton import path_of
 
 PACKED = "packed_rows"
@@ -71,16 +78,18 @@ class PackedLM(nn.Module):
         fuse_rope(lm)
         forget_longer_rows(lm)
         if checkpointing and not lm.supports_gradient_checkpointing:
-            warn(f"transformers cannot recompute a {self.family.name} model, so all its activations are kept.")
+            fallbacks.note(
+                f"transformers cannot recompute a {self.family.name} model, so all its activations are kept."
+            )
         elif checkpointing:
             lm.activation_checkpointing_enable({"use_reentrant": False})
             lm.disable_input_require_grads()  # only reentrant checkpointing needs that
             for module in lm.modules():
-                if isinstance(module, Experts):
-                    module.is_recomputed = True
                 if hasattr(module, "_gradient_checkpointing_func"):
                     module._gradient_checkpointing_func = self._recomputed
         self.checkpointing = bool(checkpointing)
+        self.tiles = 1
+        self.offloads_activations = False
         self.checked = False
         self.has_engine = False  # one that averages the gradients of several ranks
         self.is_running = False  # whether it is this module that calls `lm`
@@ -106,13 +115,20 @@ class PackedLM(nn.Module):
 
     def _recomputed(self, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs a block now and again in backward, both times with the attention of now."""
-        attention = self.config._attn_implementation
+        again = functools.partial(self._attending, self.config._attn_implementation)
+        remembers = (
+            self.tiles == 1 and not self.offloads_activations and args[0].shape[:-1].numel() <= MOST_REMEMBERED_TOKENS
+        )
+        with saving_on_host() if self.offloads_activations else nullcontext():
+            return recompute(functools.partial(block, **kwargs), *args, remembers=remembers, again=again)
 
-        def contexts() -> Any:
-            return nullcontext(), self._attending(attention)
-
-        # ZeRO-3 empties a weight after its use, which the comparison of shapes would take for a changed graph.
-        return checkpoint(block, *args, use_reentrant=False, determinism_check="none", context_fn=contexts, **kwargs)
+    def set_tiles(self, count: int) -> None:
+        """Has MLPs and experts run on this many slices of the tokens."""
+        if count != self.tiles:
+            self.tiles = count
+            for module in self.lm.modules():
+                if isinstance(module, GatedMLP | Experts):
+                    module.tiles = count
 
     @property
     def packed(self) -> bool:
@@ -134,6 +150,7 @@ class PackedLM(nn.Module):
         """Returns the loss of each trained token: cross-entropy, or `loss` of its logits. That also gets the logits of
         any `reference`, which is a frozen model, or this one with its adapters off. Call it on every rank.
         A function in place of the batch is called with this model, inside the engine."""
+        stall.beat()  # one step on long rows can take hours
         device = ranks.device() if callable(batch) else batch.input_ids.device
         with torch.autocast(device.type, self.dtype, enabled=self.autocasts):
             if not self.checked:
@@ -146,21 +163,58 @@ class PackedLM(nn.Module):
 
     def _cross_entropies(self, batch: Batch) -> Tensor:
         head = self.lm.get_output_embeddings()
-        hidden = self._trained_states(batch)  # [trained tokens, width]
+        hidden, targets = self._trained_states(batch), batch.targets[self._own_targets(batch)]  # [trained tokens, ...]
         padding = self._padding(len(hidden), hidden.device)
         if not padding:
-            return head(hidden, batch.targets)
-        return head(F.pad(hidden, (0, 0, 0, padding)), F.pad(batch.targets, (0, padding)))[: len(hidden)]
+            return self._of_all_ranks(head(hidden, targets), batch)
+        losses = head(F.pad(hidden, (0, 0, 0, padding)), F.pad(targets, (0, padding)))
+        return self._of_all_ranks(losses[: len(hidden)], batch)
 
     def _own_losses(self, batch: Batch, loss: LossFunction, reference: "PackedLM | None") -> Tensor:
         head = self.lm.get_output_embeddings()
         own = OwnLoss(head, loss, self._logits_of(reference, batch) if reference else None)
-        losses = head(self._trained_states(batch), batch.targets, own)
-        batch.log(**{name: torch.stack(sums).sum() * batch.loss_weight for name, sums in own.metrics.items()})
-        return losses
+        losses = head(self._trained_states(batch), batch.targets[self._own_targets(batch)], own)
+        sums = {name: torch.stack(parts).sum() for name, parts in own.metrics.items()}
+        if batch.sp_size > 1:  # a rank whose slice has no trained token knows no metric
+            parts: list[Any] = [None] * batch.sp_size
+            dist.all_gather_object(parts, {name: x.cpu() for name, x in sums.items()}, sequence_group(batch.sp_size))
+            sums = {name: sum(part.get(name, 0) for part in parts).to(losses.device) for own in parts for name in own}
+        batch.log(**{name: total * batch.loss_weight for name, total in sums.items()})
+        return self._of_all_ranks(losses, batch)
+
+    def _own_targets(self, batch: Batch) -> slice:
+        """Returns the trained tokens that this rank's slice of the micro-batch predicts."""
+        if batch.sp_size == 1:
+            return slice(None)
+        size = math.ceil(len(batch.input_ids) / batch.sp_size)
+        first = ranks.rank() % batch.sp_size * size
+        trained = np.flatnonzero(np.concatenate([row.labels for row in batch.rows]) != IGNORE)
+        return slice(*trained.searchsorted([first + 1, first + size + 1]).tolist())
+
+    def _of_all_ranks(self, losses: Tensor, batch: Batch) -> Tensor:
+        if batch.sp_size == 1:
+            return losses
+        own = self._own_targets(batch)
+        return sum_over(F.pad(losses, (own.start, len(batch.targets) - own.stop)), sequence_group(batch.sp_size))
 
     def _trained_states(self, batch: Batch) -> Tensor:
-        return self.hidden_states(batch, in_step=True).index_select(0, batch.label_positions - 1)
+        """Returns the states that predict `_own_targets`."""
+        if batch.sp_size == 1:
+            return self.hidden_states(batch, in_step=True).index_select(0, batch.label_positions - 1)
+        with self._attending(PACKED):
+            states = self._slice_of_states(batch)[0]
+        first = ranks.rank() % batch.sp_size * len(states)
+        return states.index_select(0, batch.label_positions[self._own_targets(batch)] - 1 - first)
+
+    def _slice_of_states(self, batch: Batch) -> Tensor:
+        """Runs this rank's slice of the tokens. A row of padding makes the slices equally long."""
+        if not self.packed:
+            raise UserError(f"--sp_size needs packed rows, but {self.family.reason}. Give --sp_size 1.")
+        group, padding = sequence_group(batch.sp_size), -len(batch.input_ids) % batch.sp_size
+        ids, positions = (own_slice(F.pad(x, (0, padding)), group)[None] for x in (batch.input_ids, batch.position_ids))
+        bounds = RowBounds([*batch.bounds.lengths, padding], ids.device) if padding else batch.bounds
+        inputs = {"row_bounds": bounds, "shared_prefixes": None, "sequence_group": group}
+        return self._run(ids.new_zeros(1, dtype=torch.float32), input_ids=ids, position_ids=positions, **inputs)[0]
 
     def _logits_of(self, reference: "PackedLM", batch: Batch) -> Callable[[slice], Tensor]:
         """Runs the reference, and returns a function that gives its logits for some of the trained tokens."""
@@ -245,6 +299,8 @@ class PackedLM(nn.Module):
     def _hidden_states(self, batch: Batch, in_step: bool) -> Tensor:
         ids, positions, bounds = batch.input_ids, batch.position_ids, batch.bounds
         no_logits = ids.new_zeros(1, dtype=torch.float32)
+        if batch.sp_size > 1:
+            return self.real_tokens(self._slice_of_states(batch), batch)
         if self.family.batching == "single":
             rows = ids.split(bounds.lengths)
             count = max(ranks.all_gather(len(rows))) if in_step else len(rows)
@@ -276,6 +332,8 @@ class PackedLM(nn.Module):
             rows = states.reshape(len(lengths), max(lengths), -1)
             return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
         states = states.flatten(0, 1) if states.dim() == 3 else states
+        if batch.sp_size > 1:
+            return join_tokens(states, sequence_group(batch.sp_size))[: sum(lengths)]
         if self.packed and (shared := shared_prefixes_of(batch)):
             return shared.spread(states)
         if len(states) < sum(lengths):
@@ -285,11 +343,13 @@ class PackedLM(nn.Module):
     @contextmanager
     def stock(self, attention: str | None = None) -> Iterator[PreTrainedModel]:
         """Lends the transformers model with its own attention and in eval mode, as generation needs it."""
-        training = self.lm.training
+        training, tiles = self.lm.training, self.tiles
         try:
+            self.set_tiles(1)
             with self._attending(attention or self.stock_attention):
                 yield self.lm.eval()
         finally:
+            self.set_tiles(tiles)
             self.lm.train(training)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from fast_lm.model.family import routers
 from fast_lm.model.new_tokens import train_new_rows
 from fast_lm.model.own import is_own
+from fast_lm.model.router import is_top_k_softmax, route
 
 
 def set_precision(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -35,7 +36,7 @@ def _keep_in_fp32(router: nn.Module) -> None:
         for name, weight in list(module.named_parameters(recurse=False)):
             delattr(module, name)
             module.register_buffer(name, weight.data)
-    router.forward = functools.partial(_route_in_fp32, router)
+    router.forward = functools.partial(route if is_top_k_softmax(router) else _route_in_fp32, router)
 
 
 def _route_in_fp32(router: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fast_lm.model.attention import attend_in_layer
+from fast_lm.model.linear import through_each
 from fast_lm.ops.rope import Rope
 
 # These project, perhaps norm each head, rotate, attend and project again, and do nothing else.
@@ -29,18 +30,17 @@ def _forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
 def _packed_forward(
     layer: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **kwargs: Any
 ) -> Any:
-    shape = hidden_states.shape[1], -1, layer.head_dim  # [tokens, heads, head size]
-    query = layer.q_proj(hidden_states).view(shape)
-    key = layer.k_proj(hidden_states).view(shape)
-    value = layer.v_proj(hidden_states).view(shape)
-    if "q_norm" in layer._modules:
-        query, key = layer.q_norm(query), layer.k_norm(key)
+    rows, parts = hidden_states.flatten(0, 1), layer._modules
+    shape = rows.shape[0], -1, layer.head_dim  # [tokens, heads, head size]
+    query, key, value = (x.view(shape) for x in through_each(rows, parts["q_proj"], parts["k_proj"], parts["v_proj"]))
+    if "q_norm" in parts:
+        query, key = parts["q_norm"](query), parts["k_norm"](key)
 
     cos, sin = (angles[0] for angles in position_embeddings)
     query, key = (Rope.apply(x.to(cos.dtype), cos, sin) for x in (query, key))
     dropout = layer.attention_dropout if layer.training else 0.0
     output = attend_in_layer(layer, query, key, value, scaling=layer.scaling, dropout=dropout, **kwargs)
-    return layer.o_proj(output.flatten(1)[None]), None
+    return parts["o_proj"](output.flatten(1))[None], None
 
 
 def forget_longer_rows(model: nn.Module) -> None:

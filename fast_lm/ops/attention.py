@@ -6,12 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common import fallbacks
 from common.data.batches import RowBounds
+from fast_lm.ops.kernels import generation_of
+from fast_lm.ops.recompute import recompute
+
+QUERIES_IN_A_BLOCK = 512
 
 
 def _has_varlen_kernel(query: Tensor) -> bool:
-    fits = query.dtype != torch.float32 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
-    return query.is_cuda and fits and torch.cuda.get_device_capability(query.device)[0] >= 8
+    return (
+        query.dtype != torch.float32
+        and query.shape[-1] % 8 == 0
+        and query.shape[-1] <= 256
+        and generation_of(query) >= 8
+    )
 
 
 def attend(
@@ -31,10 +40,13 @@ def attend(
     value_size = value.shape[-1]
     if value_size < query.shape[-1]:  # DeepSeek's MLA; the fused kernels need one head size
         value = F.pad(value, (0, query.shape[-1] - value_size))
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    if not query.dtype == key.dtype == value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
     if _has_varlen_kernel(query) and value.shape[-1] == query.shape[-1] and not softcap and not dropout:
         output = FlashAttention.apply(query, key, value, sinks, VarlenKernel(bounds, scale, window))
     else:
+        if query.is_cuda:
+            fallbacks.note("Flash attention cannot serve this model on this card, so attention runs row by row.")
         rows = zip(*(tensor.split(bounds.lengths) for tensor in (query, key, value)), strict=True)
         outputs = [_attend_row(q, k, v, scale, window, softcap, dropout, sinks) for q, k, v in rows]
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -95,20 +107,46 @@ def _attend_row(
     dropout: float,
     sinks: Tensor | None,
 ) -> Tensor:
-    length, needs_scores = len(query), bool(softcap) or sinks is not None
+    """Where no fused kernel serves, it takes a block of queries at a time, and recomputes its scores in backward. So
+    memory grows with the row's length, and not with its square."""
+    length, options = len(query), (scale, window, softcap, dropout, sinks)
+    is_fused = not (softcap or sinks is not None or (window and window < length) or (dropout and not query.is_cuda))
+    if is_fused or length <= QUERIES_IN_A_BLOCK:
+        return _attend_to_keys(query, key, value, *options)
+    outputs = []
+    for number, block in enumerate(query.split(QUERIES_IN_A_BLOCK)):
+        first = number * QUERIES_IN_A_BLOCK
+        seen = slice(max(0, first + 1 - (window or length)), first + len(block))
+        outputs.append(recompute(_attend_to_keys, block, key[seen], value[seen], *options))
+    return torch.cat(outputs)
+
+
+def _attend_to_keys(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    dropout: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    """The last query belongs to the last key."""
+    length, keys, needs_scores = len(query), len(key), bool(softcap) or sinks is not None
     # [key heads, queries that share one, tokens, head size], all views. CUDA's memory-efficient kernel has no grouped
     # queries, and with them a CPU's backward keeps only one thread busy for each key head.
     query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)
-    key, value = (tensor.transpose(0, 1)[:, None].expand(*query.shape[:3], -1) for tensor in (key, value))
+    key, value = (tensor.transpose(0, 1)[:, None].expand(*query.shape[:2], -1, -1) for tensor in (key, value))
     visible = None
-    if needs_scores or (window and window < length):
-        visible = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - (window or length))
+    if needs_scores or length < keys or (window and window < keys):
+        visible = torch.ones(length, keys, dtype=torch.bool, device=query.device)
+        visible = visible.tril(keys - length).triu(keys - length + 1 - (window or keys))
     if needs_scores and visible is not None:
         scores = query @ key.transpose(2, 3) * scale
         scores = ((scores / softcap).tanh() * softcap if softcap else scores).masked_fill(~visible, -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, sinks.view(len(query), -1, 1, 1).expand(-1, -1, length, 1)], dim=-1)
-        shares = scores.softmax(-1, dtype=torch.float32)[..., :length].to(value.dtype)
+        shares = scores.softmax(-1, dtype=torch.float32)[..., :keys].to(value.dtype)
         output = F.dropout(shares, dropout) @ value
     else:
         output = F.scaled_dot_product_attention(query, key, value, visible, dropout, visible is None, scale=scale)

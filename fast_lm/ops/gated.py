@@ -32,7 +32,8 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor, weights: Tensor | No
     both, grad_gate, grad_up = empty_gradients(gate, joined)
     activated, grad_weights = F.silu(gate), None
     if weights is not None:
-        grad, grad_weights = grad * weights, (activated * up).mul_(grad).sum(1, keepdim=True)
+        grad_weights = (activated * up).mul_(grad).sum(1, keepdim=True, dtype=weights.dtype)
+        grad = grad * weights.to(grad.dtype)
     torch.mul(grad, activated, out=grad_up)
     torch.ops.aten.silu_backward.grad_input(torch.mul(grad, up, out=activated), gate, grad_input=grad_gate)
     return both, grad_weights

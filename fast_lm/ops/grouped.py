@@ -1,12 +1,17 @@
 """Products and row moves for tokens that are sorted by expert."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fast_lm.ops.kernels import Kernel
+from common import fallbacks
+from fast_lm.ops.kernels import Kernel, generation_of
+from fast_lm.ops.quantized import Codec
+from fast_lm.ops.recompute import remembered, save, saved
 
 
 def grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
@@ -26,7 +31,7 @@ def grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tens
 
 def has_grouped_kernel(x: Tensor) -> bool:
     """Whether torch's `grouped_mm` is one kernel here. Elsewhere it waits for the device and loops on the host."""
-    return x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+    return x.dtype == torch.bfloat16 and generation_of(x) in (9, 10)
 
 
 @Kernel
@@ -36,6 +41,22 @@ def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor, scale: float, i
     if into is not None:
         return into.add_(product, alpha=scale)
     return product.contiguous() if scale == 1 else product * scale
+
+
+@Kernel
+def packed_matmul(rows: Tensor, packed: Tensor, ends: Tensor, codec: Codec, transpose: bool) -> Tensor:
+    """Multiplies rows by their experts' 4-bit matrices, whose sides are multiples of 64. The kernel decodes them as it
+    goes, which pays where an expert has few rows."""
+    matrices = codec.unpack(packed, rows.dtype)
+    return large(grouped_matmul, rows)(rows, matrices.mT if transpose else matrices, ends, 1.0, None)
+
+
+def large(kernel: Kernel, rows: Tensor) -> Callable[..., Tensor]:
+    """Large products go to torch's own grouped kernel where it has one, and to its loop on a card before Ampere, on
+    which ours has no tensor cores."""
+    if 0 < generation_of(rows) < 8:
+        fallbacks.note("This card has no fast grouped product, so the host loops over the experts.")
+    return kernel.twin if has_grouped_kernel(rows) or 0 < generation_of(rows) < 8 else kernel
 
 
 @Kernel
@@ -53,6 +74,40 @@ def sum_rows(indices: Tensor, x: Tensor) -> Tensor:
     return x.index_select(0, indices[:, 0]) if indices.shape[1] == 1 else F.embedding_bag(indices, x, mode="sum")
 
 
+def _first_experts(elements: int, ends: Tensor, rows: int, row_size: int, matrix_size: int) -> tuple[int, int, Tensor]:
+    """Returns the experts, the rows and the `ends` of a trial, in which each expert has the mean rows, or fewer."""
+    each = max(1, min(rows // len(ends), elements // row_size))
+    count = min(len(ends), rows, max(1, elements // (each * row_size + matrix_size)))
+    return count, count * each, torch.arange(1, count + 1, dtype=ends.dtype, device=ends.device) * each
+
+
+def _sample_matmul(elements: int, rows: Tensor, matrices: Tensor, ends: Tensor, scale: float, into: Any) -> Any:
+    count, end, ends = _first_experts(elements, ends, len(rows), sum(matrices.shape[1:]), matrices[0].numel())
+    return rows[:end], matrices[:count], ends, scale, None if into is None else into[:end]
+
+
+def _sample_packed(elements: int, rows: Tensor, packed: Tensor, ends: Tensor, codec: Codec, transpose: bool) -> Any:
+    count, end, ends = _first_experts(elements, ends, len(rows), sum(codec.shape), math.prod(codec.shape))
+    return rows[:end], packed[:count], ends, codec, transpose
+
+
+def _sample_outer(elements: int, left: Tensor, right: Tensor, ends: Tensor, dtype: torch.dtype) -> Any:
+    widths = left.shape[1], right.shape[1]
+    _, end, ends = _first_experts(elements, ends, len(left), sum(widths), math.prod(widths))
+    return left[:end], right[:end], ends, dtype
+
+
+def _sample_sum(elements: int, indices: Tensor, x: Tensor) -> Any:
+    x = x[: max(1, elements // x.shape[1] // 2)]
+    return indices[: len(x)] % len(x), x
+
+
+grouped_matmul.sample = _sample_matmul
+packed_matmul.sample = _sample_packed
+grouped_outer.sample = _sample_outer
+sum_rows.sample = _sample_sum
+
+
 class GroupedLowRank(torch.autograd.Function):
     """The first half of each expert's LoRA: x -> (x, a blank for the update, scale * x @ A.T).
 
@@ -61,16 +116,17 @@ class GroupedLowRank(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, ends: Tensor, scale: float) -> Any:
-        low = grouped_matmul(x, down, ends, scale, None)
+        kept = remembered(grouped_matmul, x, down, ends, scale, None)
+        low = kept.detach()
         ctx.scale = scale
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(low)
-        ctx.save_for_backward(x, low, down, up, ends)
-        return x, x.new_empty_strided((len(x), up.shape[1]), (0, 0)), low
+        save(ctx, [x], (kept, down, up, ends))
+        return x, x.new_empty_strided((x.shape[0], up.shape[1]), (0, 0)), low
 
     @staticmethod
     def backward(ctx: Any, grad_x: Tensor | None, grad: Tensor, _: None) -> Any:
-        x, low, down, up, ends = ctx.saved_tensors
+        x, low, down, up, ends = saved(ctx)
         grad_low = grouped_matmul(grad, up.mT, ends, ctx.scale, None)
         if ctx.needs_input_grad[0]:
             grad_x = grouped_matmul(grad_low, down.mT, ends, 1.0, grad_x)
@@ -85,15 +141,16 @@ class GroupedLowRank(torch.autograd.Function):
 
 class Route(torch.autograd.Function):
     """Copies tokens to their slots, or sums slots into their tokens. Each is the other's gradient, and neither needs
-    the atomic additions that make CUDA results vary from run to run."""
+    the atomic additions that make CUDA results vary from run to run. `token_of_row` is [slots, 1]."""
 
     @staticmethod
     def forward(
         ctx: Any, x: torch.Tensor, token_of_row: torch.Tensor, rows_of_token: torch.Tensor, spread: bool
     ) -> Any:
         ctx.route = token_of_row, rows_of_token, not spread
-        return sum_rows(token_of_row[:, None] if spread else rows_of_token, x)
+        return sum_rows(token_of_row if spread else rows_of_token, x)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return Route.apply(grad.contiguous(), *ctx.route), None, None, None
+        token_of_row, rows_of_token, spread = ctx.route
+        return sum_rows(token_of_row if spread else rows_of_token, grad), None, None, None

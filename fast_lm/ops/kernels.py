@@ -1,6 +1,6 @@
 """Chooses between a fused GPU kernel and its twin in plain torch. A kernel runs only after it has won a trial."""
 
-import dataclasses
+import functools
 import importlib
 import time
 from collections.abc import Callable
@@ -9,12 +9,33 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from common import ranks
-from common.console import say
+from common import fallbacks
+from common.errors import is_out_of_memory
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # as a share of the largest value
 SLOWER, NOISE_SECONDS = 1.1, 5e-5  # a kernel loses only by more than both
 TIMED_CALLS = 3
+UNTRIED = "untried"
+TRIAL_ELEMENTS = 2**24
+TRIAL_BYTES = 20 * TRIAL_ELEMENTS  # the random inputs, both results, and the twin's temporaries
+Sample = Callable[..., tuple[Any, ...]]  # a number of elements and a call's arguments -> those of a smaller call
+
+
+def generation_of(x: Tensor) -> int:
+    """Returns the major compute capability of a tensor's GPU; 0 on the CPU."""
+    return _generation(x.device) if x.is_cuda else 0
+
+
+@functools.cache
+def _generation(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0]
+
+
+def first_rows(elements: int, *args: Any) -> tuple[Any, ...]:
+    """Cuts each tensor that has as many rows as the first."""
+    rows = len(args[0])
+    count = max(1, elements * rows // sum(x.numel() for x in args if isinstance(x, Tensor)))
+    return tuple(x[:count] if isinstance(x, Tensor) and len(x) == rows else x for x in args)
 
 
 class Kernel:
@@ -28,32 +49,44 @@ class Kernel:
     def __init__(self, twin: Callable[..., Any]) -> None:
         self.twin, self.name = twin, twin.__name__
         self.faults: dict[tuple[Any, ...], str | None] = {}  # of each kind of call that was tried
+        self.sample: Sample = first_rows
         self.all.append(self)
 
-    def fused(self, *args: Any) -> Any:
-        return getattr(importlib.import_module("fast_lm.ops.triton_kernels"), self.name)(*args)
+    @functools.cached_property
+    def fused(self) -> Callable[..., Any]:
+        return getattr(importlib.import_module("fast_lm.ops.triton_kernels"), self.name)
 
     def __call__(self, *args: Any) -> Any:
-        if not self.enabled or args[0].device.type != self.device_type or not args[0].numel():
+        first = args[0]
+        if not (first.is_cuda or self.device_type == "cpu") or not self.enabled or not first.numel():
             return self.twin(*args)
         # Tried again at each fourfold of the rows, since the faster one for few rows need not be that for many.
-        kind = (len(args[0]).bit_length() // 2, *map(_kind_of, args))
-        if kind not in self.faults:
-            fault = self.trial(*args)
-            if fault and not any(self.faults.values()):
-                say(f"Rank {ranks.rank()} uses torch for {self.name} on {list(args[0].shape)}: the kernel {fault}.")
-            self.faults[kind] = fault
-        return self.twin(*args) if self.faults[kind] else self.fused(*args)
+        kind = (
+            first.shape[0].bit_length() // 2,
+            *[(x.dtype, x.shape[-1]) if isinstance(x, Tensor) else x for x in args],
+        )
+        fault = self.faults.get(kind, UNTRIED)
+        if fault is UNTRIED:
+            self.faults[kind] = fault = self.trial(*args)
+            if fault:
+                fallbacks.note(f"{self.name} runs in plain torch on some shapes: the kernel {fault}.")
+        return self.twin(*args) if fault else self.fused(*args)
 
-    def trial(self, *args: Any) -> str | None:
-        """Returns why the fused function should not take calls like this one, if it should not."""
+    def trial(self, *args: Any, elements: int = TRIAL_ELEMENTS) -> str | None:
+        """Returns why the fused function should not take calls like this one, if it should not. It tries a slice of
+        about `elements`, so that it needs little memory, however large the call."""
         try:
-            if (error := self.error(*args)) > 1:
-                return f"differs by {error:.3g} times the tolerance"
-            ours, theirs = self.seconds(*args)
-        except Exception as failure:  # no Triton, no compiler, an old card, no memory: torch still can
-            return f"fails ({type(failure).__name__}: {str(failure).strip()[-200:]})"
-        return f"takes {ours / theirs:.1f} times as long" if ours > SLOWER * theirs + NOISE_SECONDS else None
+            sample = self.sample(elements, *args)
+            if self.error(*sample) > 1:
+                return "differs by more than the tolerance"
+            ours, theirs = self.seconds(*sample)
+            return "takes longer" if ours > SLOWER * theirs + NOISE_SECONDS else None
+        except Exception as failure:  # no Triton, no compiler, an old card: torch still can
+            if not is_out_of_memory(failure):
+                return f"fails ({type(failure).__name__}: {str(failure).strip()[-200:]})"
+            if elements < TRIAL_ELEMENTS:  # it says nothing against the kernel, which is the leaner of the two
+                raise
+        return self.trial(*args, elements=elements // 64)
 
     def error(self, *args: Any) -> float:
         """Returns the largest difference between the two results, in tolerances."""
@@ -79,12 +112,6 @@ class Kernel:
             return time.perf_counter() - started
 
         return [min(once(function) for _ in range(TIMED_CALLS)) for function in (self.fused, self.twin)]
-
-
-def _kind_of(arg: Any) -> Any:
-    if isinstance(arg, Tensor):
-        return arg.dtype, arg.shape[1:], arg.stride(-1) == 1
-    return arg if isinstance(arg, bool | torch.dtype) or dataclasses.is_dataclass(arg) else type(arg)
 
 
 def _randomised(args: tuple[Any, ...]) -> tuple[Any, ...]:

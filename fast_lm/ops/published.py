@@ -5,7 +5,7 @@ All of them give weight = (table[code] - zero point) x the scale of its group x 
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fast_lm.ops.kernels import Kernel
-from fast_lm.ops.quantized import aligned_size, split_sections
+from fast_lm.ops.quantized import aligned_size, first_matrices, split_sections
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 INT4 = tuple(map(float, range(-8, 8)))
@@ -37,6 +37,9 @@ class PublishedCodec:
         row_scales = 4 * self.shape[0] * bool(self.row_scales)
         return [math.prod(self.shape) // 2, groups * self.scale_dtype.itemsize, row_scales, groups * self.zero_points]
 
+    def first_rows(self, count: int) -> "PublishedCodec":
+        return replace(self, shape=(min(count, self.shape[0]), self.shape[1]))
+
     @property
     def size(self) -> int:
         return aligned_size(self.section_bytes)
@@ -57,6 +60,9 @@ def decode_published(packed: Tensor, codec: PublishedCodec, dtype: torch.dtype) 
         scales, by_row = scales.unflatten(1, (codec.shape[0], -1)), row_scales.view(torch.float32)[..., None]
         scales = (scales * by_row if codec.row_scales == "multiply" else scales / by_row).flatten(1)
     return values.mul_(scales[..., None]).view(len(packed), *codec.shape).to(dtype)
+
+
+decode_published.sample = first_matrices
 
 
 def look_up(codes: Tensor, table: tuple[float, ...]) -> Tensor:

@@ -8,6 +8,7 @@ rounds the other way under double quantisation.
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -67,6 +68,9 @@ class Codec:
             return [blocks * BLOCK // 2, blocks, 4 * math.ceil(blocks / SCALE_BLOCK), 4]
         return [blocks * BLOCK // 2, 4 * blocks]
 
+    def first_rows(self, count: int) -> "Codec":
+        return Codec(self.quantization, (min(count, self.shape[0]), self.shape[1]))
+
     @property
     def size(self) -> int:
         return aligned_size(self.section_bytes)
@@ -125,3 +129,15 @@ def decode_blocks(packed: torch.Tensor, codec: Codec, dtype: torch.dtype) -> tor
     ]
     weights = (torch.cat(parts) if len(parts) > 1 else parts[0]).view(len(packed), -1)
     return weights[:, : math.prod(codec.shape)].unflatten(1, codec.shape)
+
+
+def first_matrices(elements: int, packed: torch.Tensor, codec: Any, dtype: torch.dtype) -> tuple[Any, ...]:
+    """Returns the arguments that decode only about so many weights: some matrices, or the first rows of one."""
+    if count := elements // math.prod(codec.shape):
+        return packed[:count], codec, dtype
+    smaller = codec.first_rows(max(1, elements // codec.shape[1]))
+    sections = zip(split_sections(packed[:1], codec.section_bytes), smaller.section_bytes, strict=True)
+    return join_sections([section[0, :size] for section, size in sections])[None], smaller, dtype
+
+
+decode_blocks.sample = first_matrices

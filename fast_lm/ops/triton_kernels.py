@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fast_lm.ops.gated import empty_gradients
-from fast_lm.ops.quantized import BLOCK, SCALE_BLOCK, Codec, scale_levels, split_sections
+from fast_lm.ops.quantized import BLOCK, SCALE_BLOCK, Codec, aligned_size, scale_levels
 
 
 def launch(
@@ -24,40 +24,65 @@ def launch(
     kernel[grid](*args, **options)
 
 
+@functools.cache
 def _tile(size: int, largest: int) -> int:
-    return min(largest, max(16, triton.next_power_of_2(size)))
+    return min(largest, max(16, _power_of_2(size)))
+
+
+# Triton's own two take microseconds on the host.
+def _power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def _tiles(size: int, tile: int) -> int:
+    return -(-size // tile)
 
 
 # ---- 4-bit weights
 
+SCALE_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+@triton.jit
+def _runs(
+    row: tl.tensor, run: tl.tensor, inside: tl.tensor, table: tl.tensor, levels: tl.tensor, RUN: tl.constexpr,
+    GROUP: tl.constexpr, OUTER_GROUP: tl.constexpr, SCALES_AT: tl.constexpr, SCALE_TYPE: tl.constexpr,
+    OUTER_AT: tl.constexpr, OFFSET_AT: tl.constexpr, ZEROS_AT: tl.constexpr, DIVIDE: tl.constexpr,
+    HIGH_FIRST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Decodes runs of RUN weights that share a scale, from a matrix's row of bytes. A section at 0 is absent."""
+    group = run // (GROUP // RUN)
+    scale = tl.load((row + SCALES_AT).to(tl.pointer_type(SCALE_TYPE)) + group, inside, 0)
+    if levels is not None:
+        scale = tl.load(levels + scale.to(tl.int32))
+    scale = scale.to(tl.float32)
+    if OUTER_AT > 0:
+        factor = tl.load((row + OUTER_AT).to(tl.pointer_type(tl.float32)) + group // OUTER_GROUP, inside, 1.0)
+        scale = tl.div_rn(scale, factor) if DIVIDE else scale * factor
+    if OFFSET_AT > 0:
+        scale += tl.load((row + OFFSET_AT).to(tl.pointer_type(tl.float32)))
+    byte = tl.load(row + run[:, None] * (RUN // 2) + tl.arange(0, RUN // 2)[None, :], inside[:, None], 0).to(tl.int32)
+    high, low = tl.load(table + (byte >> 4)), tl.load(table + (byte & 15))
+    values = tl.interleave(high, low) if HIGH_FIRST else tl.interleave(low, high)
+    if ZEROS_AT > 0:
+        values -= tl.load((row + ZEROS_AT).to(tl.pointer_type(tl.int8)) + group, inside, 0).to(tl.float32)[:, None]
+    return values * scale[:, None]
+
 
 @triton.jit
 def _decode(
-    codes: tl.tensor, table: tl.tensor, scales: tl.tensor, levels: tl.tensor, outer: tl.tensor, offset: tl.tensor,
-    zeros: tl.tensor, out: tl.tensor, ROW_BYTES: tl.constexpr, SCALE_BYTES: tl.constexpr, RUNS: tl.constexpr,
-    RUN: tl.constexpr, GROUP: tl.constexpr, OUTER_GROUP: tl.constexpr, DIVIDE: tl.constexpr, HIGH_FIRST: tl.constexpr,
-    TILE: tl.constexpr,
+    packed: tl.tensor, out: tl.tensor, ROW_BYTES: tl.constexpr, RUNS: tl.constexpr, TILE: tl.constexpr,
+    table: tl.tensor, levels: tl.tensor, RUN: tl.constexpr, GROUP: tl.constexpr, OUTER_GROUP: tl.constexpr,
+    SCALES_AT: tl.constexpr, SCALE_TYPE: tl.constexpr, OUTER_AT: tl.constexpr, OFFSET_AT: tl.constexpr,
+    ZEROS_AT: tl.constexpr, DIVIDE: tl.constexpr, HIGH_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
-    matrix = tl.program_id(1).to(tl.int64)
-    run = tl.program_id(0) * TILE + tl.arange(0, TILE)  # of RUN weights, which share a scale
-    inside, group, start = run < RUNS, run // (GROUP // RUN), matrix * ROW_BYTES
-    scale = tl.load(scales + start // SCALE_BYTES + group, inside)
-    if levels is not None:
-        scale = tl.load(levels + scale.to(tl.int32), inside)
-    scale = scale.to(tl.float32)
-    if outer is not None:
-        factor = tl.load(outer + start // 4 + group // OUTER_GROUP, inside, 1.0)
-        scale = tl.div_rn(scale, factor) if DIVIDE else scale * factor
-    if offset is not None:
-        scale += tl.load(offset + start // 4)
-    places = run[:, None] * (RUN // 2) + tl.arange(0, RUN // 2)[None, :]
-    byte = tl.load(codes + start + places, inside[:, None], 0).to(tl.int32)
-    high, low = tl.load(table + (byte >> 4)), tl.load(table + (byte & 15))
-    values = tl.interleave(high, low) if HIGH_FIRST else tl.interleave(low, high)
-    if zeros is not None:
-        values -= tl.load(zeros + start + group, inside).to(tl.float32)[:, None]
+    matrix, run = tl.program_id(1).to(tl.int64), tl.program_id(0) * TILE + tl.arange(0, TILE)
+    values = _runs(
+        packed + matrix * ROW_BYTES, run, run < RUNS, table, levels, RUN, GROUP, OUTER_GROUP, SCALES_AT, SCALE_TYPE,
+        OUTER_AT, OFFSET_AT, ZEROS_AT, DIVIDE, HIGH_FIRST,
+    )  # fmt: skip
     target = out + (matrix * RUNS + run[:, None]) * RUN + tl.arange(0, RUN)[None, :]
-    tl.store(target, (values * scale[:, None]).to(out.dtype.element_ty), inside[:, None])
+    tl.store(target, values.to(out.dtype.element_ty), (run < RUNS)[:, None])
 
 
 @functools.cache
@@ -72,32 +97,31 @@ def _table(values: str | tuple[float, ...] | torch.dtype, device: torch.device) 
     return torch.arange(256, dtype=torch.uint8).view(values).float().to(device)
 
 
+@functools.cache
+def _format(codec: Any, device: torch.device) -> tuple[Any, ...]:
+    """Returns what `_runs` needs to know of a codec, from `table` on."""
+    scales, *more = (aligned_size(codec.section_bytes[:index]) for index in range(1, len(codec.section_bytes)))
+    if isinstance(codec, Codec):
+        tables = _table(codec.quantization.quant_type, device), scale_levels(device) if more else None
+        sections = scales, tl.uint8 if more else tl.float32, *(more or (0, 0)), 0
+        return *tables, BLOCK, BLOCK, SCALE_BLOCK, *sections, False, True
+    tables = _table(codec.table, device), _table(codec.scale_dtype, device) if codec.scale_dtype.itemsize == 1 else None
+    groups = math.gcd(codec.group, BLOCK), codec.group, codec.shape[1] // codec.group
+    scale_type = SCALE_TYPES.get(codec.scale_dtype, tl.uint8)
+    sections = scales, scale_type, more[0] * bool(codec.row_scales), 0, more[1] * codec.zero_points
+    return *tables, *groups, *sections, codec.row_scales == "divide", False
+
+
 def decode_blocks(packed: Tensor, codec: Any, dtype: torch.dtype) -> Tensor:
-    codes, scales, *more = split_sections(packed, codec.section_bytes)
-    levels = outer = offset = zeros = None
-    if is_ours := isinstance(codec, Codec):
-        table, group, outer_group = codec.quantization.quant_type, BLOCK, SCALE_BLOCK
-        if more:
-            levels, (outer, offset) = scale_levels(packed.device), (section.view(torch.float32) for section in more)
-        else:
-            scales = scales.view(torch.float32)
-    else:
-        table, group, outer_group = codec.table, codec.group, codec.shape[1] // codec.group
-        if codec.scale_dtype.itemsize == 1:
-            levels = _table(codec.scale_dtype, packed.device)
-        else:
-            scales = scales.view(codec.scale_dtype)
-        outer = more[0].view(torch.float32) if codec.row_scales else None
-        zeros = more[1].view(torch.int8) if codec.zero_points else None
-    out, run = packed.new_empty(len(packed), 2 * codes.shape[1], dtype=dtype), math.gcd(group, BLOCK)
-    runs, tile = out.shape[1] // run, 4096 // run
+    described, count, size = _format(codec, packed.device), packed.shape[0], codec.shape[0] * codec.shape[1]
+    run = described[2]
+    runs, tile = _tiles(size, run), 4096 // run
+    out = packed.new_empty((count, *codec.shape) if runs * run == size else (count, runs * run), dtype=dtype)
     launch(
-        _decode, (triton.cdiv(runs, tile), len(packed)), codes, _table(table, packed.device), scales, levels, outer,
-        offset, zeros, out, packed.stride(0), scales.element_size(), runs, run, group, outer_group,
-        getattr(codec, "row_scales", None) == "divide", is_ours, tile,
+        _decode, (_tiles(runs, tile), count), packed, out, packed.stride(0), runs, tile, *described,
         enable_fp_fusion=False,  # a fused multiply-add would round some scales unlike the twin
     )  # fmt: skip
-    return out[:, : math.prod(codec.shape)].unflatten(1, codec.shape)
+    return out if runs * run == size else out[:, :size].unflatten(1, codec.shape)
 
 
 decode_published = decode_blocks
@@ -107,21 +131,28 @@ decode_published = decode_blocks
 
 
 @triton.jit
-def _grouped_matmul(
-    rows: tl.tensor, matrices: tl.tensor, ends: tl.tensor, out: tl.tensor, scale: float, ROW_STRIDE: tl.constexpr,
-    EXPERT_STRIDE: tl.constexpr, N_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, EXPERTS: tl.constexpr,
-    SLOTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, ADD: tl.constexpr, TILE_M: tl.constexpr,
-    TILE_N: tl.constexpr, TILE_K: tl.constexpr,
-) -> None:  # fmt: skip
-    # Each expert's rows are cut into tiles. The grid has room for the most there can be, so the host needs no count.
+def _tile_of_rows(ends: tl.tensor, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, TILE_M: tl.constexpr) -> Any:
+    """Returns this program's expert and first row. The grid has room for the most tiles that there can be, so the host
+    needs no count."""
     slot = tl.arange(0, SLOTS)
     stops = tl.load(ends + slot, slot < EXPERTS, 0)
     starts = tl.load(ends + slot - 1, (slot > 0) & (slot < EXPERTS), 0)
     tiles = (stops - starts + TILE_M - 1) // TILE_M
     tile = tl.program_id(1)
     expert = tl.sum((tl.cumsum(tiles, 0) <= tile).to(tl.int32))
+    first = tl.sum(tl.where(slot == expert, starts, 0) - tl.where(slot < expert, tiles, 0) * TILE_M) + tile * TILE_M
+    return expert, first
+
+
+@triton.jit
+def _grouped_matmul(
+    rows: tl.tensor, matrices: tl.tensor, ends: tl.tensor, out: tl.tensor, scale: float, ROW_STRIDE: tl.constexpr,
+    EXPERT_STRIDE: tl.constexpr, N_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, EXPERTS: tl.constexpr,
+    SLOTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, ADD: tl.constexpr, TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+) -> None:  # fmt: skip
+    expert, first = _tile_of_rows(ends, EXPERTS, SLOTS, TILE_M)
     if expert < EXPERTS:
-        first = tl.sum(tl.where(slot == expert, starts, 0) - tl.where(slot < expert, tiles, 0) * TILE_M) + tile * TILE_M
         m, n = tl.arange(0, TILE_M)[:, None], tl.program_id(0) * TILE_N + tl.arange(0, TILE_N)[None, :]
         is_row, k = first + m < tl.load(ends + expert), tl.arange(0, TILE_K)
         left = rows + first.to(tl.int64) * ROW_STRIDE + (m * ROW_STRIDE + k[None, :])
@@ -140,15 +171,53 @@ def _grouped_matmul(
 
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor, scale: float, into: Tensor | None) -> Tensor:
     rows, (experts, n, k) = rows.contiguous(), matrices.shape
-    out = rows.new_empty(len(rows), n) if into is None else into
+    out = rows.new_empty(rows.shape[0], n) if into is None else into
     assert out.is_contiguous()
     is_large = min(n, k) > 64 and matrices.element_size() == 2
     tile_m, tile_n = (128, 128) if is_large else (64, _tile(n, 64))
     launch(
-        _grouped_matmul, (triton.cdiv(n, tile_n), len(rows) // tile_m + experts), rows, matrices, ends, out,
-        float(scale), k, *matrices.stride(), experts, triton.next_power_of_2(experts), n, k, into is not None, tile_m,
+        _grouped_matmul, (_tiles(n, tile_n), rows.shape[0] // tile_m + experts), rows, matrices, ends, out,
+        float(scale), k, *matrices.stride(), experts, _power_of_2(experts), n, k, into is not None, tile_m,
         tile_n, _tile(k, 128 // rows.element_size()), num_warps=8 if is_large else 4, num_stages=3,
         again=() if into is None else (into,), flops=2 * rows.numel() * n,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _packed_matmul(
+    rows: tl.tensor, packed: tl.tensor, ends: tl.tensor, out: tl.tensor, ROW_BYTES: tl.constexpr,
+    EXPERTS: tl.constexpr, SLOTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TRANSPOSE: tl.constexpr,
+    TILE_M: tl.constexpr, table: tl.tensor, levels: tl.tensor, RUN: tl.constexpr, GROUP: tl.constexpr,
+    OUTER_GROUP: tl.constexpr, SCALES_AT: tl.constexpr, SCALE_TYPE: tl.constexpr, OUTER_AT: tl.constexpr,
+    OFFSET_AT: tl.constexpr, ZEROS_AT: tl.constexpr, DIVIDE: tl.constexpr, HIGH_FIRST: tl.constexpr,
+) -> None:  # fmt: skip
+    # A tile of weights is RUN x RUN: one run from each of RUN rows of the stored matrix.
+    expert, first = _tile_of_rows(ends, EXPERTS, SLOTS, TILE_M)
+    if expert < EXPERTS:
+        m, side, column = tl.arange(0, TILE_M)[:, None], tl.arange(0, RUN), tl.program_id(0)
+        is_row = first + m < tl.load(ends + expert)
+        left = rows + first.to(tl.int64) * K + (m * K + side[None, :])
+        total = tl.zeros((TILE_M, RUN), tl.float32)
+        for part in range(K // RUN):
+            run = (part * RUN + side) * (N // RUN) + column if TRANSPOSE else (column * RUN + side) * (K // RUN) + part
+            weights = _runs(
+                packed + expert.to(tl.int64) * ROW_BYTES, run, run >= 0, table, levels, RUN, GROUP, OUTER_GROUP,
+                SCALES_AT, SCALE_TYPE, OUTER_AT, OFFSET_AT, ZEROS_AT, DIVIDE, HIGH_FIRST,
+            ).to(rows.dtype.element_ty)  # fmt: skip
+            x = tl.load(left + part * RUN, is_row, 0.0)
+            total = tl.dot(x, weights if TRANSPOSE else tl.trans(weights), total, input_precision="ieee")
+        target = out + first.to(tl.int64) * N + (m * N + column * RUN + side[None, :])
+        tl.store(target, total.to(out.dtype.element_ty), is_row)
+
+
+def packed_matmul(rows: Tensor, packed: Tensor, ends: Tensor, codec: Codec, transpose: bool) -> Tensor:
+    (count, k), n, experts = rows.shape, codec.shape[transpose], packed.shape[0]
+    out, tile_m = rows.new_empty(count, n), 512 // rows.element_size()
+    launch(
+        _packed_matmul, (n // BLOCK, count // tile_m + experts), rows.contiguous(), packed, ends, out, packed.stride(0),
+        experts, _power_of_2(experts), n, k, transpose, tile_m, *_format(codec, packed.device), num_warps=8,
+        num_stages=2, flops=2 * count * k * n,
     )  # fmt: skip
     return out
 
@@ -173,10 +242,10 @@ def _grouped_outer(
 
 def grouped_outer(left: Tensor, right: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
     p, q = left.shape[1], right.shape[1]
-    out, largest = left.new_empty(len(ends), p, q, dtype=dtype), 256 // left.element_size()
+    out, largest = left.new_empty(ends.shape[0], p, q, dtype=dtype), 256 // left.element_size()
     tile_p, tile_q = _tile(p, largest), _tile(q, largest)
     launch(
-        _grouped_outer, (triton.cdiv(p, tile_p), triton.cdiv(q, tile_q), len(ends)), left.contiguous(),
+        _grouped_outer, (_tiles(p, tile_p), _tiles(q, tile_q), ends.shape[0]), left.contiguous(),
         right.contiguous(), ends, out, p, q, tile_p, tile_q, 32, num_warps=8 if min(tile_p, tile_q) > 32 else 4,
         flops=2 * left.numel() * q,
     )  # fmt: skip
@@ -196,7 +265,7 @@ def _sum_rows(
 
 def sum_rows(indices: Tensor, x: Tensor) -> Tensor:
     width, tile = x.shape[1], _tile(x.shape[1], 2048)
-    out, grid = x.new_empty(len(indices), width), (len(indices), triton.cdiv(width, tile))
+    out, grid = x.new_empty(indices.shape[0], width), (indices.shape[0], _tiles(width, tile))
     launch(_sum_rows, grid, indices.contiguous(), x.contiguous(), out, indices.shape[1], width, tile)
     return out
 
@@ -224,7 +293,7 @@ def _alike(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
 def swiglu(gate: Tensor, up: Tensor, weights: Tensor | None) -> Tensor:
     (gate, up), (rows, width), tile = _alike(gate, up), gate.shape, _tile(gate.shape[1], 1024)
     out = gate.new_empty(rows, width)
-    launch(_swiglu, (rows, triton.cdiv(width, tile)), gate, up, weights, out, gate.stride(0), width, tile)
+    launch(_swiglu, (rows, _tiles(width, tile)), gate, up, weights, out, gate.stride(0), width, tile)
     return out
 
 
@@ -286,10 +355,10 @@ def _rotate(
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     x, (tokens, heads, size) = x if x.stride(2) == 1 else x.contiguous(), x.shape
-    out, tile_heads = x.new_empty(x.shape), min(16, triton.next_power_of_2(heads))
+    out, tile_heads = x.new_empty(x.shape), min(16, _power_of_2(heads))
     launch(
-        _rotate, (tokens, triton.cdiv(heads, tile_heads)), x, cos.contiguous(), sin.contiguous(), out, *x.stride()[:2],
-        heads, size // 2, backward, tile_heads, triton.next_power_of_2(size // 2),
+        _rotate, (tokens, _tiles(heads, tile_heads)), x, cos.contiguous(), sin.contiguous(), out, *x.stride()[:2],
+        heads, size // 2, backward, tile_heads, _power_of_2(size // 2),
     )  # fmt: skip
     return out
 

@@ -1,1 +1,1 @@
-"""The memory plan and its advice."""
+"""The memory plan."""

@@ -1,8 +1,8 @@
 """The memory plan: what a run will need on each rank, on the host and on disk, from the model on the meta device."""
 
-import os
+import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,20 @@ from common.console import gib, say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.flags import Flags
+from common.run.fitting import free_device_bytes
 from common.run.start import Replan, Sharding
-from fast_lm.model.build import parameter_counts
+from fast_lm.model.build import blocks_of, parameter_counts
 from fast_lm.model.family import Family
 from fast_lm.model.layers import Layers
 from fast_lm.model.linear import is_adapter
-from fast_lm.plan.advice import advice
-from fast_lm.plan.terms import GIB, TERMS, Workload
+from fast_lm.plan.activations import mlp_results, offloaded_activations
+from fast_lm.plan.terms import GIB, TERMS, flops_a_token
+from fast_lm.plan.workload import Workload
 
 USABLE_SHARE = {"cuda": 0.9, "cpu": 0.6}  # for a micro-batch that we choose; other programs need host memory too
 SHORT_RUN_ROWS = 5000  # longer runs are planned for their longest rows meeting in one micro-batch
+OPTIONAL = "MLP results"  # kept only where there is room, and else computed again
+HOST_SECONDS = {False: 1.5e-3, True: 4e-3}  # to launch a block, without and with recomputation
 QUANTIZED_BYTES = 0.516  # of a weight in the cache, with its scales
 
 
@@ -46,6 +50,11 @@ class Plan:
     tokens: int = 0  # of the fullest micro-batch
     usable_share: float = 1.0
     model: PreTrainedModel | None = None  # if it is what trains
+    host_limit: float = math.inf
+    host_activations: int = 0  # a part of `host_bytes`
+    flops_a_token: float = 0.0
+    host_seconds: float = 0.0  # to launch a micro-batch
+    chosen: dict[str, Any] = field(default_factory=dict)  # the flags that the run has turned on to fit
 
     @property
     def peak_bytes(self) -> int:
@@ -53,25 +62,23 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.peak_bytes <= self.device_bytes
+        return self.peak_bytes <= self.device_bytes and self.host_bytes <= self.host_limit
 
     @property
     def tokens_that_fit(self) -> int:
         """The most tokens in a micro-batch that leave the device a margin; at least 1."""
         room = self.usable_share * self.device_bytes - self.peak_bytes + self.per_rank["activations"]
-        return max(1, int(room * self.tokens / max(self.per_rank["activations"], 1)))
-
-    def fit_micro_batch(self, sampler: BatchSampler) -> None:
-        """Gives a micro-batch as many tokens as fit on every rank: each pass decodes all weights, however few rows."""
-        tokens = min(ranks.all_gather(self.tokens_that_fit))
-        if tokens < self.tokens:
-            say(f"A micro-batch holds at most {tokens:,} tokens, or one row, to fit. See --micro_batch_tokens.")
-            sampler.micro_batch_tokens = tokens
+        room += self.per_rank.get(OPTIONAL, 0)
+        most = room * self.tokens / max(self.per_rank["activations"], 1)
+        if self.host_activations:
+            most = min(most, self.tokens * (1 + (self.host_limit - self.host_bytes) / self.host_activations))
+        return max(1, int(most))
 
     def review(self, config: Flags, data: Data, sampler: BatchSampler, replan: Replan | None) -> None:
-        """Finds advice for a run that does not fit, and holds the longest row against the model's positions."""
-        if not self.fits and ranks.is_main():
-            self.advice = advice(config, sampler, replan) if replan else released.load("functions").advice(config, self)
+        """Holds the longest row against the model's positions."""
+        if not (self.fits or self.advice) and ranks.is_main():  # a copy of an earlier release has asked for none
+            older = released.load("advice" if replan else "functions").advice
+            self.advice = older(config, sampler, replan) if replan else older(config, self)
         if self.family and len(data.train):
             longest = max([*data.sizes.lengths, *map(len, data.held_out)])
             self.family.admit_rows(min(longest, config.max_length) if data.is_grouped else longest)
@@ -98,6 +105,10 @@ class Plan:
             "bytes_per_rank": self.per_rank,
             "bytes_on_disk": self.disk,
             "ranks": self.ranks,
+            "chosen": self.chosen,
+            "fullest_micro_batch": self.tokens,
+            "flops_a_token": self.flops_a_token,
+            "host_seconds": self.host_seconds,
             "batching": self.family and self.family.batching,
         }
 
@@ -105,19 +116,21 @@ class Plan:
         say(f"Memory on each of {self.ranks} ranks, with micro-batches of up to {self.tokens:,} tokens:")
         for name, size in {**self.per_rank, "peak": self.peak_bytes, "available": self.device_bytes}.items():
             say(f"  {name:<16} {gib(size):>14}")
-        say(f"Host memory: {gib(self.host_bytes)}")
+        say(
+            f"Host memory: {gib(self.host_bytes)}"
+            + (f" of {gib(self.host_limit)}" if self.host_limit < math.inf else "")
+        )
         say("Disk: " + ", ".join(f"{name} {gib(size)}" for name, size in self.disk.items()))
         say("The run fits." if self.fits else f"The run does not fit. {self.advice}")
 
     def warn_if_short(self, run_folder: Path, cache: Path) -> None:
-        if not self.fits:
+        if self.peak_bytes > self.device_bytes:
             warn(
                 f"the run needs about {gib(self.peak_bytes)} on each rank and has {gib(self.device_bytes)}. "
                 f"{self.advice}"
             )
-        host = psutil.virtual_memory().total
-        if self.host_bytes > host:
-            warn(f"the run needs about {gib(self.host_bytes)} of host memory and has {gib(host)}. Use more nodes.")
+        elif not self.fits:
+            warn(f"the run needs {gib(self.host_bytes)} of host memory and has {gib(self.host_limit)}. {self.advice}")
         results = self.disk["checkpoints"] + self.disk["result"]
         _warn_of_disk(run_folder, results, "Lower --keep_checkpoints or move --output_dir.")
         if not (cache / "quantized").exists():
@@ -140,7 +153,8 @@ def make_plan(
 ) -> Plan:
     """Estimates the run's memory and disk. A `draft` is any model that trains beside a frozen `lm`."""
     tokens = _fullest_micro_batch(flags, data, schedule)
-    work = Workload(flags, lm, sharding or Sharding(), tokens, draft, draft_bytes_a_token)
+    longest = min(data.max_tokens(1, flags.max_length), flags.max_length)
+    work = Workload(flags, lm, sharding or Sharding(), tokens, draft, draft_bytes_a_token, longest)
     sizes = {"draft" if draft and name == "adapters" else name: term(work) for name, term in TERMS.items()}
     offloaded = _offloaded(work)
     per_rank = {name: 0 if name in offloaded else size for name, size in sizes.items()}
@@ -157,10 +171,16 @@ def make_plan(
         "merge": 2 * parameters if only_added and not draft else 0,
     }
     if work.device_type == "cuda":
-        host_bytes = _ranks_on_a_node(flags) * (sum(sizes[name] for name in offloaded) + 3 * GIB)
+        waiting = sum(sizes[name] for name in offloaded) + work.streamed_bytes + offloaded_activations(work)
+        host_bytes = _ranks_on_a_node(flags) * (waiting + 3 * GIB)
         host_bytes += disk["result"] if only_added else 0  # rank 0 holds a whole adapter while it writes `final/`
     else:
         host_bytes = _ranks_on_a_node(flags) * sum(sizes.values())
+
+    device_bytes = flags.found.device_bytes or free_device_bytes(flags)
+    if work.device_type == "cuda" and (spared := mlp_results(work)):
+        if sum(per_rank.values()) + spared <= USABLE_SHARE["cuda"] * device_bytes:
+            per_rank[OPTIONAL] = spared
 
     return Plan(
         micro_batch_size=schedule.micro_batch_size,
@@ -171,20 +191,26 @@ def make_plan(
         per_rank=per_rank,
         host_bytes=host_bytes,
         disk=disk,
-        device_bytes=_device_bytes(flags),
+        device_bytes=device_bytes,
         advice="",
         family=lm.family,
         tokens=tokens,
         usable_share=USABLE_SHARE[work.device_type],
         model=None if draft else lm,
+        host_limit=_host_limit(flags) if work.device_type == "cuda" else math.inf,
+        host_activations=_ranks_on_a_node(flags) * offloaded_activations(work),
+        flops_a_token=flops_a_token(work, data),
+        host_seconds=len(blocks_of(lm)) * HOST_SECONDS[bool(flags.gradient_checkpointing)],
     )
 
 
 def _fullest_micro_batch(flags: Flags, data: Data, sampler: BatchSampler) -> int:
     """Returns the most tokens that a micro-batch of this run can hold."""
+    longest = data.max_tokens(1, flags.max_length)
+    if sampler.micro_batch_size == 1:  # advice asks for a shorter --max_length than the rows have
+        return longest if data.is_grouped or longest == flags.max_length + 1 else min(longest, flags.max_length)
     if len(data.train) and sampler.steps * sampler.global_batch_size <= SHORT_RUN_ROWS:
         return sampler.max_tokens(flags.planned_ranks)
-    longest = data.max_tokens(1, flags.max_length)
     rows = sampler.micro_batch_size
     most = longest * rows if sampler.is_padded() else data.max_tokens(rows, flags.max_length)
     return min(most, max(sampler.micro_batch_tokens or most, longest))
@@ -201,12 +227,11 @@ def _offloaded(work: Workload) -> set[str]:
 
 
 def _ranks_on_a_node(flags: Flags) -> int:
-    return min(flags.plan_gpus, 8) if flags.plan_gpus else int(os.environ.get("LOCAL_WORLD_SIZE", flags.planned_ranks))
+    return min(flags.plan_gpus, 8) if flags.plan_gpus else ranks.on_node()
 
 
-def _device_bytes(flags: Flags) -> int:
-    if flags.gpu_memory_gb or flags.plan_gpus:
-        return int((flags.gpu_memory_gb or 80) * GIB * 0.99)
-    if ranks.on_gpu():
-        return torch.cuda.get_device_properties(ranks.device()).total_memory
-    return psutil.virtual_memory().total // _ranks_on_a_node(flags)
+def _host_limit(flags: Flags) -> float:
+    """Returns a node's memory. That of other hardware is unknown, unless a flag states it."""
+    if flags.host_memory_gb:
+        return flags.host_memory_gb * GIB
+    return math.inf if flags.plan_gpus or flags.gpu_memory_gb else psutil.virtual_memory().total

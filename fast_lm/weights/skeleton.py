@@ -16,7 +16,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from common.errors import UserError
 from common.flags import Flags, ModelFlags
-from common.hub import is_litgpt, model_folder, pin_revision, transformers_config
+from common.hub import is_litgpt, model_folder, pin_revision, transformers_config, with_rope_scaling
 from fast_lm.weights import litgpt
 from fast_lm.weights.quantized_formats import quantization_of
 
@@ -25,7 +25,7 @@ def load_config(flags: ModelFlags) -> PreTrainedConfig:
     """Returns a model's config, from transformers' file or lit-gpt's."""
     pin_revision(flags.model, flags.revision)
     folder = model_folder(flags.model)
-    return litgpt.load_config(folder) if is_litgpt(folder) else transformers_config(flags)
+    return with_rope_scaling(litgpt.load_config(folder), flags) if is_litgpt(folder) else transformers_config(flags)
 
 
 def stock_skeleton(flags: Flags) -> PreTrainedModel:

@@ -75,7 +75,7 @@ MOVED_MODULES = {
     "masking.prefixes": "fast_lm.ops.prefixes",
     "metrics": "common.run.metrics",
     "plan": "fast_lm.plan.memory",
-    "run.advice": "fast_lm.plan.advice",
+    "run.advice": "llm_recipes.compat.advice",
     "run.plan": "fast_lm.plan.memory",
     "run_folder": "common.run.folder",
     "trainer_flags": "common.engines.trainer_flags",
@@ -149,6 +149,7 @@ MOVED_NAMES = {
         "fast_lm.inference.generate": "DECODING model_answerer",
         "fast_lm.inference.server": "server_answerer",
     },
+    "fast_lm.ops.low_rank": {"llm_recipes.compat.ops": "LowRankUpdate"},
     "fast_lm.model.lora": {"fast_lm.model.linear": "is_adapter"},
     "fast_lm.model.experts": {
         CONSTANTS: "MATRICES SUPPORTED_LAYOUT",

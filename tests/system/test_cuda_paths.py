@@ -26,10 +26,15 @@ def test_kernels_compile_without_spills(tmp_path):
     python("-m", "tests.cuda_paths", "compiling", TRITON_CACHE_DIR=str(tmp_path))
 
 
+def test_the_plan_covers_the_traced_peak_and_offloads_are_copies():
+    python("-m", "tests.cuda_paths", "memory")
+
+
 def test_the_cost_model_prices_every_case_and_agrees_with_the_plan(tmp_path):
     output = python("-m", "benchmarks.run", "gpu_model", "--json", tmp_path / "costs.json")
     costs = json.loads((tmp_path / "costs.json").read_text())
-    assert list(costs) == ["qwen_4k", "qwen_16k", "qwen_4k_sm80", "dense"], output
+    assert all(case["step_ms"] >= max(case["host_ms"], case["ms"]) for case in costs.values()), output
+    assert costs["qwen_4k"]["step_ms"] < costs["qwen_4k_sm80"]["step_ms"] < costs["qwen_4k_sm89"]["step_ms"]
     # No honest count is below the base products: 2 passes x 2 flops x 7.5 billion weights x 8,192 tokens.
     assert costs["dense"]["ms"] > 1e3 * 4 * 7.5e9 * 8192 / 600e12
 

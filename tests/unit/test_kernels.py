@@ -13,6 +13,7 @@ def doubling(monkeypatch):
     """Returns a function that makes a kernel from a fused function, and the list of the rows that it was given."""
     monkeypatch.setattr(Kernel, "device_type", "cpu")
     monkeypatch.setattr(Kernel, "all", [])
+    monkeypatch.setattr("common.fallbacks.taken", [])
 
     def make(fused):
         def double(x):
@@ -54,3 +55,15 @@ def test_a_good_kernel_is_tried_once_and_can_be_turned_off(doubling, monkeypatch
     monkeypatch.setattr(Kernel, "enabled", False)
     kernel(torch.ones(4, 3))
     assert calls == [4]
+
+
+def test_a_trial_takes_a_slice_and_a_lack_of_memory_is_no_fault_of_the_kernel(doubling, monkeypatch):
+    def fused(x):
+        if len(calls) == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return x + x
+
+    monkeypatch.setattr("fast_lm.ops.kernels.NOISE_SECONDS", 60)
+    kernel, calls = doubling(fused)
+    kernel(torch.ones(1, 1).expand(2**13, 2**12))
+    assert calls[:2] == [2**12, 2**6] and calls[-1] == 2**13

@@ -1,4 +1,4 @@
-"""Finds the flags with which a run that does not fit would fit, by planning it again with them."""
+"""The advice for a released copy that gives `start_run` a `replan`."""
 
 import contextlib
 import copy
