@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from common.entry import entry_point, start
     from common.errors import UserError
     from common.files import digest, read_json, write_json
-    from common.flags import Flags, LongRowFlags, Optim, RecipeFlags, Schedule, TuningFlags, flag
+    from common.flags import Flags, LanguageModelFlags, Optim, RecipeFlags, Schedule, TuningFlags, flag
     from common.hints import hint
 
-__all__ = ["Flags", "LongRowFlags", "Optim", "RecipeFlags", "Schedule", "TuningFlags", "flag"]
+__all__ = ["Flags", "LanguageModelFlags", "Optim", "RecipeFlags", "Schedule", "TuningFlags", "flag"]
 __all__ += ["entry_point", "start", "ranks"]
 __all__ += ["Progress", "UserError", "hint", "say", "warn", "digest", "read_json", "write_json"]
+
+VERSION = "0.2.0"
 
 released.install()
 

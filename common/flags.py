@@ -77,7 +77,7 @@ class DataFlags:
     response_field: str | None = flag(None, "column with the response", **_ROW)
     text_field: str | None = flag(None, "column with plain text", **_ROW)
     split_text: bool = flag(False, "a blank line in a text file ends a document", **_ROW)
-    chat_template: str | None = flag(None, "Jinja file to use instead of the tokenizer's template", resolved=True)
+    chat_template: str | None = flag(None, "Jinja file, or chatml_tools, instead of the tokenizer's", resolved=True)
     system_prompt: str | None = flag(None, "system message for chats that have none", **_ROW)
     max_samples: int | None = flag(None, "rows to keep after a shuffle, held-out ones included", positive=True)
     max_length: int = flag(1024, "tokens in a row", in_result=True)
@@ -88,6 +88,9 @@ class DataFlags:
     train_on: Literal["all", "last", "each"] = flag("all", "all answers of a chat, its last, or each as a row", **_ROW)
     chat_template_kwargs: str | None = flag(None, 'JSON for the template, such as {"enable_thinking": false}', **_ROW)
     keep_control_tokens: bool = flag(False, "control tokens that a message spells out become those tokens", **_ROW)
+    data_split: str | None = flag(None, "of a data set, such as train_sft or train[:5000]; without it, train")
+    eval_split: str | None = flag(None, "of --eval_data, or else of --data; without it, validation or test")
+    data_revision: str | None = flag(None, "branch, tag or commit of a hub data set", resolved=True)
 
 
 @dataclass
@@ -114,13 +117,14 @@ class RunFlags:
     eval_steps: float | None = flag(None, "steps between evaluations (below 1: a share); else each epoch", **_AMOUNT)
     keep_checkpoints: int = flag(3, "newest checkpoints to keep", **_AMOUNT)
     stop_after_steps: int | None = flag(None, "save and exit after this step; the schedule stays as it is", **_AMOUNT)
-    report_to: str = flag("none", "wandb, to log there too", free=True)
+    report_to: str = flag("none", "wandb, tensorboard, or both with a comma, to log there too", free=True)
     dry_run: bool = flag(False, "load no weights: check the data, show the masks, print the plan", free=True)
     plan_gpus: int | None = flag(None, "with --dry_run: plan for this many GPUs", **_AMOUNT)
     gpu_memory_gb: float | None = flag(None, "with --dry_run: plan for GPUs of this many GiB", **_AMOUNT)
     local_rank: int = flag(-1, "set by DeepSpeed's launcher", free=True)
     _: dataclasses.KW_ONLY
     stall_minutes: float | None = flag(None, "end a run if no step finishes for so long; else 30 or more", **_AMOUNT)
+    run_name: str | None = flag(None, "in trackers and in `compare`; without it, the folder's name", free=True)
     host_memory_gb: float | None = flag(None, "with --dry_run: plan for nodes with this many GiB", **_AMOUNT)
     rewind_to: int | None = flag(None, "go on from this step's checkpoint, where the rate may change", **_AMOUNT)
 
@@ -130,6 +134,7 @@ class Findings:
     """What a run finds out as it starts. The config carries it to the helpers, as `config.found`."""
 
     arguments: dict[str, Any] = field(default_factory=dict)  # what the command, or the caller, has given
+    from_file: list[str] = field(default_factory=list)  # the settings of --config, as flags
     record: dict[str, Any] | None = None  # of the stored run that this start goes on with
     is_resumed: bool = False
     layer_rules: int = LAYER_RULES  # a stored run keeps those that it began with
@@ -137,6 +142,7 @@ class Findings:
     asked_checkpoint: str | None = None  # Trainer's --resume_from_checkpoint
     model_result: str | None = None  # what --model named, if that was a result and `model` is now its base
     origin: list[str] | None = None  # the checksums of the adapter or draft that the run began from
+    data_commits: dict[str, str] = field(default_factory=dict)  # of the hub's data sets
     inputs: dict[str, str] = field(default_factory=dict)  # the fingerprints of further models, such as a teacher
     first_stage: Any = None  # the `FirstStage` of --init_adapter
     added_tokens: dict[int, list[int]] = field(default_factory=dict)  # each new id, and the ids that used to spell it
@@ -158,6 +164,7 @@ class _NotTaken:
     add_tokens: str | None = None
     use_rslora: bool = False
     eval_samples: int = 0
+    eval_score: str | None = None
     offload_activations: bool = False
     offload_weights: bool = False
     mlp_tiles: int = 1
@@ -175,7 +182,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _NotTaken):
     free_on_resume: ClassVar[set[str]] = set()  # further flags that cannot change the result, such as an engine's
     free_on_rewind: ClassVar[set[str]] = set()  # those that --rewind_to may change, beside the optimiser's
     engine_aliases: ClassVar[dict[str, str]] = {}  # further names for flags of the engine's own dataclass
-    trackers: ClassVar[set[str]] = {"none", "wandb"}  # what --report_to takes
+    trackers: ClassVar[set[str]] = {"none", "wandb", "tensorboard"}  # what --report_to takes
     memory_savers: ClassVar[list[dict[str, Any]]] = []  # flags that save memory; those that change the result last
     stop_token_advice: ClassVar[str] = ""  # if the model never learned its stop token, and the head is frozen
 
@@ -189,8 +196,10 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _NotTaken):
             released.load("flags").note_own_flags(self, own)
         if self.max_steps == -1:  # Trainer's way to leave it unset
             self.max_steps = None
+        if self.eval_split and "eval_split" not in self.found.own_flags:
+            self.eval_data = self.eval_data or self.data
         self._check_values()
-        added = [field for field in fields if field.name not in LongRowFlags.__dataclass_fields__]
+        added = [field for field in fields if field.name not in LanguageModelFlags.__dataclass_fields__]
         if added and not any(field.metadata.keys() & TRAITS.keys() for field in added):  # as in earlier releases
             released.load("flags").check_by_name(self)
 
@@ -335,9 +344,10 @@ class TuningFlags(RecipeFlags):
 
 
 @dataclass(kw_only=True)
-class LongRowFlags(TuningFlags):
-    """long rows; a run that does not fit chooses these itself"""
+class LanguageModelFlags(TuningFlags):
+    """scores, and long rows; a run that does not fit chooses the latter itself"""
 
+    eval_score: str | None = flag(None, "of the samples: exact, number, tool_call or FILE.py:function", free=True)
     offload_activations: bool = flag(False, "each block's input waits in host memory", free=True)
     mlp_tiles: int = flag(1, "run MLPs and experts on this many slices of the tokens", **_AMOUNT)
     sp_size: int = flag(1, "ranks that share each micro-batch, with a slice of its tokens each", **_AMOUNT)
@@ -348,6 +358,8 @@ class LongRowFlags(TuningFlags):
             raise UserError("--offload_activations needs --gradient_checkpointing. Turn that on, or remove the first.")
         if self.offload_activations:
             self.gradient_checkpointing = True
+        if self.eval_score not in (None, "none") and "eval_samples" not in self.given:
+            self.eval_samples = 100
 
     def memory_options(self) -> dict[str, dict[Any, float]]:
         sizes = [size for size in range(1, self.planned_ranks + 1) if self.planned_ranks % size == 0]

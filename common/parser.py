@@ -52,7 +52,8 @@ def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type |
     actions = parsers[-1]._option_string_actions
     actions |= {alias: actions[name] for alias, name in config_type.engine_aliases.items() if name in actions}
     _check_repeats(parsers, arguments, strict=issubclass(config_type, TuningFlags))
-    arguments = _with_yaml_defaults(arguments, issubclass(config_type, TuningFlags))
+    from_file, arguments = _read_config_file(arguments, issubclass(config_type, TuningFlags))
+    arguments = from_file + arguments
     parsed = []
     for parser in parsers:
         namespace, arguments = parser.parse_known_args(arguments)
@@ -65,6 +66,7 @@ def parse(config_type: type[ConfigT], arguments: list[str], engine_flags: type |
 
     config = make_config(config_type, parsed[0])
     config.passed_on = parsed[1] if engine_flags else {}
+    config.found.from_file = from_file
     return config
 
 
@@ -124,12 +126,13 @@ def _is_flat(value: object) -> bool:
     return all(isinstance(item, str) for item in (value if isinstance(value, list) else [value]))
 
 
-def _with_yaml_defaults(arguments: list[str], has_mix: bool) -> list[str]:
+def _read_config_file(arguments: list[str], has_mix: bool) -> tuple[list[str], list[str]]:
+    """Returns the settings of --config as flags, and the other arguments."""
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config")
     found, arguments = finder.parse_known_args(arguments)
     if found.config is None:
-        return arguments
+        return [], arguments
     try:
         # BaseLoader keeps every value as text, so the file is typed exactly as the command line is.
         settings = yaml.load(Path(found.config).read_bytes(), Loader=yaml.BaseLoader) or {}
@@ -140,7 +143,7 @@ def _with_yaml_defaults(arguments: list[str], has_mix: bool) -> list[str]:
     mix = ["--mix", *settings.pop("mix")] if has_mix and isinstance(settings.get("mix"), list) else []
     settings = {name: ",".join(value) if isinstance(value, list) else value for name, value in settings.items()}
     defaults = [f"--{name}={value}" for name, value in settings.items() if value not in ("", "null", "~")]
-    return defaults + mix + arguments
+    return defaults + mix, arguments
 
 
 def help_text(config_type: type[Flags]) -> str:

@@ -20,7 +20,8 @@ from common.run.start import Sharding
 from common.run.training import TrainingRun
 from fast_lm.export.adapter import beyond_peft
 from fast_lm.export.result import result_writer
-from fast_lm.inference.samples import answer_rows
+from fast_lm.inference.samples import SCORED_TOKENS, answer_rows
+from fast_lm.inference.scores import Scorer
 from fast_lm.model.blocks import GatedMLP
 from fast_lm.model.build import blocks_of
 from fast_lm.model.direct import allow_direct_calls
@@ -130,7 +131,9 @@ class FastLM(PackedLM):
 
     # ---- what a run calls
 
-    answer_rows = staticmethod(answer_rows)
+    def answer_rows(self, *arguments: Any) -> list[dict[str, Any]]:
+        is_exact = self.flags.eval_score in (None, "none", "exact")
+        return answer_rows(*arguments, max_new_tokens=None if is_exact else SCORED_TOKENS)  # type: ignore[misc]
 
     def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
         require_whole_base(self.lm)
@@ -174,6 +177,11 @@ class FastLM(PackedLM):
 
     def before_training(self, run: TrainingRun) -> None:
         flags = self.flags
+        if flags.eval_score and flags.eval_score != "none":
+            data = (
+                [(flags.eval_data, True)] if flags.eval_data else [(x, False) for x in flags.mix or [str(flags.data)]]
+            )
+            run.scorer = Scorer(flags.eval_score, flags, run.tokenizer, data)
         self._restored = set(run.checkpoint.fields if run.checkpoint else ())
         if self._reference:
             self._has_old_reference = bool(

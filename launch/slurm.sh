@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# sbatch --nodes 2 --gpus-per-node 8 --time 24:00:00 launch/slurm.sh RECIPE [flags]      See docs/launching.md.
+# sbatch --nodes 2 --gpus-per-node 8 --exclusive --time 24:00:00 launch/slurm.sh RECIPE [flags]
+# For a part of a node, give --cpus-per-gpu and --mem-per-gpu instead of --exclusive. See docs/launching.md.
 # Submit it from the repository, or set RECIPES_ROOT. LAUNCHER is torchrun (the default), accelerate or deepspeed.
 #SBATCH --job-name=llm-recipes
 #SBATCH --ntasks-per-node=1
-#SBATCH --exclusive
 #SBATCH --signal=B:USR1@900
 #SBATCH --requeue
 #SBATCH --open-mode=append

@@ -37,17 +37,27 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--data", required=True, help="rows in any form that the recipes read")
     evaluate.add_argument("--output", help="JSON file for the scores and every answer")
     evaluate.add_argument("--url", help="score the answers of a server instead, such as http://localhost:8080/v1")
+    evaluate.add_argument("--served_model", help="which of the server's models, if it has several")
+    evaluate.add_argument("--score", default="exact", help="exact, number, tool_call, none, or FILE.py:function")
+    evaluate.add_argument("--turns", choices=("last", "all"), default="last", help="the answers of a chat to score")
+    evaluate.add_argument(
+        "--max_new_tokens", type=int, help="default: 256; for exact, twice the expected tokens and 16"
+    )
+    evaluate.add_argument("--eval_split", "--data_split", help="of a data set; default: validation or test")
+    evaluate.add_argument("--data_revision", help="of a hub data set")
     for name in ("prompt_field", "response_field", "text_field", "system_prompt", "encoding"):
         evaluate.add_argument(f"--{name}", help="as in the recipes; default: the run's")
     for name in ("max_samples", "max_length"):
         evaluate.add_argument(f"--{name}", type=int, help="as in the recipes")
     evaluate.add_argument("--micro_batch_size", type=int, default=8, help="rows at a time")
 
-    export = command("export", "write a result for another program, ready for `hf upload`")
+    export = command("export", "write a result for another program")
     export.add_argument("--format", choices=("merged", "peft", "vllm", "gguf"), required=True)
     export.add_argument("--output_dir", required=True)
     export.add_argument("--llama_cpp", help="for gguf: llama.cpp's folder, unless its programs are on the path")
     export.add_argument("--quantize", help="for gguf: one of llama-quantize's types, such as Q8_0 or Q4_K_M")
+    export.add_argument("--push_to_hub", metavar="REPO", help="also upload it as OWNER/NAME, which is private")
+    export.add_argument("--public", action="store_true", help="let that repository be public")
     merge = command("merge", "fold an adapter into its base: export --format merged")
     merge.add_argument("--output_dir", help="default: merged/ in the run folder")
     for own in (export, merge):
@@ -56,6 +66,7 @@ def make_parser() -> argparse.ArgumentParser:
     compare = command("compare", "plot runs together, and list the settings that differ", False)
     compare.add_argument("runs", nargs="*")
     compare.add_argument("--output", default="compare.png")
+    compare.add_argument("--metric", nargs="+", help="plot only these, such as eval/score train/tokens_per_second")
     command("doctor", "check Python, the compiler, the GPUs and the libraries", False)
     new = command("new", "copy a recipe to edit", False)
     new.add_argument("recipe", help="such as coder_sft")

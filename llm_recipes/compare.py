@@ -26,15 +26,16 @@ def run(arguments: Namespace) -> None:
     if arguments.output.suffix.lower() not in ("", ".png", ".svg", ".pdf", ".jpg", ".jpeg", ".eps", ".webp", ".tiff"):
         raise UserError(f"--output {arguments.output} is not the name of a picture. Give one such as compare.png.")
     check_output(arguments.output, [])
-    short = len({folder.resolve().name for folder in arguments.runs}) == len(arguments.runs)
+    records = {folder: read_record(folder) or {} for folder in arguments.runs}
+    if empty := [folder for folder, record in records.items() if not record]:
+        raise UserError(f"{empty[0]} has no run.json. Give the folders of runs that have started.")
+    titles = [record["settings"].get("run_name") or folder.resolve().name for folder, record in records.items()]
+    titles = titles if len(set(titles)) == len(titles) else list(map(str, records))
     curves, columns = {}, {}
-    for folder in arguments.runs:
-        if (record := read_record(folder)) is None:
-            raise UserError(f"{folder} has no run.json. Give the folders of runs that have started.")
-        name = folder.resolve().name if short else str(folder)
+    for name, (folder, record) in zip(titles, records.items(), strict=True):
         curves[name] = read_metrics(folder)
         columns[name] = {"recipe": record["recipe"], "ranks": record["world_size"], "steps": record["steps"]}
-        columns[name] |= record["settings"] | record["identity"] | {"output_dir": None}
+        columns[name] |= record["settings"] | record["identity"] | {"output_dir": None, "run_name": None}
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[name, *(str(column.get(name, "-")) for column in columns.values())] for name in names]
     held_out = [
@@ -44,12 +45,20 @@ def run(arguments: Namespace) -> None:
         ["", *columns],
         *(row for row in rows if len(set(row[1:])) > 1),
         ["last held-out loss", *(losses[-1] for losses in held_out)],
-        ["held-out loss of final/", *map(loss_of_result, arguments.runs)],
+        ["held-out loss of final/", *map(loss_of_result, records)],
     ]
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    plot_curves(curves, arguments.output)
+    measured = sorted({key for lines in curves.values() for line in lines for key in line} - {"step"})
+    if unknown := set(arguments.metric or ()) - set(measured):
+        raise UserError(f"No run has the metric {min(unknown)}. They have: {', '.join(measured)}.")
+    differing = [row for row in rows[1:-2] if "fingerprint" not in row[0] and max(map(len, row[1:])) < 24][:3]
+    labels = {}
+    for place, (name, record) in enumerate(zip(titles, records.values(), strict=True), start=1):
+        settings = ", ".join(f"{row[0]}={row[place]}" for row in differing)
+        labels[name] = f"{name} ({settings})" if settings and not record["settings"].get("run_name") else name
+    plot_curves({labels[name]: lines for name, lines in curves.items()}, arguments.output, arguments.metric)
     print(f"The curves are in {arguments.output}")
 
 

@@ -23,7 +23,7 @@ def checks() -> Iterator[tuple[str, str | None]]:
     yield f"Python.h: {'found' if has_headers else 'missing'}", None if has_headers else fix
     is_clone = REQUIREMENTS.with_name("Makefile").exists()
     stated = REQUIREMENTS.read_text() if is_clone else "\n".join(importlib.metadata.requires("llm-recipes") or [])
-    pins = re.findall(r"^([\w-]+)==(\S+)", stated, re.MULTILINE)
+    pins = re.findall(r"^([\w-]+)(?:==(\S+))?", stated, re.MULTILINE)
     fix = "run `make setup`, or `pip install -r requirements.txt`" if is_clone else "install llm-recipes again with pip"
     installed = {}
     for name, _ in pins:
@@ -32,9 +32,14 @@ def checks() -> Iterator[tuple[str, str | None]]:
         except importlib.metadata.PackageNotFoundError:
             installed[name] = "missing"
     wrong = [
-        f"{name} is {installed[name]}, tested with {version}" for name, version in pins if installed[name] != version
+        f"{name} is {installed[name]}" + f", tested with {version}" * bool(version)
+        for name, version in pins
+        if installed[name] == "missing" or version not in ("", installed[name])  # a package states only ranges
     ]
-    yield ("Libraries: " + ("; ".join(wrong) or f"all {len(pins)} as tested"), fix if wrong else None)
+    yield (
+        "Libraries: " + ("; ".join(wrong) or f"all {len(pins)} {'as tested' if is_clone else 'installed'}"),
+        fix if wrong else None,
+    )
     if installed["torch"] != "missing":
         yield from gpu_checks()
 

@@ -1,39 +1,111 @@
-"""Scores a result on a file: its loss, and the share of its greedy answers that are exactly right."""
+"""Scores a result on a file: its loss, and how good its greedy answers are."""
 
+import copy
 import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from common.console import Progress, say
+import numpy as np
+from transformers import PreTrainedTokenizerFast
+
+from common.console import Progress, say, warn
 from common.data.batches import Limits
 from common.data.prepare import held_out_rows
+from common.data.rows import Rows
 from common.data.sources import find_source
 from common.data.tokenizer import adds_bos
 from common.errors import UserError
 from common.files import check_output, write_json
+from common.flags import Flags
 from common.hub import model_folder
 from common.run.evaluate import held_out_loss
 from fast_lm.export.opening import Result, open_result
-from fast_lm.inference.samples import Question, answer_rows, exact_match
+from fast_lm.inference.samples import SCORED_TOKENS, Question, answer_rows, exact_match
+from fast_lm.inference.scores import Sample, Scorer, score_interval, student_interval
 from fast_lm.inference.server import Server
 
 FLAGS = """model dtype trust_remote_code prompt_field response_field text_field system_prompt encoding max_samples
-    max_length micro_batch_size""".split()
+    max_length micro_batch_size eval_split data_revision""".split()
 
 
-def ask_server(result: Result, data: str, url: str) -> list[dict[str, Any]]:
+def ask_server(server: Server, result: Result, rows: Rows, max_new_tokens: int | None) -> list[Sample]:
     """Returns the samples of a server that holds an export of the result."""
-    tokenizer, server, samples = result.tokenizer, Server(url, "--url"), []
-    rows = held_out_rows(data, result.flags, tokenizer)
+    tokenizer, samples = result.tokenizer, []
     with Progress("answering", len(rows), "prompts") as progress:
-        for question in (Question.of(row, result.stops) for row in rows):
-            prompt = tokenizer.decode(
-                question.prompt[adds_bos(tokenizer) and question.prompt[0] == tokenizer.bos_token_id :]
-            )
-            samples.append(question.judge(*server.complete(prompt, question.limit), tokenizer))
+        for question in (Question.of(row, result.stops, max_new_tokens) for row in rows):
+            has_bos = adds_bos(tokenizer) and question.prompt[0] == tokenizer.bos_token_id  # the server adds it again
+            answer, is_cut = server.complete(tokenizer.decode(question.prompt[has_bos:]), question.limit)
+            for stop in result.stops:
+                answer = answer.removesuffix(tokenizer.decode([stop]))
+            samples.append(question.judge(answer, is_cut, tokenizer))
             progress.advance()
     return samples
+
+
+def rows_of(arguments: Namespace, flags: Flags, tokenizer: PreTrainedTokenizerFast) -> tuple[Rows, Rows]:
+    """Returns the rows for the loss, and those whose last answers are scored."""
+    rows = held_out_rows(arguments.data, flags, tokenizer)
+    if arguments.turns == "last" or arguments.score == "none":
+        return rows, rows
+    each = copy.copy(flags)
+    each.train_on, each.max_samples = "each", None  # every answer after its history, as inference shows that
+    turns, origins = held_out_rows(arguments.data, each, tokenizer), {row.origin for row in rows}
+    return rows, Rows(turns.partitions, np.flatnonzero([row.origin in origins for row in turns]))
+
+
+def evaluate(arguments: Namespace, result: Result) -> dict[str, dict[str, Any]]:
+    """Returns the loss and the samples of the `tuned` model, and perhaps of its `base`."""
+    limit = arguments.max_new_tokens or (None if arguments.score == "exact" else SCORED_TOKENS)
+    rows, asked = rows_of(arguments, result.flags, result.tokenizer)
+    if arguments.url:
+        server = Server(arguments.url, "--url")
+        server.choose_model(arguments.served_model)
+        return {"tuned": {"loss": None, "samples": ask_server(server, result, asked, limit)}}
+    found, limits = {}, Limits(arguments.micro_batch_size)
+    for name, (model, tokenizer, flags, active) in result.load(arguments.base, not arguments.unquantized).items():
+        if len(tokenizer) != len(result.tokenizer):
+            say("The base model spells the new tokens in pieces, so the two losses are of different tokens.")
+            rows, asked = rows_of(arguments, flags, tokenizer)
+        model.family.admit_rows(max(map(len, rows)))
+        with active():
+            found[name] = {"loss": held_out_loss(model, rows, limits), "samples": []}
+            if arguments.score != "none":
+                found[name]["samples"] = answer_rows(model, asked, tokenizer, result.stops, limits, limit)
+    return found
+
+
+def _shown(value: float, interval: list[float] | None) -> str:
+    return f"{value:.3f}" + (f" (95%: {interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
+
+
+def summarise(name: str, loss: float | None, samples: list[Sample], scorer: Scorer | None) -> dict[str, Any]:
+    """Prints one model's figures, and returns them."""
+    text = "" if loss is None else f"loss {loss:.4f}"
+    if not scorer:
+        say(f"{name:<5}  {text}")
+        return {"loss": loss, "exact_match": None, "score": None, "score_interval": None, "samples": []}
+    share, score = exact_match(samples), scorer(samples)
+    interval = score_interval([sample["score"] for sample in samples], [sample["origin"] for sample in samples])
+    text += f"{', ' * bool(text)}exact_match {share:.3f} ({round(share * len(samples))} of {len(samples)})"
+    say(f"{name:<5}  {text}, score {_shown(score, interval)}")
+    if with_calls := [sample["score"] for sample in samples if sample.get("expected_calls")]:
+        say(f"       {sum(with_calls):.0f} of the {len(with_calls)} turns that should call a tool are right")
+    if cut := sum(sample["cut"] for sample in samples):
+        say(f"       {cut} answers reached the limit, and are scored as far as they came; see --max_new_tokens")
+    figures = {"loss": loss, "exact_match": share, "rows": len(samples), "score": score, "score_interval": interval}
+    return figures | {"samples": samples}
+
+
+def paired_difference(tuned: list[Sample], base: list[Sample]) -> dict[str, Any]:
+    origins = [sample["origin"] for sample in tuned]
+    if origins != [sample["origin"] for sample in base]:
+        warn("--max_length leaves the two models other rows, so their scores cannot be paired. Raise it.")
+        return {}
+    differences = [own["score"] - other["score"] for own, other in zip(tuned, base, strict=True)]
+    mean, interval = sum(differences) / len(differences), student_interval(differences, origins)
+    say(f"tuned - base: {_shown(mean, interval)}")
+    return {"score_difference": mean, "score_difference_interval": interval}
 
 
 def _holds_scores(path: Path) -> bool:
@@ -51,31 +123,19 @@ def run(arguments: Namespace) -> None:
         )
     if arguments.url and arguments.base:
         raise UserError("A server holds one model. Remove --base or --url.")
+    if arguments.score == "none" if arguments.url else arguments.served_model:
+        raise UserError("--served_model needs --url, and a server gives no loss for --score none. Remove that flag.")
+    if arguments.max_new_tokens is not None and arguments.max_new_tokens < 1:
+        raise UserError("--max_new_tokens must be above 0.")
     if arguments.output:
-        inputs = [*find_source(arguments.data, held_out=True).files, *result.folder.glob("*")]
+        inputs = [*find_source(arguments.data, True, result.flags).files, *result.folder.glob("*")]
         inputs += [result.folder.parent / "run.json", *model_folder(result.flags.model).glob("*")]
         check_output(Path(arguments.output), [path for path in inputs if not _holds_scores(path)])
-    scores: dict[str, dict[str, Any]] = {}
-    if arguments.url:
-        scores["tuned"] = {"loss": None, "samples": ask_server(result, arguments.data, arguments.url)}
-    else:
-        rows, limits = held_out_rows(arguments.data, result.flags, result.tokenizer), Limits(arguments.micro_batch_size)
-        for name, (model, tokenizer, flags, active) in result.load(arguments.base, not arguments.unquantized).items():
-            if len(tokenizer) != len(result.tokenizer):
-                say("The base model spells the new tokens in pieces, so the two losses are of different tokens.")
-                rows = held_out_rows(arguments.data, flags, tokenizer)
-            model.family.admit_rows(max(map(len, rows)))
-            with active():
-                loss = held_out_loss(model, rows, limits)
-                scores[name] = {"loss": loss, "samples": answer_rows(model, rows, tokenizer, result.stops, limits)}
-    for name, score in scores.items():
-        samples, text = score["samples"], "" if score["loss"] is None else f"loss {score['loss']:.4f}, "
-        scores[name] = {
-            "loss": score["loss"],
-            "exact_match": (share := exact_match(samples)),
-            "rows": len(samples),
-        } | score
-        say(f"{name:<5}  {text}exact_match {share:.3f} ({round(share * len(samples))} of {len(samples)})")
+    data = [(arguments.data, True)]
+    scorer = None if arguments.score == "none" else Scorer(arguments.score, result.flags, result.tokenizer, data)
+    scores = {name: summarise(name, **own, scorer=scorer) for name, own in evaluate(arguments, result).items()}
+    if scorer and "base" in scores:
+        scores["tuned"] |= paired_difference(scores["tuned"]["samples"], scores["base"]["samples"])
     if arguments.output:
         write_json(Path(arguments.output), scores.pop("tuned") | scores)
         say(f"The scores and the answers are in {arguments.output}")

@@ -1,6 +1,7 @@
 """Writes a result for another program. An adapter is added in fp32 to the unquantised base, a tensor at a time."""
 
 import re
+import shlex
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from huggingface_hub import HfApi
 
 from common.checkpoint.resume import Checkpoint
 from common.console import say
@@ -25,8 +27,9 @@ from fast_lm.export import gguf
 from fast_lm.export.adapter import beyond_peft, save_adapter
 from fast_lm.export.draft import save_draft
 from fast_lm.export.merged import save_model
+from fast_lm.export.ollama import modelfile
 from fast_lm.export.opening import Result, open_result
-from fast_lm.export.vllm import save_vllm_adapter
+from fast_lm.export.vllm import save_vllm_adapter, serving_command
 from fast_lm.model.layers import Layers
 from llm_recipes.chat import opening_of
 
@@ -133,12 +136,30 @@ def export(
             name = gguf.write_gguf(staging, merged, dtype or "bf16", quantize, llama_cpp)
             shutil.rmtree(merged)
             write_file(
-                staging / "Modelfile", gguf.modelfile(name, result.tokenizer, result.stops, opening_of(result)).encode()
+                staging / "Modelfile", modelfile(name, result.tokenizer, result.stops, opening_of(result)).encode()
             )
         else:
             write_weights(staging, result, layout, dtype or "bf16")
         describe(staging, result)
     say(f"Wrote {target}")
+    if layout == "vllm":
+        say(f"Serve it: {serving_command(target, result.flags, result.tokenizer)}")
+
+
+def push_to_hub(folder: Path, repo: str, public: bool) -> None:
+    hub = HfApi()
+    again = f"The export is whole; upload it with: hf upload {shlex.quote(repo)} {shlex.quote(str(folder))}"
+    try:
+        repo = hub.create_repo(repo, private=not public, exist_ok=True).repo_id
+        is_open = not (public or hub.repo_info(repo).private)
+        if not is_open:
+            hub.upload_folder(repo_id=repo, folder_path=folder, commit_message="Upload from llm-recipes")
+    except Exception as error:  # the hub client has no common base for its errors
+        cause = str(error).strip().splitlines()[0][:200]
+        raise UserError(f"The upload has failed ({cause}). Check `hf auth login`. {again} --private") from None
+    if is_open:
+        raise UserError(f"{repo} exists and is public, so nothing was uploaded without --public. {again}")
+    say(f"Uploaded it to {repo}")
 
 
 def run(arguments: Namespace) -> None:
@@ -146,4 +167,8 @@ def run(arguments: Namespace) -> None:
         arguments.path, exact=True, model=arguments.model, trust_remote_code=arguments.trust_remote_code
     )
     target = Path(arguments.output_dir).expanduser().resolve()
+    if arguments.public and not arguments.push_to_hub:
+        raise UserError("--public is for --push_to_hub. Remove it.")
     export(result, target, arguments.format, arguments.dtype, arguments.quantize, arguments.llama_cpp)
+    if arguments.push_to_hub:
+        push_to_hub(target, arguments.push_to_hub, arguments.public)

@@ -24,7 +24,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from common import LongRowFlags, UserError, entry_point, flag, ranks, start
+from common import LanguageModelFlags, UserError, entry_point, flag, ranks, start
 from common.data import Batch, load_tokenizer, prepare_data, show_rows
 from common.engines import (
     CheckpointingTrainer,
@@ -43,7 +43,7 @@ EMBEDDINGS = "embed_tokens,lm_head"
 
 
 @dataclass
-class Config(LongRowFlags):
+class Config(LanguageModelFlags):
     model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", aliases="--model_name_or_path")
     data: str | None = flag(None, aliases="--data_path")
     max_length: int = flag(512, aliases="--model_max_length")
@@ -51,7 +51,6 @@ class Config(LongRowFlags):
     num_epochs: float = flag(3.0, aliases="--num_train_epochs")
     keep_checkpoints: int = flag(3, aliases="--save_total_limit")
     gradient_checkpointing: bool | None = flag(False, aliases="--activation_checkpointing")
-    report_to: str = flag("none", "wandb, tensorboard, or both with a comma")
 
     prompt_format: Literal["chat", "instruction"] | None = flag(None, "chat if there is a template; or instruction")
     use_lora: bool = flag(False, "train adapters instead of all weights")
@@ -83,10 +82,9 @@ class Config(LongRowFlags):
         {"deepspeed": "ds_configs/zero3_offload.json"},
     ]  # fmt: skip
     stop_token_advice: ClassVar = f"Use --modules_to_save {EMBEDDINGS}."
-    trackers: ClassVar = {"none", "wandb", "tensorboard"}
     free_on_resume: ClassVar = {
         "per_device_eval_batch_size", "save_strategy", "logging_steps", "logging_strategy", "bf16", "fp16",
-        "resume_from_checkpoint", "run_name", "ddp_timeout", "torch_compile", "dataloader_num_workers",
+        "resume_from_checkpoint", "ddp_timeout", "torch_compile", "dataloader_num_workers",
     }  # fmt: skip
 
     def __post_init__(self) -> None:

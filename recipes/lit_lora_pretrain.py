@@ -25,7 +25,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from common import LongRowFlags, Optim, Schedule, UserError, entry_point, flag, ranks, say, start
+from common import LanguageModelFlags, Optim, Schedule, UserError, entry_point, flag, ranks, say, start
 from common.checkpoint import LossScale, TorchState
 from common.data import Batch, load_tokenizer, prepare_corpora, show_rows
 from common.run import Engine, RunFolder, TrainingRun, adamw, learning_rates, warmup_of
@@ -41,7 +41,7 @@ SWITCHES = ("query", "key", "value", "projection", "mlp", "head")
 
 
 @dataclass
-class Config(LongRowFlags):
+class Config(LanguageModelFlags):
     model: str = flag("HuggingFaceTB/SmolLM2-135M", "hub id, transformers folder or lit-gpt folder", "--checkpoint_dir")
     data: str | None = flag(None, "raw corpora, or a folder of Lit-Claire's; without it, a sample", "--data_dir")
     output_dir: str | None = flag(None, aliases="--out_dir")

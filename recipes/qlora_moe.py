@@ -26,7 +26,7 @@ from torch.distributed._functional_collectives import wait_tensor
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import BitsAndBytesConfig
 
-from common import LongRowFlags, Optim, Schedule, UserError, entry_point, flag, ranks, start
+from common import LanguageModelFlags, Optim, Schedule, UserError, entry_point, flag, ranks, start
 from common.checkpoint import LossScale, TorchState
 from common.data import Batch, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup
@@ -40,7 +40,7 @@ BETAS = (0.9, 0.999)
 
 
 @dataclass
-class Config(LongRowFlags):
+class Config(LanguageModelFlags):
     """This recipe's flags. It inherits the common ones, such as --data and --learning_rate: see --help.
     A `share` lies from 0 to below 1, and a `free` flag may change when a run is resumed."""
 

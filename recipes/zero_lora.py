@@ -16,7 +16,7 @@ import torch
 from peft import LoraConfig
 from transformers import PreTrainedModel, get_scheduler
 
-from common import LongRowFlags, Optim, Schedule, UserError, entry_point, flag, ranks, say, start
+from common import LanguageModelFlags, Optim, Schedule, UserError, entry_point, flag, ranks, say, start
 from common.data import Batch, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup
 from common.run import RunFolder, TrainingRun, adamw, require_plain_adamw, warmup_of, with_warmup
@@ -28,7 +28,7 @@ BETAS = (0.9, 0.95)
 
 
 @dataclass
-class Config(LongRowFlags):
+class Config(LanguageModelFlags):
     data: str | None = flag(None, "raw data in any form, or a cache folder; without it, a sample", "--train_data")
     max_length: int = flag(2048, aliases="--seq_length")
     num_epochs: float = flag(1.0, aliases="--num_train_epochs")

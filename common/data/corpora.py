@@ -15,7 +15,7 @@ from common.data import claire
 from common.data.mixture import Mixture
 from common.data.prepare import Data, encoding_of, prepare_data, report, sample_together, warn_of_overlap
 from common.data.rows import Row, Rows
-from common.data.sources import HELD_OUT_SPLITS, Source, find_all_splits
+from common.data.sources import HELD_OUT_SPLITS, Source, find_all_splits, find_source
 from common.data.splits import SPLITS, without_split
 from common.data.tally import Tally
 from common.data.tokenise import TokenCaches
@@ -102,7 +102,8 @@ def _raw_splits(name: str, flags: Flags, held_out: bool) -> dict[str, tuple[list
 
 
 def _find_files(name: str, flags: Flags, held_out: bool) -> Source:
-    source = find_all_splits(name, held_out)
+    is_named = flags.eval_split if held_out else flags.data_split
+    source = (find_source if is_named else find_all_splits)(name, held_out, flags)
     if flags.eval_data and not held_out:
         evaluated = Path(flags.eval_data).expanduser().resolve()
         inside = [path for path in source.files if path.resolve().is_relative_to(evaluated)]

@@ -19,7 +19,7 @@ from common.data.opening import MAX_ROW_CHARACTERS, TOO_LARGE, Record
 from common.data.rows import IGNORE, Row
 from common.data.shapes import Example, Tokens, UnknownColumns
 from common.data.tally import Tally
-from common.data.token_ids import all_token_ids, first_token_from, leading_tokens
+from common.data.token_ids import PIECE_CHARACTERS, all_token_ids, first_token_from, leading_tokens
 from common.data.tokenizer import adds_bos
 from common.errors import BadRow, UserError
 from common.files import hashed_fields
@@ -157,7 +157,14 @@ class Encoder:
         for number, rendered in enumerate(self._render(chat, origin, tally)):
             if not number:
                 rendered.notes.update(lost_parts(self.template.for_chat(chat), chat))
-            yield from self._fit(origin, *self._label(rendered, origin, tally), tally)
+            if any(message.tool_calls for message in chat.messages):
+                tally.calls.update(rows=1, dropped=int("tool call dropped by the template" in rendered.notes))
+            ids, labels = self._label(rendered, origin, tally)
+            if len(rendered.text) > PIECE_CHARACTERS and rendered.trained and len(ids) > self.encoding.max_length:
+                end = len(all_token_ids(self.backend, rendered.text[: rendered.trained[-1][1]]))  # `ids` may be a part
+            else:
+                end = 0
+            yield from self._fit(origin, ids, labels, tally, end)
 
     def _group(self, chats: list[Chat], origin: str, tally: Tally) -> Iterator[Piece]:
         """Yields the chats as one row, unless one of them is dropped, or nothing tells them apart."""
@@ -292,8 +299,12 @@ class Encoder:
         ids, labels = map(np.concatenate, zip(*kept, (ids[done:], labels[done:]), strict=True))
         return ids, labels
 
-    def _fit(self, origin: str, ids: np.ndarray, labels: np.ndarray, tally: Tally) -> Iterator[Piece]:
+    def _fit(self, origin: str, ids: np.ndarray, labels: np.ndarray, tally: Tally, end: int = 0) -> Iterator[Piece]:
+        """Cuts or drops a long row. `end` is where its last answer ends, if the labels do not show that."""
         limit = self.encoding.max_length
+        tally.rows_with_answers += 1
+        if len(ids) > limit and (end := end or int(np.flatnonzero(labels != IGNORE).max(initial=0)) + 1) > limit:
+            tally.answer_ends[end + -end % 8] += 1
         if labels[1:].max(initial=IGNORE) == IGNORE:
             tally.drop("nothing to train", origin)
         elif len(ids) <= limit:

@@ -10,7 +10,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks, released
-from common.console import say, warn
+from common.console import quiet, say, warn
 from common.data.cache import open_cache
 from common.data.columns import Layout
 from common.data.encode import Encoding
@@ -73,9 +73,9 @@ def source_of(name: str, flags: Flags, held_out: bool = False) -> Source:
     """Returns the files that this run reads for --data, or for a `held_out` --eval_data."""
     if flags.found.reading == 1:
         return released.load("reading").source_of(name, held_out)
-    source = find_source(name, held_out)
+    source = find_source(name, held_out, flags)
     if source.splits and not held_out and flags.eval_data and Path(flags.eval_data).expanduser().exists():
-        evaluated = {path.resolve() for path in find_source(flags.eval_data, held_out=True).files}
+        evaluated = {path.resolve() for path in find_source(flags.eval_data, True, flags).files}
         both = [path for path in source.files if path.resolve() in evaluated]
         if len(both) < len(source.files):
             source.leave_out(both, "in --eval_data, so not trained on")
@@ -119,7 +119,10 @@ def _open(
         check_ready_rows(name, flags, rows, tally, {})
     else:
         if not path.exists():
-            ranks.on_main(lambda: bool(source_of(name, flags, held_out)))  # one rank downloads; the others wait
+            # One rank downloads, and the others take its commit.
+            commits = flags.found.data_commits
+            with quiet():
+                commits |= ranks.on_main(lambda: commits if source_of(name, flags, held_out) else {})
         source = source_of(name, flags, held_out)
         source.show()
         if transform:

@@ -1,6 +1,7 @@
 """What `--data` names: files, a folder, a glob, or a hub data set; and which of a folder's files are read."""
 
 import glob
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -11,11 +12,13 @@ from typing import Any
 
 from common.console import say, warn
 from common.data.columns import Layout
+from common.data.data_sets import HELD_OUT_SPLITS, bounds_of, choose_split, hub_split, saved_split
 from common.data.file_formats import COMPRESSED, format_of, read_file, without_nulls
 from common.data.opening import Record, Warn
 from common.data.splits import has_held_out_word, splits_of
 from common.errors import UserError
 from common.files import file_digest
+from common.flags import Flags
 
 NOT_DATA = re.compile(
     r"(readme|licen[sc]es?|copying|changelog)([._-].*)?|(notice|authors|contributing)(\.md)?|requirements.*\.txt"
@@ -24,7 +27,6 @@ NOT_DATA = re.compile(
     re.IGNORECASE,
 )
 SCRIPTS = (".sh", ".bat", ".ps1", ".ipynb", ".yaml", ".yml", ".toml")
-HELD_OUT_SPLITS = ("validation", "test")
 
 
 @dataclass
@@ -36,18 +38,26 @@ class Source:
     dataset: Any = None  # a `datasets.Dataset`
     left_out: dict[str, list[Path]] = field(default_factory=lambda: defaultdict(list))  # by reason
     splits: dict[Path, str | None] = field(default_factory=dict)  # of every data file of a folder or glob
+    is_local: bool = True  # else it is one split of a data set already
+    part: str = ""  # the slice of its files that is read, if not all is
+    bounds: slice | None = None  # of the records, unless `dataset` is sliced already
 
     def _paths(self) -> list[Path]:
         return self.files or [Path(entry["filename"]) for entry in self.dataset.cache_files]
 
     def fingerprint(self) -> list[str]:
         """Returns digests of the content, so data can be moved but not edited unnoticed."""
-        return [file_digest(path) for path in self._paths()]
+        digests = [file_digest(path) for path in self._paths()]
+        return digests + [self.part] * bool(self.part)
 
     def times(self) -> list[int]:
         return [path.stat().st_mtime_ns for path in self._paths()]
 
     def records(self, layout: Layout, note: Warn = warn) -> Iterator[Record]:
+        bounds = self.bounds or slice(None)
+        return itertools.islice(self._all_records(layout, note), bounds.start, bounds.stop)
+
+    def _all_records(self, layout: Layout, note: Warn) -> Iterator[Record]:
         for path in self.files:
             yield from read_file(path, layout, note)
         for number, row in enumerate(self.dataset or [], start=1):
@@ -84,9 +94,11 @@ def _stem(path: Path, name: str) -> PurePath:
     return _inside(path.with_name(COMPRESSED.sub("", path.name)), name).with_suffix("")
 
 
-def find_source(name: str, held_out: bool = False) -> Source:
+def find_source(name: str, held_out: bool = False, flags: Flags | None = None) -> Source:
     """Resolves a file, folder, glob or hub id to its training split, or to its `held_out` one."""
-    source = find_all_splits(name, held_out)
+    source = find_all_splits(name, held_out, flags)
+    if flags and (flags.eval_split if held_out else flags.data_split) and source.is_local:
+        return _named_split(source, held_out, flags)
     splits = set(source.splits.values())
     if held_out and (wanted := next((split for split in HELD_OUT_SPLITS if split in splits), None)):
         source.leave_out([path for path, split in source.splits.items() if split != wanted], f"not the {wanted} split")
@@ -98,15 +110,30 @@ def find_source(name: str, held_out: bool = False) -> Source:
     return source
 
 
-def find_all_splits(name: str, held_out: bool = False) -> Source:
+def _named_split(source: Source, held_out: bool, flags: Flags) -> Source:
+    """Keeps the files that are named after the split of a flag, or lie in its folder. A single file is `train`."""
+    asked = str(flags.eval_split if held_out else flags.data_split)
+    source.bounds = bounds_of(asked, None)
+    source.part = asked.partition("[")[2]
+    if not source.splits:
+        choose_split(["train"], source.name, held_out, flags)
+        return source
+    names = {
+        path: [re.sub(r"-\d+(-of-.*)?$", "", part) for part in _stem(path, source.name).parts] for path in source.files
+    }
+    split = choose_split(sorted({part for parts in names.values() for part in parts}), source.name, held_out, flags)
+    source.leave_out([path for path, parts in names.items() if split not in parts], f"not the {split} split")
+    return source
+
+
+def find_all_splits(name: str, held_out: bool = False, flags: Flags | None = None) -> Source:
     """As `find_source`, but with the files of every split."""
-    path = Path(name).expanduser()
+    path, flags = Path(name).expanduser(), flags or Flags()
     if path.is_file():
         return Source(name, [path])
     if (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
-        import datasets
-
-        return Source(name, [], _one_split(datasets.load_from_disk(str(path)), name, held_out))
+        rows, bounds = saved_split(path, held_out, flags)
+        return _of_data_set(name, rows.select(range(len(rows))[bounds]) if bounds else rows, held_out, flags)
     if path.is_dir():
         return _data_among(name, visible_files(path))
     if matches := sorted(Path(match) for match in glob.glob(str(path), recursive=True) if Path(match).is_file()):
@@ -115,14 +142,21 @@ def find_all_splits(name: str, held_out: bool = False) -> Source:
     hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?", name)
     if not hub or path.parent.exists() or re.search(r"\.(jsonl?|[ct]sv|txt|parquet|xlsx|gz|bz2|xz|zst)$", name):
         raise UserError(f"{missing} Check the path given to --data or --eval_data.")
-    import datasets
-
     try:
-        splits = datasets.load_dataset(hub[1], hub[2])
+        found = hub_split(hub[1], hub[2], held_out, flags)
+    except UserError:
+        raise
     except Exception as error:  # the hub client has no common base for network, access and format errors
         reason = str(error).splitlines()[0]
         raise UserError(f"{missing} As a hub data set (OWNER/NAME[:SUBSET]) it fails too: {reason}") from None
-    return Source(name, [], _one_split(splits, name, held_out))
+    return (
+        Source(name, [found], is_local=False) if isinstance(found, Path) else _of_data_set(name, found, held_out, flags)
+    )
+
+
+def _of_data_set(name: str, rows: Any, held_out: bool, flags: Flags) -> Source:
+    asked = (flags.eval_split if held_out else flags.data_split) or ""
+    return Source(name, [], rows, is_local=False, part=asked.partition("[")[2])
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -161,14 +195,3 @@ def _data_among(name: str, files: list[Path]) -> Source:
     splits = splits_of([_stem(path, name) for path in source.files], is_prose)
     source.splits = dict(zip(source.files, splits, strict=True))
     return source
-
-
-def _one_split(loaded: Any, name: str, held_out: bool) -> Any:
-    if not isinstance(loaded, dict):
-        return loaded
-    wanted = HELD_OUT_SPLITS if held_out else ("train",)
-    split = next(iter(loaded)) if len(loaded) == 1 else next((split for split in wanted if split in loaded), None)
-    if split is None:
-        raise UserError(f"{name} has the splits {list(loaded)}, none of them {wanted}. Save one split and name that.")
-    say(f"{name}: using the split '{split}' of {list(loaded)}")
-    return loaded[split]

@@ -10,7 +10,7 @@ MUCH = 0.05  # of the rows
 ANOTHER_TEMPLATE = "To keep it, give a template that has a place for it with --chat_template."
 HINTS = {
     "reasoning dropped": "--train_on each keeps that of earlier answers. If none is kept, change --chat_template.",
-    "tool call dropped": "The template drops tool calls. Give one that writes them with --chat_template.",
+    "tool call dropped": "The template drops tool calls. --chat_template chatml_tools writes them.",
     "dropped by the template": ANOTHER_TEMPLATE,
     "control token": "If these are meant as control tokens, add --keep_control_tokens.",
     "--max_length": "Raise --max_length.",
@@ -28,6 +28,9 @@ class Tally:
     unused: set[str] = field(default_factory=set)  # columns and keys
     warnings: list[str] = field(default_factory=list)
     unused_rows: Counter[str] = field(default_factory=Counter)  # the rows that have each of `unused`
+    calls: Counter[str] = field(default_factory=Counter)  # the "rows" with tool calls, and those with them "dropped"
+    rows_with_answers: int = 0
+    answer_ends: Counter[int] = field(default_factory=Counter)  # beyond --max_length -> rows
 
     def drop(self, reason: str, origin: str) -> None:
         self.dropped[reason] += 1
@@ -50,6 +53,9 @@ class Tally:
     def add(self, later: "Tally") -> None:
         self.dropped += later.dropped
         self.notes += later.notes
+        self.calls += later.calls
+        self.rows_with_answers += later.rows_with_answers
+        self.answer_ends += later.answer_ends
         self.examples = later.examples | self.examples
         self.stop_tokens |= later.stop_tokens
         self.unused = set(sorted(self.unused | later.unused)[: MAX_NAMED + 1])
@@ -63,8 +69,12 @@ class Tally:
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Tally":
         counts = Counter(stored["dropped"]), Counter(stored["notes"]), stored["examples"], set(stored["stop_tokens"])
-        unused_rows = Counter(stored.get("unused_rows", {}))
-        return Tally(*counts, set(stored.get("unused", [])), stored.get("warnings", []), unused_rows)
+        tally = Tally(*counts, set(stored.get("unused", [])), stored.get("warnings", []))
+        tally.unused_rows.update(stored.get("unused_rows", {}))
+        tally.calls.update(stored.get("calls", {}))
+        tally.rows_with_answers = stored.get("rows_with_answers", 0)
+        tally.answer_ends.update({int(end): rows for end, rows in stored.get("answer_ends", {}).items()})
+        return tally
 
     def lines(self, rows: int = 0) -> list[str]:
         """Returns the summary. What happened to much of the `rows` comes with the flag that helps."""

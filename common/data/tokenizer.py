@@ -63,8 +63,11 @@ def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str
     if flags.chat_template:
         if prompt_format not in (None, "chat"):
             raise UserError(f"--chat_template and --prompt_format {prompt_format} both set the format. Remove one.")
+        path = Path(flags.chat_template)
+        if flags.chat_template == "chatml_tools" and not path.exists():
+            path = Path(__file__).with_name("chatml_tools.jinja")
         try:
-            tokenizer.chat_template = Path(flags.chat_template).read_text(encoding="utf-8-sig")
+            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise UserError(f"Cannot read --chat_template: {error}. Give the path of a Jinja file in UTF-8.") from None
     elif prompt_format not in (None, "chat"):

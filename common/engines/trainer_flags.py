@@ -153,7 +153,7 @@ def training_arguments(
         "eval_on_start": run.evaluation_due(0),
         "save_strategy": strategy if own.load_best_model_at_end else "no",
         "save_steps": flags.eval_steps or 1,
-        "report_to": ["tensorboard"] if "tensorboard" in flags.report_to else "none",
+        "report_to": "none",  # the run does that
     }
     try:
         return TrainingArguments(**settings)

@@ -49,7 +49,11 @@ def outcome(lines: list[dict[str, Any]], step: int) -> str:
         return f"{step:,} steps, with no held-out rows."
     first, last = measured[0], measured[-1]
     text = f"{step:,} steps took the held-out loss from {first['eval/loss']:.4f} to {last['eval/loss']:.4f}"
-    for key, name in (("eval/exact_match", "exact match"), ("test/acceptance_length", "the acceptance length")):
+    for key, name in (
+        ("eval/exact_match", "exact match"),
+        ("eval/score", "the score"),
+        ("test/acceptance_length", "the acceptance length"),
+    ):
         text += f", and {name} from {first[key]:.3f} to {last[key]:.3f}" if key in first and key in last else ""
     return text + ("." if last["step"] == step else f", as last measured at step {last['step']:,}.")
 

@@ -18,7 +18,7 @@ from common.data.prepare import Data
 from common.defaults import changed_defaults
 from common.errors import UserError
 from common.files import discard, read_json, set_aside
-from common.flags import Flags, LongRowFlags
+from common.flags import Flags, LanguageModelFlags
 from common.hub import commit_of, is_same_model, pin_revision
 from common.run.fitting import Fitter
 from common.run.identity import default_folder, differences, older_runs, refuse_differences
@@ -78,6 +78,7 @@ class RunFolder:
             require_same_input(config, name, fingerprint)
         if stored:
             found.layer_rules = stored.get("layer_rules", 1)
+            found.data_commits = dict(stored.get("data_commits", {}))
             found.reading = stored.get("reading", 1)
             if all(stored["settings"].get(name) == getattr(config, name) for name in ("model", "revision")):
                 pin_revision(config.model, stored.get("model_commit"), again=True)
@@ -132,7 +133,7 @@ class RunFolder:
         """Returns the run's steps. A stored run keeps its global batch on any number of ranks. A token budget takes the
         place of a `micro_batch_size` that is only a default. The model's `family` says whether its rows are padded."""
         config = config or self.config
-        sp_size = config.sp_size if isinstance(config, LongRowFlags) else 1
+        sp_size = config.sp_size if isinstance(config, LanguageModelFlags) else 1
         if config.planned_ranks % sp_size:
             raise UserError(
                 f"--sp_size {sp_size} must divide the {config.planned_ranks} ranks. Lower it, or add ranks."

@@ -69,14 +69,19 @@ def settings_of(config: Flags) -> dict[str, Any]:
 
 def command_line() -> str:
     """Returns the command that started this process, without secrets."""
-    words = [word for word in sys.argv if not word.startswith("--local_rank")]
+    return as_command(["python", *(word for word in sys.argv if not word.startswith("--local_rank"))])
+
+
+def as_command(words: list[str]) -> str:
+    """Joins words for a shell, without secrets."""
+    words = list(words)
     for index, word in enumerate(words):
         name, equals, value = word.partition("=")
         if word.startswith("--"):
             words[index] = name + equals + without_secrets(name, value)
         elif index:
             words[index] = without_secrets(words[index - 1] if words[index - 1].startswith("--") else "", word)
-    return shlex.join(["python", *words])
+    return shlex.join(words)
 
 
 def training_settings(config: Flags) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""Each step's line in `metrics.jsonl`, and in Weights & Biases."""
+"""Each step's line in `metrics.jsonl`, and in Weights & Biases and TensorBoard."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class Metrics:
         self.path = run_folder / METRICS
         self.line: dict[str, Any] = {}  # of the current step
         self.wandb: Any = None
+        self.tensorboard: Any = None
         self._written_step = resumed_step
         for name in [METRICS] + [SAMPLES] * (run_folder / SAMPLES).exists() if ranks.is_main() else ():
             kept = (
@@ -36,15 +38,23 @@ class Metrics:
                 run_folder / name, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in kept).encode()
             )
 
+    def report_to_tensorboard(self, name: str) -> None:
+        """Writes every later line to runs/NAME too, and hides the steps that a resumed run makes again."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        first = 0 if self._written_step is None else self._written_step + 1
+        self.tensorboard = SummaryWriter(self.path.parent / "runs" / re.sub(r"[^\w-]", "_", name), purge_step=first)
+
     def report_to_wandb(self, run_id: str, settings: dict[str, Any]) -> None:
         """Sends every later line to the W&B run of this id too."""
         import wandb
 
         folder = self.path.parent
+        name = settings.get("run_name") or folder.name
         # W&B's own record of the command line would keep any secret in it.
         options = wandb.Settings(quiet=True, console="off", x_disable_meta=True)
         try:
-            self.wandb = wandb.init(id=run_id, name=folder.name, dir=folder, resume="allow", settings=options)
+            self.wandb = wandb.init(id=run_id, name=name, dir=folder, resume="allow", settings=options)
         except wandb.Error as error:
             raise UserError(f"W&B cannot start: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
         self.wandb.config.update(settings, allow_val_change=True)
@@ -84,6 +94,9 @@ class Metrics:
             with self.path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
         self._written_step = line.get("step", -1)
+        for key, value in line.items() if self.tensorboard else ():
+            if key != "step" and isinstance(value, int | float):
+                self.tensorboard.add_scalar(key, value, line["step"])
         try:
             if self.wandb:
                 self.wandb.log(line)
@@ -102,9 +115,13 @@ class Metrics:
         self.flush()
         if ranks.is_main():
             sync(self.path)
+        if self.tensorboard:
+            self.tensorboard.flush()
 
     def close(self) -> None:
-        """Writes the last line and ends the W&B run."""
+        """Writes the last line and ends the trackers' runs."""
         self.flush()
+        if self.tensorboard:
+            self.tensorboard.close()
         if self.wandb:
             self.wandb.finish()

@@ -78,6 +78,8 @@ def write_model_card(folder: Path, record: dict[str, Any], result: str) -> None:
         lines += ["", f"It drafts for that model with the adapter {_code(public_name(record['target']))} on it."]
     if "command" in record:
         command = _without_paths(record["command"])
+        if record.get("config_file"):
+            command += "\n# --config holds: " + _without_paths(record["config_file"])
         lines += ["", f"The command of llm-recipes, on {record['world_size']} ranks:", ""]
         lines += [f"{_fence(command, 3)}bash", command, _fence(command, 3), ""]
         lines.append(", ".join(f"{name} {version}" for name, version in record["versions"].items()))
@@ -99,8 +101,7 @@ def describe_result(folder: Path, record: dict[str, Any], flags: Flags, outcome:
     own |= {"settings": settings, "outcome": outcome, "run_id": record.get("id")}
     own |= {"layer_rules": flags.found.layer_rules, "trained_on_chats": record.get("trained_on_chats", True)}
     own["identity"] = {name: value for name, value in record.get("identity", {}).items() if name in (MODEL, "draft")}
-    if "command" in record:
-        own["command"] = _without_paths(record["command"])
+    own |= {name: _without_paths(record[name]) for name in ("command", "config_file") if record.get(name)}
     if layers := record.get("layers"):  # its files hold the rest
         own["layers"] = layers | {"loras": [], "whole": "", "tokens": [], "chat_template": None}
     write_json(folder / EXPORT_RECORD, own)

@@ -1,16 +1,21 @@
 """run.json: a run's settings, its identity and the recipe as it ran."""
 
 import importlib.metadata
+import shutil
+import subprocess
 import sys
 import uuid
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from common import ranks
+import torch
+
+from common import VERSION, ranks
 from common.errors import UserError
 from common.files import check_format, digest, read_json, write_file, write_json
 from common.flags import Flags
-from common.run.identity import command_line, settings_of
+from common.run.identity import as_command, command_line, settings_of
 
 FORMAT_VERSION = 1
 MODEL = "model (fingerprint)"  # its key in a run's identity
@@ -33,6 +38,14 @@ def first_fingerprint(record: dict[str, Any] | None) -> str | None:
     return (record.get("first_fingerprint") or record["identity"][MODEL]) if record else None
 
 
+def _git_commit(recipe: Path) -> str | None:
+    """Returns the commit of the repository that holds the recipe, if one does."""
+    if not shutil.which("git"):
+        return None
+    command = ["git", "-C", str(recipe.parent), "rev-parse", "--verify", "--quiet", "HEAD"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+
+
 def write_record(
     folder: Path, config: Flags, recipe: Path, before: dict[str, Any] | None, facts: dict[str, Any]
 ) -> dict[str, Any]:
@@ -45,6 +58,12 @@ def write_record(
         "settings": settings_of(config),
         "world_size": ranks.world_size(),
         "versions": {"python": sys.version.split()[0]} | {name: importlib.metadata.version(name) for name in LIBRARIES},
+        "date": (before or {}).get("date") or datetime.now(UTC).isoformat(timespec="seconds"),
+        "version": VERSION,
+        "git_commit": _git_commit(recipe),
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count() * ranks.on_gpu())],
+        "data_commits": config.found.data_commits,
+        "config_file": as_command(config.found.from_file),
         **facts,
     }
     if before:  # `default_folder` finds the run by them

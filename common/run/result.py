@@ -111,7 +111,7 @@ def record_of(folder: Path) -> dict[str, Any]:
     settings = {name: value for name, value in run["settings"].items() if name not in run.get("own_flags", ())}
     if not own and folder.name.startswith("final-"):  # the run's command is now that of a longer one
         del run["command"]
-    card = {key: own[key] for key in ("outcome", "command", "world_size", "versions") if key in own}
+    card = {key: own[key] for key in ("outcome", "command", "config_file", "world_size", "versions") if key in own}
     return run | card | {"settings": settings}
 
 

@@ -94,6 +94,8 @@ def start_run(
         ranks.on_main(lambda: _dry_run(folder, data, plan, tokenizer, facts))
         return None
 
+    for lesson in wrong_lessons(data):
+        warn(lesson)
     weight_files(config.model)  # each node downloads now, while the others can wait without a time limit
     ranks.barrier()
     resolved = {
@@ -139,6 +141,8 @@ def start_run(
     say(f"Going on from {newest}" if newest else f"Starting in {folder.path}")
     if "wandb" in config.report_to.split(","):
         ranks.on_main(lambda: run.metrics.report_to_wandb(run.record["id"], run.record["settings"]))
+    if "tensorboard" in config.report_to.split(","):
+        ranks.on_main(lambda: run.metrics.report_to_tensorboard(config.run_name or folder.path.resolve().name))
     return run
 
 
@@ -209,3 +213,23 @@ def _dry_run(
     write_json(path / "plan.json", facts)
     write_preview(path / "preview.jsonl", data.train)
     say(f"Wrote plan.json and preview.jsonl in {path}. Remove --dry_run to train.")
+    if lessons := wrong_lessons(data):
+        warn(" ".join(lessons))
+
+
+def wrong_lessons(data: Data) -> list[str]:
+    """Says what would have the run teach something else than its data shows, and names the fix."""
+    tally, lessons = data.tally, []
+    if 2 * tally.calls["dropped"] > tally.calls["rows"]:
+        lessons.append(
+            f"The template drops the tool calls of {tally.calls['dropped']:,} of the {tally.calls['rows']:,} rows that "
+            "have some, so the model would not learn to call tools. Give --chat_template chatml_tools."
+        )
+    cut = sorted(tally.answer_ends.elements())
+    if cut and 4 * len(cut) >= tally.rows_with_answers:
+        length = cut[max(0, len(cut) - 1 - tally.rows_with_answers // 100)]
+        lessons.append(
+            f"--max_length cuts the answers of {len(cut):,} of {tally.rows_with_answers:,} rows, so the model would "
+            f"not learn to finish them. --max_length {length} keeps 99%."
+        )
+    return lessons

@@ -82,6 +82,7 @@ class TrainingRun:
         self.state: State | None = None
         self.tokenizer: Any = None
         self.kept: dict[str, dict[str, torch.Tensor]] = {}
+        self.scorer: Callable[[list[dict[str, Any]]], float] | None = None  # of --eval_score
         self.planned_bytes = 0  # on each rank
         self.flops_a_token = 0.0
         self.save_now: Callable[[], None] = lambda: self.save(self.step)  # an engine may have more to attach
@@ -257,8 +258,11 @@ class TrainingRun:
         model = self.model or released.load("functions")  # an earlier release's copy gives the run no model
         limits = replace(self.sampler.limits, rows=PROMPTS_AT_A_TIME)
         samples = model.answer_rows(engine, chosen, self.tokenizer, stops, limits)
+        metrics = {"eval/exact_match": sum(sample["exact_match"] for sample in samples) / len(samples)}
+        if self.scorer:
+            metrics["eval/score"] = self.scorer(samples)
         self.metrics.write_samples([{"step": self.step} | sample for sample in samples])
-        return {"eval/exact_match": sum(sample["exact_match"] for sample in samples) / len(samples)}
+        return metrics
 
     def is_last(self, step: int) -> bool:
         """Whether the run ends with this step."""

@@ -1,14 +1,19 @@
 """The adapter layout that vLLM and SGLang read, which depends on the model's family."""
 
+import shlex
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
+from common.console import warn
+from common.data.tokenizer import open_tokenizer
 from common.errors import UserError
 from common.files import read_json, write_json
 from common.flags import Flags
+from common.hub import model_folder
 from fast_lm.export.adapter import PEFT_PREFIX, save_adapter
 from fast_lm.model.experts import Experts
 from fast_lm.model.layers import TrainedTensors
@@ -19,6 +24,8 @@ from fast_lm.weights.skeleton import load_config, published_paths, renamed
 
 # The model types whose class in vLLM has `is_3d_moe_weight`, and so reads peft's stacked experts.
 STACKED = {"gpt_oss", "gemma4", "gemma4_text", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_omni_moe", "interns1_pro"}
+NEIGHBOURS = [("q_proj", "v_proj"), ("k_proj", "q_proj"), ("k_proj", "v_proj"), ("v_proj", "q_proj")]
+RANKS = (32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes above its default
 MERGE_INSTEAD = "Export with --format merged, and serve that."
 
 
@@ -29,20 +36,41 @@ def expert_modules(weights: Weights, path: str, matrix: str, expert: int) -> lis
     return [f"{path}.{expert}.{part}" for part in (("gate_proj", "up_proj") if matrix == "gate_up_proj" else [matrix])]
 
 
-class _WithOneScale:
-    """Folds rsLoRA and any module's own alpha into B, since not every engine reads them. It changes the model's."""
+class _Uniform:
+    """The same update with one rank and one scale, since not every engine reads those of each module, or rsLoRA. Zeros
+    fill the smaller ranks, and the projections that SGLang wants beside a neighbour. It changes the model."""
 
     def __init__(self, tensors: TrainedTensors, model: PreTrainedModel) -> None:
-        loras = {path: module.lora for path, module in adaptable(model).items() if module.lora}
-        usual = next(lora.alpha / lora.rank for lora in loras.values())
-        self.tensors, self.fields = tensors, tensors.fields
+        modules = adaptable(model)
+        loras = {path: module.lora for path, module in modules.items() if module.lora}
+        first = next(iter(loras.values()))
+        usual, rank = first.alpha / first.rank, max(lora.rank for lora in loras.values())
+        self.tensors, self.model, self.fields = tensors, model, tensors.fields
         self.factors = {path: lora.scale / usual for path, lora in loras.items()}
-        for path in (path for path, factor in self.factors.items() if factor != 1 or loras[path].rslora):
-            model.get_submodule(path).lora = Lora(loras[path].rank, usual * loras[path].rank, loras[path].dropout)
+        neighbours = [
+            path.removesuffix(own) + other for path in loras for own, other in NEIGHBOURS if path.endswith(f".{own}")
+        ]
+        for path in [*loras, *(path for path in neighbours if path in modules)]:
+            modules[path].add_lora(Lora(rank, usual * rank, loras.get(path, first).dropout))
 
     def read(self, name: str, field: str = "weight", rows: range | None = None) -> Tensor:
-        tensor = self.tensors.read(name, field, rows)
-        return tensor * self.factors[name.rpartition(".")[0]] if name.endswith("lora_B") else tensor
+        padded = torch.zeros(self.model.get_parameter(name).shape)
+        if name in self.fields:
+            tensor = self.tensors.read(name)
+            factor = self.factors[name.rpartition(".")[0]] if name.endswith("lora_B") else 1
+            padded[..., : tensor.shape[-2], : tensor.shape[-1]] = tensor * factor
+        return padded if rows is None else padded[rows.start : rows.stop]
+
+
+def serving_command(folder: Path, flags: Flags, tokenizer: PreTrainedTokenizerFast) -> str:
+    """Returns the command with which vLLM serves an exported adapter. It would take the base's template otherwise."""
+    words = ["vllm", "serve", flags.model, "--enable-lora", "--lora-modules", f"tuned={folder}"]
+    rank = read_json(folder / "adapter_config.json")["r"]
+    if rank > 16:
+        words += ["--max-lora-rank", str(next((size for size in RANKS if size >= rank), rank))]
+    if tokenizer.chat_template != open_tokenizer(model_folder(flags.model), flags.trust_remote_code).chat_template:
+        words += ["--chat-template", str(folder / "chat_template.jinja")]
+    return shlex.join(words)
 
 
 def save_vllm_adapter(folder: Path, tensors: TrainedTensors, model: PreTrainedModel, flags: Flags) -> None:
@@ -60,7 +88,11 @@ def save_vllm_adapter(folder: Path, tensors: TrainedTensors, model: PreTrainedMo
         and model.get_output_embeddings().weight is model.get_input_embeddings().weight
     ):
         raise UserError(f"This result adapts a head that is tied to the embedding, as engines do not. {MERGE_INSTEAD}")
-    save_adapter(folder, tensors := _WithOneScale(tensors, model), model, flags)
+    if is_stacked and stacks:
+        warn(f"only vLLM reads this family's expert adapters; SGLang would skip them. For SGLang: {MERGE_INSTEAD}")
+    if any(".in_proj_" in name for name in tensors.fields):
+        warn(f"SGLang cannot load adapters on the in_proj layers of a delta net. For SGLang: {MERGE_INSTEAD}")
+    save_adapter(folder, tensors := _Uniform(tensors, model), model, flags)
     if is_stacked or not stacks:
         return
     file, config = folder / "adapter_model.safetensors", read_json(folder / "adapter_config.json")
@@ -70,10 +102,6 @@ def save_vllm_adapter(folder: Path, tensors: TrainedTensors, model: PreTrainedMo
     leaves = set()
     for path, module in stacks.items():
         for matrix in module.layout.matrices:
-            own = {
-                key: config[key].pop(f"{renamed(path, paths)}.{matrix}", None)
-                for key in ("rank_pattern", "alpha_pattern")
-            }
             downs, ups = map(tensors.read, factor_names(f"{path}.{matrix}"))
             for expert, (down, up) in enumerate(zip(downs, ups, strict=True)):
                 names = expert_modules(weights, path, matrix, expert)
@@ -81,8 +109,6 @@ def save_vllm_adapter(folder: Path, tensors: TrainedTensors, model: PreTrainedMo
                     for letter, factor in (("A", down), ("B", part)):
                         written[f"{PEFT_PREFIX}{name}.lora_{letter}.weight"] = factor.contiguous().clone()
                     leaves.add(name.rpartition(".")[2])
-                    for key, value in own.items():
-                        config[key] |= {name: value} if value else {}
     save_file(written, file, {"format": "pt"})
     config["target_modules"] = sorted({name.rpartition(".")[2] for name in config["target_modules"] or []} | leaves)
     write_json(folder / "adapter_config.json", config | {"target_parameters": None})

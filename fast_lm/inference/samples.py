@@ -17,6 +17,7 @@ from common.data.rows import IGNORE, Row
 from fast_lm.inference.generate import generate
 
 CONTINUED_TOKENS = 32  # of plain text
+SCORED_TOKENS = 256  # the default limit where an answer may be worded otherwise than expected
 
 
 @dataclass
@@ -27,9 +28,10 @@ class Question:
     prompt: list[int]
     expected: list[int]
     is_whole: bool  # else the answer is cut, and only as many tokens are compared
+    max_new_tokens: int | None = None
 
     @staticmethod
-    def of(group: Row, stops: list[int]) -> "Question":
+    def of(group: Row, stops: list[int], max_new_tokens: int | None = None) -> "Question":
         row = group.members()[0]
         trained, ids = np.flatnonzero(row.labels != IGNORE), row.input_ids.tolist()
         start, end = int(np.flatnonzero(row.labels[: trained[-1]] == IGNORE)[-1]) + 1, int(trained[-1]) + 1
@@ -37,11 +39,13 @@ class Question:
             start = max(1, end // 2)
             end = min(end, start + CONTINUED_TOKENS)
         is_whole = ids[end - 1] in stops
-        return Question(row.origin, ids[:start], ids[start : end - is_whole], is_whole)
+        return Question(row.origin, ids[:start], ids[start : end - is_whole], is_whole, max_new_tokens)
 
     @property
     def limit(self) -> int:
         """The tokens to generate: enough to see a right answer end, and much of a wrong one."""
+        if self.max_new_tokens:
+            return self.max_new_tokens if self.is_whole else min(self.max_new_tokens, len(self.expected))
         return 2 * len(self.expected) + 16 if self.is_whole else len(self.expected)
 
     def judge(self, answer: str, is_cut: bool, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
@@ -59,13 +63,18 @@ class Question:
 
 @torch.no_grad()
 def answer_rows(
-    engine: nn.Module, rows: Iterable[Row], tokenizer: PreTrainedTokenizerFast, stops: list[int], limits: Limits
+    engine: nn.Module,
+    rows: Iterable[Row],
+    tokenizer: PreTrainedTokenizerFast,
+    stops: list[int],
+    limits: Limits,
+    max_new_tokens: int | None = None,
 ) -> list[dict[str, Any]]:
     """Returns a sample for each row, by greedy decoding. Call it on every rank."""
-    questions, samples = [Question.of(row, stops) for row in rows], {}
+    questions, samples = [Question.of(row, stops, max_new_tokens) for row in rows], {}
     longest = max(len(question.prompt) + question.limit for question in questions)
     size = max(1, min(limits.rows, (limits.tokens or longest * limits.rows) // longest)) * ranks.world_size()
-    order = sorted(range(len(questions)), key=lambda index: questions[index].limit)
+    order = sorted(range(len(questions)), key=lambda index: (questions[index].limit, len(questions[index].prompt)))
     engine.eval()
     with Progress("answering", len(questions), "prompts") as progress:
         for chosen in (order[start : start + size] for start in range(0, len(order), size)):

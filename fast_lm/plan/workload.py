@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from common.flags import Flags, LongRowFlags
+from common.flags import Flags, LanguageModelFlags
 from common.run.start import Sharding
 from fast_lm.model.build import parameter_counts
 from fast_lm.model.experts import Experts
@@ -33,7 +33,7 @@ class Workload:
 
     def option(self, name: str) -> Any:
         """Returns one of the flags for long rows. A released copy may use such a name for something else."""
-        return getattr(self.flags if isinstance(self.flags, LongRowFlags) else Flags, name)
+        return getattr(self.flags if isinstance(self.flags, LanguageModelFlags) else Flags, name)
 
     @property
     def own_tokens(self) -> int:

@@ -140,6 +140,7 @@ MOVED_NAMES = {
         "fast_lm.export.opening": "Loaded Result open_model open_result",
     },
     "fast_lm.export.adapter": {"fast_lm.export.peft_reader": "Adapter"},
+    "fast_lm.export.gguf": {"fast_lm.export.ollama": "modelfile"},
     "fast_lm.export.merged": {
         "fast_lm.export.adapter": "PEFT_EXPERT_PATHS PEFT_PREFIX save_adapter",
         "fast_lm.export.result": "result_writer save_tokenizer",

@@ -1,0 +1,107 @@
+"""One split of a data set on the hub, or of one that `datasets` has saved."""
+
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+
+from common.console import say
+from common.data.file_formats import without_nulls
+from common.errors import UserError
+from common.files import digest, write_file
+from common.flags import Flags
+
+HELD_OUT_SPLITS = ("validation", "test")
+SLICE = re.compile(r"([^\[\]]+)\[(\d*)(%?):(\d*)(%?)\]")
+SHUFFLED_SAMPLES = 4  # --max_samples draws from this many times its rows
+
+
+def choose_split(splits: Collection[str], name: str, held_out: bool, flags: Flags) -> str:
+    """Returns the split to read, without any slice."""
+    flag = "eval_split" if held_out else "data_split"
+    asked = (getattr(flags, flag) or "").partition("[")[0]
+    wanted = [asked] if asked else HELD_OUT_SPLITS if held_out else ["train"]
+    split = next((split for split in wanted if split in splits), None)
+    if len(splits) == 1 and not asked:  # whatever its name, unless that says to hold it out
+        (only,) = splits
+        split = only if held_out or flags.found.record or not only.startswith(HELD_OUT_SPLITS) else None
+    if split is None:
+        raise UserError(f"{name} has the splits {list(splits)}, none of them {' or '.join(wanted)}. Give --{flag} one.")
+    say(f"{name}: using the split '{split}' of {list(splits)}")
+    return split
+
+
+def bounds_of(asked: str | None, count: int | None) -> slice | None:
+    """Returns the rows that a split such as train[100:200] or train[:5%] names, of `count` in all."""
+    if "[" not in (asked or ""):
+        return None
+    match = SLICE.fullmatch(asked or "")
+    if not match or (count is None and "%" in match[0]):
+        raise UserError(f"Cannot take the split {asked} of this data set. Write it with rows, as in train[:5000].")
+    start, stop = (
+        (round(int(number) * (count or 0) / 100) if percent else int(number)) if number else None
+        for number, percent in (match.group(2, 3), match.group(4, 5))
+    )
+    return slice(start, stop)
+
+
+def saved_split(path: Path, held_out: bool, flags: Flags) -> tuple[Any, slice | None]:
+    """Returns a split of a folder of `save_to_disk`, and the slice of it that is asked for."""
+    import datasets
+
+    loaded = datasets.load_from_disk(str(path))
+    rows = loaded[choose_split(loaded, str(path), held_out, flags)] if isinstance(loaded, dict) else loaded
+    return rows, bounds_of(flags.eval_split if held_out else flags.data_split, len(rows))
+
+
+def _commit(repo: str, flags: Flags) -> str | None:
+    """Returns the commit to read: the one that the run began with, or else that of --data_revision."""
+    commits = flags.found.data_commits
+    is_other_data = flags.data_revision and repo != str(flags.data).partition(":")[0] and not flags.mix
+    revision = None if is_other_data else flags.data_revision
+    stored_revision = (flags.found.record or {}).get("settings", {}).get("data_revision", flags.data_revision)
+    if huggingface_hub.is_offline_mode():  # `datasets` then takes the newest that it has
+        return commits.get(repo, revision)
+    if repo not in commits or stored_revision != flags.data_revision:
+        commits[repo] = str(huggingface_hub.dataset_info(repo, revision=revision).sha)
+    return commits[repo]
+
+
+def hub_split(repo: str, subset: str | None, held_out: bool, flags: Flags) -> Any:
+    """Returns a split of a hub data set. Of a slice, or with --max_samples, it streams only the rows that it needs, and
+    returns the file that holds them."""
+    import datasets
+
+    commit, asked = _commit(repo, flags), flags.eval_split if held_out else flags.data_split
+    samples = flags.max_samples if not held_out and flags.found.reading > 2 else None  # an older run drew from all
+    key = digest([repo, subset, commit, asked, held_out, samples, samples and flags.seed])
+    path = flags.cache / "streamed" / f"{repo.partition('/')[2]}-{key}.jsonl"
+    if path.exists() and commit:
+        return path
+    if huggingface_hub.is_offline_mode() or not (samples or asked):
+        loaded = datasets.load_dataset(repo, subset, revision=commit)
+        split = choose_split(loaded, repo, held_out, flags)
+        return datasets.load_dataset(repo, subset, revision=commit, split=asked) if asked else loaded[split]
+
+    streams = datasets.load_dataset(repo, subset, revision=commit, streaming=True)
+    split = choose_split(streams, repo, held_out, flags)
+    stream = streams[split]
+    known = (stream.info.splits or {}).get(split)
+    rows: Iterable[Any]
+    if bounds := bounds_of(asked, known.num_examples or None if known else None):
+        rows = itertools.islice(stream, bounds.start, bounds.stop)
+    elif samples:
+        say(f"{repo}: --max_samples draws from only {SHUFFLED_SAMPLES * samples:,} rows, of shards chosen by --seed.")
+        order = np.random.default_rng(flags.seed).permutation(stream.num_shards).tolist()
+        shards = (stream.shard(stream.num_shards, index) for index in order)
+        rows = itertools.islice(itertools.chain.from_iterable(shards), SHUFFLED_SAMPLES * samples)
+    else:
+        return datasets.load_dataset(repo, subset, revision=commit, split=split)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_file(path, "".join(json.dumps(without_nulls(row), default=str) + "\n" for row in rows).encode())
+    return path
