@@ -10,7 +10,7 @@ WITH = exec "$${PYTHON:-python3}" -S launch/with_words.py
 FLAGS = $${MODEL:+--model "$$MODEL"} $${DATA:+--data "$$DATA"} $${OUT:+--output_dir "$$OUT"}
 
 .PHONY: help setup doctor qlora-moe eagle-draft coder-sft zero-lora lit-lora-pretrain chat eval export compare merge new \
-	test test-all test-gpu test-cluster gpu-check lint bench soak
+	test test-all test-gpu test-cluster test-engines gpu-check lint bench soak
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
@@ -58,14 +58,17 @@ new: ## copy a recipe to edit: FROM=coder_sft NAME=my_experiment [EDIT=dpo]
 test: ## the quick tests: units, the release's stored runs, and one run of each recipe
 	@$(WITH) ARGS $(DEV) -m pytest -n 2 --dist worksteal -m quick
 
-test-all: ## every test on the CPU but the soak and the cluster
-	@$(WITH) ARGS $(DEV) -m pytest -n 2 --dist worksteal -m "not (gpu or soak or cluster)"
+test-all: ## every test on the CPU but the soak, the cluster and the engines
+	@$(WITH) ARGS $(DEV) -m pytest -n 2 --dist worksteal -m "not (gpu or soak or cluster or engines)"
 
 test-gpu: ## hold the CUDA paths to the same references
 	@$(WITH) ARGS $(DEV) -m pytest -m gpu
 
 test-cluster: ## two hosts in network namespaces, sshd and Slurm; needs root (see CONTRIBUTING.md)
 	@$(WITH) ARGS $(DEV) -m pytest -m cluster
+
+test-engines: ## results in real Ollama and llama.cpp, and in vLLM's loaders; needs micromamba
+	@$(WITH) ARGS $(DEV) -m pytest -m engines tests/engines
 
 gpu-check: ## at most 8 minutes on one GPU: is it right, how fast is it, does the plan hold? [OUT=folder]
 	@$(WITH) ARGS $(DEV) -m benchmarks.gpu_check $${OUT:+--output_dir "$$OUT"}

@@ -14,19 +14,25 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.benchmark import Timer
 
 from benchmarks.measure import GB, ROOT
-from benchmarks.micro_batch import CASES, Case, build, fill, planned_working_bytes
+from benchmarks.micro_batch import CASES, Built, Case, build, fill, planned_working_bytes
 from benchmarks.models import config_of, random_model
+from benchmarks.prices import PRICES
 from benchmarks.versus import LORA, Contest, Workload
 from common import ranks
 from common.entry import clear_errors
+from fast_lm.ops.gated import swiglu
 from fast_lm.ops.kernels import Kernel
 
 SECONDS = 470
@@ -51,40 +57,119 @@ def layers_that_fit(case: Case) -> int:
     return layers
 
 
-def whole_model(name: str) -> None:
-    """Times forward and backward of one of the cost model's micro-batches, with our kernels and without."""
-    case, device = case_for_device(name), ranks.device()
-    built = build(case, layers := layers_that_fit(case))
+class Pass(NamedTuple):
+    """What forward and backward of one micro-batch take and give."""
+
+    seconds: float
+    busy: float  # the share of that time in which the GPU works
+    peak: int  # above weights and gradients
+    loss: float
+    norm: float
+
+
+def timed(built: Built, label: str) -> Pass:
+    device = ranks.device()
+    batch = built.batch(device)
+
+    def once() -> tuple[float, float]:
+        built.model.zero_grad(set_to_none=False)
+        torch.get_device_module(device).synchronize()
+        started = time.perf_counter()
+        (loss := built.loss(batch)).backward()
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter() - started, loss.item()
+
+    once()  # with the kernels' trials
+    if ranks.on_gpu():
+        torch.cuda.reset_peak_memory_stats()
+    before, seconds = torch.cuda.memory_allocated(), statistics.median(once()[0] for _ in range(3))
+    peak = torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile() as profiler:  # it slows the host, and not the GPU
+        _, loss = once()
+    on_device = [event for event in profiler.key_averages() if event.device_type == torch.profiler.DeviceType.CUDA]
+    busy = sum(event.self_device_time_total for event in on_device) / 1e6 / seconds
+    gradients = [weight.grad for weight in built.model.parameters() if weight.grad is not None]
+    norm = torch.nn.utils.get_total_norm(gradients).item()
+
+    tokens = built.case.rows * built.case.length
+    print(f"  {label}: {seconds * 1e3:,.0f} ms, {tokens / seconds:,.0f} tokens/s, loss {loss:.4f}, norm {norm:.4g}")
+    if ranks.on_gpu():
+        planned = planned_working_bytes(built.plan)
+        print(f"    the GPU is busy for {busy:.0%} of that; peak {peak / GB:.2f} GB, planned {planned / GB:.2f}")
+    return Pass(seconds, busy, peak, loss, norm)
+
+
+def filled(case: Case, layers: int) -> Built:
+    built = build(case, layers)
     torch.manual_seed(0)
-    fill(built, device, with_values=True)
-    batch, results = built.batch(device), []
+    fill(built, ranks.device(), with_values=True)
+    return built
+
+
+def check_equal(first: Pass, second: Pass, cause: str) -> None:
+    if not np.allclose([first.loss, first.norm], [second.loss, second.norm], rtol=np.array([0.01, 0.08])):
+        raise SystemExit(f"{cause} change the loss or the gradients.")
+
+
+def beside_estimate(case: Case, layers: int, measured: Pass) -> None:
+    """Prints the cost model's figures. Its fake tensors need a process of their own."""
+    capability = torch.cuda.get_device_capability() if ranks.on_gpu() else None
+    case = replace(case, shape=case.shape | {"num_hidden_layers": layers})
+    case = replace(case, capability=capability) if capability in PRICES else case
+    command = [sys.executable, "-m", "benchmarks.gpu_model", "--case", json.dumps(asdict(case))]
+    figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+    print(f"  our kernels, estimated for the {PRICES[case.capability].name} and measured here:")
+    print(f"    the GPU's work: {figures['device_ms']:,.0f} ms and {measured.busy * measured.seconds * 1e3:,.0f} ms")
+    print(f"    the peak: {figures['peak_gigabytes']:.2f} GB and {measured.peak / GB:.2f} GB")
+
+
+def whole_model(name: str) -> None:
+    """Times one of the cost model's micro-batches, with our kernels and without."""
+    case = case_for_device(name)
+    built = filled(case, layers := layers_that_fit(case))
     print(f"{name}: {layers} of {case.layers} layers, {case.rows} x {case.length} tokens")
-    for enabled in (True, False):
-        Kernel.enabled, seconds = enabled, []
-        for _ in range(4):  # the first has the kernels' trials
-            built.model.zero_grad(set_to_none=False)
-            if ranks.on_gpu():
-                torch.cuda.reset_peak_memory_stats()
-            torch.get_device_module(device).synchronize()
-            before, started = torch.cuda.memory_allocated(), time.perf_counter()
-            (loss := built.loss(batch)).backward()
-            torch.get_device_module(device).synchronize()
-            seconds.append(time.perf_counter() - started)
-        gradients = [weight.grad for weight in built.model.parameters() if weight.grad is not None]
-        results.append((loss.item(), torch.nn.utils.get_total_norm(gradients).item()))
-        median, peak = statistics.median(seconds[1:]), torch.cuda.max_memory_allocated() - before
-        line = f"  {'our kernels' if Kernel.enabled else 'plain torch'}: {median * 1e3:,.0f} ms, "
-        line += (
-            f"{case.rows * case.length / median:,.0f} tokens/s, loss {results[-1][0]:.4f}, norm {results[-1][1]:.4g}"
-        )
-        print(
-            f"{line}; peak {peak / GB:.2f} GB, planned {planned_working_bytes(built.plan) / GB:.2f}" if peak else line
-        )
-    if not np.allclose(results[0], results[1], rtol=np.array([0.01, 0.08])):
-        raise SystemExit("The kernels change the loss or the gradients.")
+    Kernel.enabled = True
+    ours = timed(built, "our kernels")
+    Kernel.enabled = False
+    check_equal(ours, timed(built, "plain torch"), "The kernels")
     faults = [fault for kernel in Kernel.all for fault in kernel.faults.values() if fault]
     if wrong := [fault for fault in faults if not fault.startswith("takes")]:
         raise SystemExit(f"A kernel {wrong[0]}.")
+    beside_estimate(case, layers, ours)
+
+
+def offloaded(name: str) -> None:
+    """Times a shortened model with its weights and activations on the host, and without."""
+    case = case_for_device(name)
+    layers = min(SHORT_LAYERS[name], case.layers)
+    print(f"{name}: {layers} of {case.layers} layers, {case.rows} x {case.length} tokens")
+    plain = timed(filled(case, layers), "plain")
+    flags = {"offload_activations": True, "offload_weights": True, "mlp_tiles": 4}
+    check_equal(plain, timed(filled(replace(case, flags=case.flags | flags), layers), "offloaded"), "The offloads")
+
+
+def long_rows(name: str) -> None:
+    """Tries the offloads, the kernels of attention, and a tensor whose offsets do not fit 32 bits."""
+    offloaded(name)
+    device, dtype = ranks.device(), torch.float16 if ranks.on_gpu() else torch.float32
+    length = 32_768 if ranks.on_gpu() else 32
+    query = torch.randn(1, 32, length, 128, device=device, dtype=dtype, requires_grad=True)
+
+    def attend() -> None:
+        F.scaled_dot_product_attention(query, query, query, is_causal=True).sum().backward()
+
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+        try:
+            with sdpa_kernel(backend):
+                seconds = Timer("attend()", globals={"attend": attend}).timeit(2).mean
+            print(f"  {backend.name}, {length:,} tokens: {seconds * 1e3:,.0f} ms")
+        except RuntimeError:
+            print(f"  {backend.name} does not run here")
+
+    rows = torch.randn(2**19 + 8 if ranks.on_gpu() else 8, 4096, device=device, dtype=dtype)
+    expected = F.silu(rows[-8:]) * rows[-8:]
+    torch.testing.assert_close(swiglu(rows, rows, None)[-8:], expected, atol=0.01, rtol=0.01)
+    print(f"  our activation is right at the end of {rows.numel():,} elements")
 
 
 def against_trl(name: str) -> None:
@@ -124,9 +209,10 @@ def steps() -> dict[str, tuple[list[str], int]]:
     workers, own = min(14, os.cpu_count() or 1), ["-m", "benchmarks.gpu_check", "--step"]
     tests = f"-m pytest -m gpu -q --tb=short -rf -n {workers} --disable-warnings tests/system/test_gpu.py".split()
     return {
-        "kernels and recipes against their references": (tests, 200),
-        "QLoRA on a whole Qwen3-30B-A3B": ([*own, "whole_model", "qwen_4k", "qwen_16k"], 140),
-        "LoRA on a whole Llama-3.1-8B": ([*own, "whole_model", "dense"], 100),
+        "kernels and recipes against their references": (tests, 240),
+        "QLoRA on a whole Qwen3-30B-A3B": ([*own, "whole_model", "qwen_4k", "qwen_16k"], 150),
+        "long rows": ([*own, "long_rows", "qwen_16k"], 130),
+        "LoRA on a whole Llama-3.1-8B": ([*own, "whole_model", "dense"], 90),
         "qlora_moe against TRL": ([*own, "against_trl", "qwen_16k"], 40),
         "coder_sft against TRL": ([*own, "against_trl", "dense"], 0),
     }
@@ -173,7 +259,7 @@ def run_steps(report: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/gpu-check"), help="for report.txt")
-    parser.add_argument("--step", nargs="+", help="run one step here: whole_model or against_trl, and its workloads")
+    parser.add_argument("--step", nargs="+", help="run one step here: its function and its workloads")
     arguments = parser.parse_args()
     os.environ.setdefault("DEVICE", "cuda")
     with clear_errors():
@@ -181,7 +267,7 @@ def main() -> None:
         if not arguments.step:
             sys.exit(not run_steps(arguments.output_dir / "report.txt"))
         for name in arguments.step[1:]:
-            {"whole_model": whole_model, "against_trl": against_trl}[arguments.step[0]](name)
+            {"whole_model": whole_model, "long_rows": long_rows, "against_trl": against_trl}[arguments.step[0]](name)
 
 
 if __name__ == "__main__":

@@ -90,8 +90,12 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--long", action="store_true", help="the longest rows on one card instead")
     parser.add_argument("--baseline", type=Path, help="a checkout of the last release, whose host is timed too")
+    parser.add_argument("--case", type=json.loads, help="print only the figures of this Case, given as JSON")
     arguments, results = parser.parse_args(), {}
     os.environ["DEVICE"] = "cpu"
+    if fields := arguments.case:
+        print(json.dumps(estimate(Case(**fields | {"capability": tuple(fields["capability"])}))[0]))
+        return
     hosts = {} if arguments.long else host_times(ROOT, ["qwen_4k", "dense"])
     for name, times in host_times(arguments.baseline, list(hosts)).items() if arguments.baseline else ():
         hosts[name]["baseline_host_ms"] = times["host_ms"]

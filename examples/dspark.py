@@ -276,10 +276,9 @@ class Draft(nn.Module):
         self.hidden_norm = Qwen3RMSNorm(width, config.rms_norm_eps)
         self.layers: Any = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
         self.norm = Qwen3RMSNorm(width, config.rms_norm_eps)
-        self.markov_head: Any = nn.ModuleDict(
-            {"markov_w1": nn.Embedding(config.vocab_size, rank), "markov_w2": nn.Linear(rank, config.vocab_size, False)}
-        )
-        nn.init.zeros_(self.markov_head.markov_w2.weight)  # no bias at first
+        down, up = nn.Embedding(config.vocab_size, rank), nn.Linear(rank, config.vocab_size, bias=False)
+        nn.init.zeros_(up.weight)  # no bias at first
+        self.markov_head: Any = nn.ModuleDict({"markov_w1": down, "markov_w2": up})
         self.rotary = Qwen3RotaryEmbedding(config)
 
     def rope_at(self, positions: Tensor) -> Rope:

@@ -478,7 +478,8 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, zero: 
         totals = ranks.all_reduce_sum(totals).cpu().double()
 
         if step == 1 and not run.evaluates:
-            report_coverage(ranks.all_reduce_sum(sum(batch.metrics["in_vocabulary"] for batch in batches)).item())
+            shares = torch.stack([batch.metrics["in_vocabulary"] for batch in batches])
+            report_coverage(ranks.all_reduce_sum(shares.sum()).item())
         step_loss, metrics = summarise(totals, "train/")
         grad_norm, skipped = last_update()
         run.end_step(batches, step_loss, grad_norm, learning_rate, skipped)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -182,7 +181,7 @@ class Fitter:
             sampler.micro_batch_tokens = plan.tokens_that_fit
             say(f"A micro-batch holds at most {plan.tokens_that_fit:,} tokens, or one row, to fit.")
         if self.shortage:
-            sampler.micro_batch_tokens = min(self.shortage["tokens"], sampler.micro_batch_tokens or math.inf)
+            sampler.micro_batch_tokens = min(self.shortage["tokens"], sampler.micro_batch_tokens or sys.maxsize)
             say(f"Memory ran out before, so a micro-batch holds at most {sampler.micro_batch_tokens:,} tokens.")
         return sampler
 

@@ -97,7 +97,8 @@ def describe_result(folder: Path, record: dict[str, Any], flags: Flags, outcome:
     write_model_card(folder, record, outcome)
     settings = {name: getattr(flags, name) for name in flags.names_with("in_result")}
     settings |= {"model": public_name(record["settings"]["model"]), "mix": _data_names(record["settings"])}
-    own = {name: record[name] for name in ("recipe", "world_size", "versions", "model_commit") if name in record}
+    kept = ["recipe", "world_size", "versions", "model_commit"]
+    own = {name: record[name] for name in kept if name in record}
     own |= {"settings": settings, "outcome": outcome, "run_id": record.get("id")}
     own |= {"layer_rules": flags.found.layer_rules, "trained_on_chats": record.get("trained_on_chats", True)}
     own["identity"] = {name: value for name, value in record.get("identity", {}).items() if name in (MODEL, "draft")}

@@ -19,6 +19,7 @@ from common.errors import UserError
 from common.files import write_json
 from common.flags import Flags
 from common.hub import commit_of, model_fingerprint, model_folder, weight_files
+from common.run.fitting import SIZE_FLAGS
 from common.run.identity import identity_of
 from common.run.optimizers import require_plain_adamw
 from common.run.record import MODEL
@@ -195,9 +196,9 @@ def _estimate_time(config: Flags, card: Card, facts: dict[str, Any], sampler: Ba
         )
     if facts["fullest_micro_batch"] * seconds_a_token < facts["host_seconds"]:
         is_whole_step = sampler.micro_batches == 1 and not sampler.micro_batch_tokens
-        given = [name for name in ("micro_batch_tokens", "per_device_train_batch_size") if name in config.given]
-        flag = "global_batch_size" if is_whole_step else (given or ["micro_batch_size"])[0]
-        if is_whole_step or given or "micro_batch_size" in config.given:  # else memory is the limit
+        sizes = sorted(config.given & SIZE_FLAGS)
+        if is_whole_step or sizes:  # else memory is the limit
+            flag = "global_batch_size" if is_whole_step else sizes[-1]
             say(f"A micro-batch is so small that the GPU will wait for the host. A larger --{flag} would help.")
 
 

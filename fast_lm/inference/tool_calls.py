@@ -13,12 +13,13 @@ from common.masking.turns import render_with_spans
 
 NAME = "probename"
 ARGUMENTS = {"probefirst": 7310001, "probesecond": 7310002}
+OTHERS = {"probefirst": "some text", "probesecond": 5}  # on which a reader is tried
 Call = tuple[str, dict[str, Any]]
 
 
-def written_call(template: Template) -> str:
-    """Returns how the model has to write a call of NAME with ARGUMENTS; empty if the template drops calls."""
-    answer = Message("assistant", tool_calls=[{"name": NAME, "arguments": ARGUMENTS, "id": None}])
+def written_call(template: Template, arguments: dict[str, Any] = ARGUMENTS) -> str:
+    """Returns how the model has to write a call of NAME; empty if the template drops calls."""
+    answer = Message("assistant", tool_calls=[{"name": NAME, "arguments": arguments, "id": None}])
     with contextlib.suppress(BadRow):
         rendered = render_with_spans(template, Chat([Message("user", ASKED), answer], PROBE_TOOLS))
         return "".join(rendered.text[start:end] for start, end in rendered.trained)
@@ -38,7 +39,8 @@ def _objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
 
 def _loose(text: str) -> str:
     """Returns a pattern of this text in any spacing."""
-    return r"\s*" + "".join(re.escape(character) + r"\s*" for character in text if not character.isspace())
+    parts = re.findall(r"false|\S", text)  # DeepSeek says beside each value whether it is a string
+    return r"\s*" + "".join(("(?:true|false)" if part == "false" else re.escape(part)) + r"\s*" for part in parts)
 
 
 def _last_tag(text: str) -> str:
@@ -58,12 +60,22 @@ def call_reader(template: Template) -> Callable[[str], list[Call]]:
     text = written_call(template)
     if not all(str(part) in text for part in (NAME, *ARGUMENTS, *ARGUMENTS.values())):
         raise UserError("This chat template writes no tool calls to score. Train with --chat_template chatml_tools.")
+    with contextlib.suppress(ValueError, StopIteration):
+        read = _reader(text)
+        # Some formats quote text in their own way, which is as good for comparing.
+        found = [(name, own.keys(), own.get("probesecond")) for name, own in read(written_call(template, OTHERS))]
+        if found == [(NAME, OTHERS.keys(), 5)] and read(text) == [(NAME, ARGUMENTS)]:
+            return read
+    raise UserError(f"The tool calls of this template cannot be read: {text!r}. Give your own FILE.py:function.")
+
+
+def _reader(text: str) -> Callable[[str], list[Call]]:
     for start, call in _objects(text):
         if NAME in call.values():  # the whole call is JSON
             name_key, arguments_key = (next(key for key in call if _plain(call[key]) == x) for x in (NAME, ARGUMENTS))
-            return _json_reader(_last_tag(text[:start]), name_key, arguments_key)
+            return _json_reader(_last_tag(text[:start].rpartition(NAME)[2]), name_key, arguments_key)
 
-    before, _, after = text.partition(NAME)
+    before, _, after = text.rpartition(NAME)
     opening = re.compile(_loose(_last_tag(before)) + r"([\w.-]+)")
     read_arguments = _first_object if any(own == ARGUMENTS for _, own in _objects(after)) else _pair_reader(after)
 

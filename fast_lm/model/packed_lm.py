@@ -178,7 +178,8 @@ class PackedLM(nn.Module):
         if batch.sp_size > 1:  # a rank whose slice has no trained token knows no metric
             parts: list[Any] = [None] * batch.sp_size
             dist.all_gather_object(parts, {name: x.cpu() for name, x in sums.items()}, sequence_group(batch.sp_size))
-            sums = {name: sum(part.get(name, 0) for part in parts).to(losses.device) for own in parts for name in own}
+            known = {name: [part[name] for part in parts if name in part] for own in parts for name in own}
+            sums = {name: torch.stack(totals).sum().to(losses.device) for name, totals in known.items()}
         batch.log(**{name: total * batch.loss_weight for name, total in sums.items()})
         return self._of_all_ranks(losses, batch)
 

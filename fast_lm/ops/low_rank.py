@@ -17,7 +17,8 @@ def _low_rank(x: Tensor, scale: float, factors: Sequence[Tensor]) -> tuple[Tenso
     if len(factors) == 2:
         down, up = factors[0].to(x.dtype), factors[1].T.to(x.dtype, copy=True, memory_format=torch.contiguous_format)
     else:
-        down, up = torch.cat(factors[::2]).to(x.dtype), torch.cat([up.T for up in factors[1::2]], 1).to(x.dtype)
+        down = torch.cat(list(factors[::2])).to(x.dtype)
+        up = torch.cat([factor.T for factor in factors[1::2]], 1).to(x.dtype)
     return down, up, x.new_empty(x.shape[0], down.shape[0]).addmm_(x, down.T, beta=0, alpha=scale)
 
 

@@ -77,7 +77,7 @@ def test_a_run_has_its_name_its_facts_and_its_config_file_wherever_a_team_looks(
     run("qlora_moe", output_dir=tmp_path / "b", lora_r=2, **flags)
     plot = {"output": tmp_path / "speed.svg", "metric": "train/tokens_per_second"}
     assert "wide" in command("compare", tmp_path / "a", tmp_path / "b", **plot)
-    assert "b (lora_r=2" in plot["output"].read_text()
+    assert "b (report_to=none, lora_r=2)" in plot["output"].read_text()
 
     output = command("export", result.folder, format="vllm", output_dir=tmp_path / "served")
     tensors = load_file(tmp_path / "served" / "adapter_model.safetensors")

@@ -52,4 +52,5 @@ def test_deepseek_v3_plans_a_margin(gib, shared, tmp_path):
 def test_gpu_check_runs_its_steps_on_the_cpu(tmp_path):
     python("-m", "benchmarks.gpu_check", "--output_dir", tmp_path, DEVICE="cpu")
     report = (tmp_path / "report.txt").read_text()
-    assert report.count("PASSED") == 5 and "FAILED" not in report and report.count("trl_sft, padded") == 2, report
+    assert report.count("PASSED") == 6 and "FAILED" not in report and report.count("trl_sft, padded") == 2, report
+    assert report.count("estimated for the H100") == 3 and "offloaded: " in report

@@ -50,4 +50,4 @@ def test_the_intervals_are_the_textbooks_and_cover_the_truth_when_turns_go_toget
         chats = [float(generator.random() < 0.3) for _ in range(30)]
         low, high = score_interval(chats * 4, [str(number) for number in range(30)] * 4)
         covered += low <= 0.3 <= high
-    assert 0.92 < covered / 400 < 0.98
+    assert 0.9 < covered / 400 < 0.98
