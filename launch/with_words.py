@@ -1,6 +1,6 @@
 """`with_words.py NAME COMMAND...` runs the command with the words of the variable NAME added.
 
-Quotes group words as in a shell, but `$` and backticks stay text.
+Quotes group words and a backslash joins lines, as in a shell, but `$` and backticks stay text.
 """
 
 import glob
@@ -10,7 +10,7 @@ import sys
 
 name, *command = sys.argv[1:]
 try:
-    words = shlex.split(os.environ.get(name, ""))
+    words = shlex.split(os.environ.get(name, "").replace("\\\n", ""))
 except ValueError as error:
     print(f"error: {name} cannot be split into words: {error}. Check its quotes.", file=sys.stderr)
     sys.exit(2)

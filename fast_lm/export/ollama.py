@@ -65,9 +65,8 @@ class _GoTemplate:
         for gaps in (with_system, without):
             if tools:
                 start, between, end = gaps
-                listed = (
-                    f"{{{{ range $i, $tool := .Tools }}}}{_either('$i', _quoted(between))}{{{{ $tool }}}}{{{{ end }}}}"
-                )
+                each = _either("$i", _quoted(between)) + "{{ json $tool }}"
+                listed = "{{ range $i, $tool := .Tools }}" + each + "{{ end }}"
                 parts.append(_quoted(start) + listed + _quoted(end))
             else:
                 (only,) = gaps

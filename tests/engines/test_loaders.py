@@ -61,7 +61,8 @@ def test_vllms_draft_holds_every_weight_of_ours(kind, script, flags, loaded, mod
     final = run(ROOT / script, model=model, output_dir=tmp_path / "run", max_steps=2, **flags | pairs).final
     theirs, ours = loaded(kind, model, final), load_file(final / "model.safetensors")
     borrowed = [name for name, weight in theirs.items() if weight.isnan().any()]
-    assert all(name not in ours and ("embed_tokens" in name or "lm_head" in name) for name in borrowed), borrowed
+    unused = {"model.mask_embedding"}  # a placeholder in vLLM's DSpark
+    assert set(borrowed) <= unused | {"model.embed_tokens.weight", "lm_head.weight"} - ours.keys()
 
     def values(tensors):  # vLLM joins some matrices, and pads others with zeros
         every = torch.cat([tensor.flatten() for tensor in tensors if tensor.is_floating_point()])

@@ -10,6 +10,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.model_loader import get_model_loader
@@ -17,12 +18,19 @@ from vllm.model_executor.model_loader.utils import initialize_model
 
 
 def adapter(config, folder):
-    model = initialize_model(config)
-    manager = WorkerLoRAManager(config, torch.device("cpu"), model.embedding_modules)
+    manager = WorkerLoRAManager(config, torch.device("cpu"), {})
+    if config.model_config.is_moe:  # the layers that apply expert adapters need a GPU, so the plain ones stay
+        lora_config, config.lora_config = config.lora_config, None
+        model, config.lora_config = initialize_model(config), lora_config
+        LoRAModelManager._create_lora_modules = lambda manager: None
+        LoRAModelManager.unsupported_lora_modules = LoRAModelManager.disabled_embedding_modules = frozenset()
+    else:
+        model = initialize_model(config)
     manager.create_lora_manager(model, config)
     loaded = manager._load_adapter(LoRARequest("tuned", 1, folder))
     updates = {name: lora.scaling * lora.lora_b @ lora.lora_a for name, lora in loaded.loras.items()}
-    assert manager._adapter_manager.add_adapter(loaded) and manager._adapter_manager.activate_adapter(1)
+    if not config.model_config.is_moe:
+        assert manager._adapter_manager.add_adapter(loaded) and manager._adapter_manager.activate_adapter(1)
     return updates
 
 

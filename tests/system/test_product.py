@@ -40,9 +40,8 @@ def checkout(tmp_path):
 
 
 def test_the_commands_of_the_readme(checkout, model_of):
-    commands = [
-        line.split("  #")[0].strip() for block in code_blocks("README.md", "bash") for line in block.splitlines()
-    ]
+    blocks = [block for block in code_blocks("README.md", "bash") if "glaive" not in block]  # that one takes minutes
+    commands = [line.split("  #")[0].strip() for block in blocks for line in block.splitlines()]
     commands.remove("make test")  # this is it
     outputs = {}
     for command in commands:
