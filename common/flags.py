@@ -124,9 +124,9 @@ class RunFlags:
     local_rank: int = flag(-1, "set by DeepSpeed's launcher", free=True)
     _: dataclasses.KW_ONLY
     stall_minutes: float | None = flag(None, "end a run if no step finishes for so long; else 30 or more", **_AMOUNT)
+    rewind_to: int | None = flag(None, "go on from this step's checkpoint, where the rate may change", **_AMOUNT)
     run_name: str | None = flag(None, "in trackers and in `compare`; without it, the folder's name", free=True)
     host_memory_gb: float | None = flag(None, "with --dry_run: plan for nodes with this many GiB", **_AMOUNT)
-    rewind_to: int | None = flag(None, "go on from this step's checkpoint, where the rate may change", **_AMOUNT)
 
 
 @dataclass

@@ -29,7 +29,7 @@ FLAGS = """model dtype trust_remote_code prompt_field response_field text_field 
     max_length micro_batch_size eval_split data_revision""".split()
 
 
-def ask_server(server: Server, result: Result, rows: Rows, max_new_tokens: int | None) -> list[Sample]:
+def served_samples(server: Server, result: Result, rows: Rows, max_new_tokens: int | None) -> list[Sample]:
     """Returns the samples of a server that holds an export of the result."""
     tokenizer, samples = result.tokenizer, []
     with Progress("answering", len(rows), "prompts") as progress:
@@ -61,7 +61,7 @@ def evaluate(arguments: Namespace, result: Result) -> dict[str, dict[str, Any]]:
     if arguments.url:
         server = Server(arguments.url, "--url")
         server.choose_model(arguments.served_model)
-        return {"tuned": {"loss": None, "samples": ask_server(server, result, asked, limit)}}
+        return {"tuned": {"loss": None, "samples": served_samples(server, result, asked, limit)}}
     found, limits = {}, Limits(arguments.micro_batch_size)
     for name, (model, tokenizer, flags, active) in result.load(arguments.base, not arguments.unquantized).items():
         if len(tokenizer) != len(result.tokenizer):

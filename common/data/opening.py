@@ -55,7 +55,8 @@ def encoding_of_text(path: Path, head: bytes, note: Warn = warn) -> str:
     """Returns the encoding of a file that begins with `head`."""
     lines = WHOLE_LINES.match(head) if len(head) >= 2**20 else None
     match = from_bytes(lines[0] if lines else head, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-    encoding = match.encoding if match else json.detect_encoding(head)  # text that is mostly symbols
+    is_marked = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = match.encoding if match and not is_marked else json.detect_encoding(head)  # symbols mislead a guess
     if encoding == "cp1252":
         note(f"{path} is not UTF-8, so it is read as Windows-1252. If its accents are wrong, give its --encoding.")
     return encoding

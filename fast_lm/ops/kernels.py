@@ -52,8 +52,11 @@ class Kernel:
         self.sample: Sample = first_rows
         self.all.append(self)
 
+    def fused(self, *args: Any) -> Any:
+        return self._launcher(*args)
+
     @functools.cached_property
-    def fused(self) -> Callable[..., Any]:
+    def _launcher(self) -> Callable[..., Any]:
         return getattr(importlib.import_module("fast_lm.ops.triton_kernels"), self.name)
 
     def __call__(self, *args: Any) -> Any:

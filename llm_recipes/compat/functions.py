@@ -7,6 +7,7 @@ from typing import Any
 
 from common import workarounds
 from common.data.opening import encoding_of_text
+from common.data.prepare import held_out_rows
 from common.data.tokenise import TokenCaches
 from common.engines.ds_config import DeepSpeedSetup, read_ds_file
 from common.errors import UserError
@@ -16,10 +17,12 @@ from fast_lm.adapters import go_on_from_first_stage
 from fast_lm.export.adapter import merge_lora
 from fast_lm.export.opening import Result, open_result
 from fast_lm.inference.samples import answer_rows as answer_rows
+from fast_lm.inference.server import Server
 from fast_lm.model.family import expert_layout
 from fast_lm.model.layers import Layers
 from fast_lm.model.linear import Linear, Lora, factor_names
 from fast_lm.model.lora import adaptable, add_lora
+from fast_lm.plan.activations import widths_of
 
 # ---- models and plans
 
@@ -34,6 +37,12 @@ def adapt(model: Any, flags: Flags, targets: list[str], lora: Lora) -> None:
         go_on_from_first_stage(model, flags, targets, lora)
     else:
         add_lora(model, targets, lora)
+
+
+def layer_activations(lm: Any, dtype: Any) -> tuple[int, int]:
+    widths = widths_of(lm)
+    passing = max(widths.attention_backward, widths.mlp_backward)
+    return int((widths.attention + widths.mlp) * dtype.itemsize), int(passing * dtype.itemsize)
 
 
 def planned_ranks(flags: Flags) -> int:
@@ -76,6 +85,13 @@ def finished_run(name: str) -> tuple[Any, dict[str, Any]]:
     if result.folder.name != "final" or "id" not in result.record:
         raise UserError(f"'{name}' is not the folder of a finished run.")
     return result.folder.parent, result.record
+
+
+def ask_server(result: Result, data: str, url: str) -> list[dict[str, Any]]:
+    server = Server(url, "--url")
+    server.choose_model(None)
+    rows = held_out_rows(data, result.flags, result.tokenizer)
+    return importlib.import_module("llm_recipes.evaluate").served_samples(server, result, rows, None)
 
 
 def load(flags: Any, adapter_folder: Any = None) -> Any:

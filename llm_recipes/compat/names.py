@@ -87,7 +87,9 @@ MOVED_NAMES = {
     "common.data.batches": {"common.data.batches": "deal=make_micro_batches FILLER=DUMMY_ROW Schedule=BatchSampler"},
     "common.data.columns": {
         CONSTANTS: "PREFERENCE",
+        "common.data.cells": "as_text",
         "common.data.messages": "ROLES",
+        "common.masking.chat": "Message",
         "common.data.shapes": "ANSWER_COLUMNS CHAT_COLUMNS PROMPT_COLUMNS TOKEN_COLUMNS Tokens preference_chat",
     },
     "common.data.corpora": {"common.data.mixture": "DRAWS_IN_BLOCK"},
@@ -169,11 +171,13 @@ MOVED_NAMES = {
     "fast_lm.model.rope": {CONSTANTS: "STOCK_NAME"},
     "fast_lm.ops.attention": {"fast_lm.model.attention": "packed_attention", "fast_lm.model.family": "why_not_packed"},
     "fast_lm.plan.memory": {
-        FUNCTIONS: "planned_ranks",
-        "fast_lm.plan.terms": "ALLOCATOR_SLACK RUNTIME_BYTES UNEVEN_ROUTING layer_activations",
+        FUNCTIONS: "layer_activations planned_ranks",
+        "fast_lm.plan.activations": "ALLOCATOR_SLACK UNEVEN_ROUTING",
+        "fast_lm.plan.terms": "RUNTIME_BYTES",
     },
     "fast_lm.weights.litgpt": {"common.hub": "CONFIGS=LITGPT_CONFIGS WEIGHTS=LITGPT_WEIGHTS is_litgpt"},
     "fast_lm.weights.reader": {CONSTANTS: "SCALE", "fast_lm.weights.quantized_formats": "dequantize_fp8"},
+    "llm_recipes.evaluate": {FUNCTIONS: "ask_server"},
     "llm_recipes.chat": {FUNCTIONS: "load load_models"},
     FUNCTIONS: {
         CONSTANTS: "MATRICES SCALE SUPPORTED_LAYOUT",

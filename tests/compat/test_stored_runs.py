@@ -21,6 +21,9 @@ def unpack(folder, prefix=""):
         archive.extractall(folder, filter="data")
 
 
+REUSED = "cache/[!b]*/*"  # all but bases/, in which a result notes where its base is
+
+
 def assert_ends_as_released(name, result, folder, prefix=""):
     stored = json.loads((RELEASED / f"{prefix}runs.json").read_text())[name]
     result.folder = folder / stored["folder"]
@@ -36,10 +39,10 @@ def assert_ends_as_released(name, result, folder, prefix=""):
 @pytest.mark.parametrize("name", RUNS)
 def test_the_original_command_ends_the_run_as_the_release_did(name, recipes, tmp_path):
     unpack(tmp_path)
-    before = sorted([*tmp_path.glob("runs/*"), *tmp_path.glob("cache/*/*")])
+    before = sorted([*tmp_path.glob("runs/*"), *tmp_path.glob(REUSED)])
     result = run(RECIPE_FOLDERS[recipes] / f"{name}.py", *RUNS[name]["flags"].split(), cwd=tmp_path, released=True)
     assert f"Going on from {RUNS[name]['folder']}/checkpoint-2" in result.output
-    assert sorted([*tmp_path.glob("runs/*"), *tmp_path.glob("cache/*/*")]) == before
+    assert sorted([*tmp_path.glob("runs/*"), *tmp_path.glob(REUSED)]) == before
     assert_ends_as_released(name, result, tmp_path)
 
 

@@ -56,7 +56,9 @@ def test_public_names_take_the_same_arguments(release, path):
         if parameters is None:
             continue
         released, today = parameters.split(), list(inspect.signature(value).parameters.values())
-        assert [word.strip("*=") for word in released] == [own.name for own in today[: len(released)]], name
+        names = [word.strip("*=") for word in released]
+        placed = [own.name for own in today if own.kind != own.KEYWORD_ONLY or own.name in names]
+        assert names == placed[: len(names)], name
         required = {own.name for own in today if own.default is own.empty and "VAR" not in own.kind.name}
         assert required <= set(released), name
 

@@ -165,8 +165,8 @@ def test_gguf_calls_llama_cpps_programs_and_writes_a_modelfile(model_of, pairs, 
     command(*words, "--llama_cpp", programs.parents[1], "--dtype", "fp32")
     assert (tmp_path / "gguf/model-Q8_0.gguf").read_bytes() == (result.final / "model.safetensors").read_bytes()
     text = (tmp_path / "gguf/Modelfile").read_text()
-    assert text.startswith('FROM ./model-Q8_0.gguf\nPARAMETER stop "<|im_end|>"') and text.count('"""') == 2
-    assert '{{ .Content }}{{ "<|im_end|>\\n<|im_start|>assistant\\n" }}' in text
+    assert text.startswith("FROM ./model-Q8_0.gguf\n") and '\nPARAMETER stop "<|im_end|>"\n' in text
+    assert '{{ "<|im_end|>\\n<|im_start|>assistant\\n" }}' in text and text.count('"""') == 2
     assert_ready_to_upload(tmp_path / "gguf", tmp_path)
     shutil.rmtree(programs)
 

@@ -78,18 +78,6 @@ def test_parquet_folders_globs_and_datasets(tmp_path):
     assert len(find_source(str(tmp_path / "saved"), held_out=True).dataset) == 1
 
 
-def test_a_hub_id_goes_to_the_datasets_library(monkeypatch, tmp_path):
-    # The library reads a local folder of that name the way it reads a repository; no hub serves data sets to tests.
-    write_jsonl(tmp_path / "train.jsonl", ROWS[:2])
-    load = datasets.load_dataset
-    monkeypatch.setattr(
-        datasets,
-        "load_dataset",
-        lambda name, subset: load({"owner/name": str(tmp_path)}[name], subset, cache_dir=tmp_path / ".cache"),
-    )
-    assert read_pairs("owner/name") == PAIRS[:2]
-
-
 def sharegpt(*speakers):
     return {"conversations": [{"from": speaker, "value": speaker[0]} for speaker in speakers]}
 

@@ -27,6 +27,7 @@ VALUES = {
     "mix_weights": ("1", {"mix": "a.jsonl"}),
     "only_optimize_lora": (True, {"lora_dim": 2}),
     "plan_gpus": (2, {"dry_run": True}),
+    "host_memory_gb": (64.0, {"dry_run": True}),
     "precision": ("bf16-true", {}),
     "report_to": ("wandb", {}),
     "zero_stage": (2, {}),

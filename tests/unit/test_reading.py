@@ -191,7 +191,7 @@ def test_a_rejected_row_is_dropped_and_counted(mark, prepare, tmp_path):
         ({"messages": chat("q", "a"), "chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
         (
             {"messages": [*chat("q"), {"role": "tool_call", "content": '{"name": "f"}'}]},
-            "calls. Give one that writes them with --chat_template",
+            "--chat_template chatml_tools writes them",
         ),
     ],
 )
