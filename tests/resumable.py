@@ -17,6 +17,7 @@ SETUPS = {
 }
 RECIPES = [name for name in SETUPS if "-" not in name]
 STEPS = 5
+MEASURED = {"train/seconds", "train/tokens_per_second", "train/peak_memory_gb", "train/mfu"}
 
 
 def starter(name, model_of, pairs):
@@ -30,12 +31,19 @@ def starter(name, model_of, pairs):
         "save_steps": 1,
         "keep_checkpoints": 2,
     }
-    return lambda launch, folder, **flags: launch(recipe, **defaults | {"output_dir": folder} | own | flags)
+
+    def start(launch, folder, **flags):
+        flags = defaults | {"output_dir": folder} | own | flags
+        if recipe == "qlora_moe" and not flags.get("deepspeed"):  # a tiny model would never choose to split its experts
+            flags.setdefault("ep_size", flags.get("ranks"))
+        return launch(recipe, **flags)
+
+    return start
 
 
 def assert_identical(result, unbroken):
     def without_times(metrics):
-        return [{key: value for key, value in line.items() if key != "train/seconds"} for line in metrics]
+        return [{key: value for key, value in line.items() if key not in MEASURED} for line in metrics]
 
     assert [line["step"] for line in result.metrics] == list(range(STEPS + 1))
     assert without_times(result.metrics) == without_times(unbroken.metrics)

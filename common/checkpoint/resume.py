@@ -31,6 +31,22 @@ KEPT = "@"  # `@TITLE/NAME` is a tensor that a recipe keeps for itself
 REFERENCE = "reference"  # the title of the weights as the run began, which no result holds
 
 
+def _paired(value: Any) -> Any:
+    """Turns each dict whose keys are not all text into pairs, since JSON would make text of those keys."""
+    if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+        return {"@pairs": [[key, _paired(own)] for key, own in value.items()]}
+    if isinstance(value, dict):
+        return {key: _paired(own) for key, own in value.items()}
+    return [_paired(own) for own in value] if isinstance(value, list | tuple) else value
+
+
+def _unpaired(value: Any) -> Any:
+    if isinstance(value, dict):
+        pairs = value.get("@pairs", value.items())
+        return {tuple(key) if isinstance(key, list) else key: _unpaired(own) for key, own in pairs}
+    return [_unpaired(own) for own in value] if isinstance(value, list) else value
+
+
 class Checkpoint:
     """Reads one checkpoint folder, a tensor at a time."""
 
@@ -38,7 +54,7 @@ class Checkpoint:
         self.folder = folder
         self.manifest = read_json(folder / MANIFEST)
         self.step: int = self.manifest["step"]
-        self.notes: dict[str, Any] = self.manifest["notes"]  # the recipe's own state
+        self.notes: dict[str, Any] = _unpaired(self.manifest["notes"])  # the recipe's own state
         self.fields: dict[str, list[str]] = {}
         self.kept: dict[str, list[str]] = {}
         for key in self.manifest["tensors"]:
@@ -119,7 +135,8 @@ def _write_checkpoint(
     scalars = state.scalars()
 
     def finish() -> None:
-        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "notes": notes, "scalars": scalars}
+        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "scalars": scalars}
+        manifest["notes"] = _paired(notes)
         manifest |= {"files": {}, "tensors": {}}
         for rank_places, rank_files, rank_broken in written:
             if rank_broken:

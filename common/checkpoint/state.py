@@ -104,7 +104,11 @@ class TorchState:
         optimizer, group = next((x for x in groups if any(other is weight for other in x[1]["params"])), (None, {}))
         self.optimizer_of[id(weight)] = optimizer or self.optimizers[0]
         if optimizer is None and settings:
-            self.optimizers[0].add_param_group(settings | {"params": [weight]})
+            alike = [own for own in self.optimizers[0].param_groups if own | settings == own]
+            if alike:
+                alike[0]["params"].append(weight)
+            else:
+                self.optimizers[0].add_param_group(settings | {"params": [weight]})
         elif optimizer is None:
             groups[0][1]["params"].append(weight)
         return {} if group is groups[0][1] else {key: value for key, value in group.items() if key != "params"}

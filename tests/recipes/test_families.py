@@ -64,10 +64,10 @@ def assert_base_folder_but_for_weights(result, base):
 @pytest.mark.parametrize("name", PACKED | OTHERS)
 def test_4_bits_on_one_and_two_ranks_reload_and_merge(name, base_of, pairs, tmp_path):
     base, held_out = base_of(name), chat_rows(pairs["eval_data"])
-    alone, split = (
-        run("qlora_moe", model=base, output_dir=tmp_path / str(n), ranks=n, lora_r=4, **pairs, **SETTINGS)
-        for n in (1, 2)
-    )
+    flags = {"model": base, "lora_r": 4, **pairs, **SETTINGS}
+    alone = run("qlora_moe", output_dir=tmp_path / "1", **flags)
+    has_experts = any(".experts." in key for key in load_file(alone.final / "adapter_model.safetensors"))
+    split = run("qlora_moe", output_dir=tmp_path / "2", ranks=2, ep_size=2 if has_experts else 1, **flags)
     assert_same_run(split, alone)
     assert split.plan["batching"] == ("packed" if name in PACKED else "padded")
     adapted = list(reference.final_tensors(split))
@@ -106,7 +106,7 @@ def test_whole_results_under_the_other_engines(name, recipe, flags, base_of, pai
     assert_base_folder_but_for_weights(result.final, base_of(name))
 
 
-@pytest.mark.parametrize("flags", [{"ranks": 2}, {"ranks": 2, "deepspeed": "zero3.json"}], ids=str)
+@pytest.mark.parametrize("flags", [{"ranks": 2, "ep_size": 2}, {"ranks": 2, "deepspeed": "zero3.json"}], ids=str)
 def test_published_codes_under_expert_parallelism_and_zero3(flags, base_of, pairs, tmp_path):
     folder, twin = published.publish_gpt_oss(base_of("gpt_oss"), tmp_path)
     alone = run("qlora_moe", model=folder, output_dir=tmp_path / "alone", **pairs, **SETTINGS)
@@ -134,7 +134,7 @@ Block.forward = changed
 def test_ranks_with_unequal_rows_run_one_row_at_a_time_in_step(recipe, flags, model_of, pairs, tmp_path):
     flags = flags | pairs | SETTINGS | {"model": model_of("mixtral"), "micro_batch_size": 4}
     flags |= {"before": on_each_mlp("01", "x * len(x) + 0.1 * x.cumsum(1)"), "global_batch_size": 5}
-    split = run(recipe, output_dir=tmp_path / "split", ranks=2, **flags)
+    split = run(recipe, output_dir=tmp_path / "split", ranks=2, ep_size=2 if recipe == "qlora_moe" else None, **flags)
     assert split.plan["batching"] == "single"
     assert_same_run(split, run(recipe, output_dir=tmp_path / "alone", **flags | {"micro_batch_size": 1}))
 

@@ -93,7 +93,7 @@ def example(model_of, pairs, tmp_path):
         flags = {"model": model_of("mixtral"), **pairs, **SETTINGS} | flags
         start = run(path, output_dir=tmp_path / "start", **flags | {"learning_rate": 0, "max_steps": 1})
         alone = run(path, output_dir=tmp_path / "alone", micro_batch_size=3, **flags)
-        run(path, output_dir=tmp_path / "two", ranks=2, stop_after_steps=2, **flags)
+        run(path, output_dir=tmp_path / "two", ranks=2, ep_size=2, stop_after_steps=2, **flags)
         assert_same_run(two := run(path, output_dir=tmp_path / "two", ranks=2, **flags), alone, tolerance)
         assert_same_weights(two, alone)
         return two, with_adapter(

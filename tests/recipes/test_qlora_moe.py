@@ -66,8 +66,8 @@ def test_equals_stock_peft_on_the_dequantised_model(family, train, model_of, pai
         {"micro_batch_size": 1, "gradient_checkpointing": False},
         {"micro_batch_size": 3},
         {"ranks": 2, "ep_size": 1},
-        {"ranks": 2, "micro_batch_size": 1},
-        {"ranks": 4},  # more ranks than held-out rows, and than rows in an epoch's last step
+        {"ranks": 2, "ep_size": 2, "micro_batch_size": 1},
+        {"ranks": 4, "ep_size": 4},  # more ranks than held-out rows, and than rows in an epoch's last step
         {"ranks": 4, "ep_size": 2, "gradient_checkpointing": False},
         {"ranks": 2, "deepspeed": "ds_configs/zero3_offload.json", "micro_batch_size": 1},
         {"deepspeed": "ds_configs/zero0.json"},
@@ -84,8 +84,8 @@ def test_how_a_step_is_split_does_not_change_it(flags, train, baseline):
     "flags",
     [
         {"dtype": "bf16"},
-        {"dtype": "bf16", "ranks": 2},
-        {"dtype": "fp16", "ranks": 2},
+        {"dtype": "bf16", "ranks": 2, "ep_size": 2},
+        {"dtype": "fp16", "ranks": 2, "ep_size": 2},
         {"dtype": "bf16", "ranks": 2, "deepspeed": "zero3_offload.json"},
     ],
     ids=str,
@@ -104,7 +104,7 @@ def test_a_rank_that_receives_no_tokens(train, model_of, tmp_path):
         if key.endswith("e_score_correction_bias"):
             tensors[key][:4] += 100
     save_file(tensors, folder / "model.safetensors")
-    alone, split = train(model=folder), train(model=folder, ranks=2)
+    alone, split = train(model=folder), train(model=folder, ranks=2, ep_size=2)
     assert_same_run(split, alone)
     assert_same_weights(split, alone)
     moved = reference.final_tensors(split)["base_model.model.model.layers.1.mlp.experts.lora_B.weight"].view(64, 4, 8)
@@ -112,7 +112,7 @@ def test_a_rank_that_receives_no_tokens(train, model_of, tmp_path):
 
 
 def test_resumes_at_another_ep_size(train, baseline):
-    folder = train(ranks=4, stop_after_steps=1).folder
+    folder = train(ranks=4, ep_size=4, stop_after_steps=1).folder
     train(ranks=2, deepspeed="zero3_offload.json", stop_after_steps=2, output_dir=folder)
     train(ranks=4, ep_size=2, stop_after_steps=3, output_dir=folder)
     result = train(output_dir=folder)
@@ -122,7 +122,7 @@ def test_resumes_at_another_ep_size(train, baseline):
 
 def test_balance_loss_is_the_stock_one_for_each_row(train, model_of, pairs):
     result = train("mixtral", router_aux_loss_coef=0.5, micro_batch_size=3)
-    assert_same_run(train("mixtral", router_aux_loss_coef=0.5, ranks=2, micro_batch_size=1), result)
+    assert_same_run(train("mixtral", router_aux_loss_coef=0.5, ranks=2, ep_size=2, micro_batch_size=1), result)
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
     model, total, count = stock_model(model_of("mixtral"), bits=4), 0, 0
@@ -180,7 +180,7 @@ def fp8(model_of, tmp_path_factory):
 
 
 def test_fp8_trains_exactly_like_its_twin_and_merges(train, fp8, tmp_path):
-    result, twin = (train(model=folder, cache_dir=tmp_path / "cache", ranks=2) for folder in fp8)
+    result, twin = (train(model=folder, cache_dir=tmp_path / "cache", ranks=2, ep_size=2) for folder in fp8)
     assert result.series("train/loss") == twin.series("train/loss")
     assert_same_weights(result, twin, exact=True)
     assert "model.layers.3." in result.output

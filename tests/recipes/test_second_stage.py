@@ -120,7 +120,7 @@ def test_what_a_second_stage_cannot_follow_is_refused(model_of, pairs, tmp_path)
 @pytest.mark.parametrize(
     ("recipe", "family", "flags"),
     [
-        ("qlora_moe", "mixtral", {"ranks": 2}),
+        ("qlora_moe", "mixtral", {"ranks": 2, "ep_size": 2}),
         ("coder_sft", "llama", {"ranks": 2, "deepspeed": "zero3.json", **LORA["coder_sft"]}),
         ("coder_sft", "granitemoe", {"use_lora": True}),
     ],
@@ -177,7 +177,7 @@ def test_each_data_set_has_its_share_of_a_mixture(model_of, tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "family", "flags"),
     [
-        ("qlora_moe", "mixtral", {}),
+        ("qlora_moe", "mixtral", {"ep_size": 2}),
         ("coder_sft", "llama", {}),
         ("zero_lora", "llama", {"zero_stage": 3}),
         ("lit_lora_pretrain", "llama", {}),

@@ -43,7 +43,7 @@ def everywhere(model_of, pairs, tmp_path):
         flags = {"model": model_of("mixtral"), **pairs, **SETTINGS, "lora_r": 4, "weight_decay": 0.1} | flags
         alone = run(path, output_dir=tmp_path / "alone", **flags)
         flags |= {"output_dir": tmp_path / "two", "ranks": 2}
-        run(path, stop_after_steps=1, **flags)
+        run(path, stop_after_steps=1, ep_size=2, **flags)
         run(path, stop_after_steps=3, **flags, **ZERO3)
         run(path, **flags)
         shutil.rmtree(tmp_path / "two" / "final")  # as if killed after the last checkpoint
@@ -294,6 +294,21 @@ def test_a_frozen_weight_of_the_base_can_be_unfrozen_or_changed(model_of, pairs,
     )
     assert_stock_libraries_get_the_held_out_loss(two, model_of(), pairs)
     assert "Have it train in build_model" in refused(path, output_dir=tmp_path / "zero", **flags, **ZERO3)
+
+
+def test_notes_keep_their_keys_and_added_groups_their_weights_over_a_resume(model_of, pairs, tmp_path):
+    changes = """        counts = run.notes.setdefault("counts", {})
+        counts[1] = counts.get(1, 0) + 1
+        if step == 1:
+            norms = [block.input_layernorm.weight.requires_grad_(True) for block in model.blocks()]
+            optimizer.add_param_group({"params": norms, "weight_decay": 0.5})
+        run.metrics.log(step, {"count": counts[1], "groups": len(optimizer.param_groups)})
+"""
+    path = copy_of("qlora_moe", tmp_path, (LOOP, LOOP + changes))
+    flags = {"model": model_of(), "output_dir": tmp_path / "run", **pairs, **SETTINGS}
+    run(path, stop_after_steps=2, **flags)
+    result = run(path, **flags)
+    assert result.series("count") == list(range(1, STEPS + 1)) and result.series("groups") == [2] * STEPS
 
 
 def test_what_a_recipe_does_after_its_last_step_reaches_every_export(model_of, pairs, tmp_path):
