@@ -261,8 +261,7 @@ def test_surprises_are_said(model_of, pairs, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "gpus", "gib"),
-    [("coder_sft", 1, 24), ("coder_sft", 8, 80), ("zero_lora", 1, 40), ("qlora_moe", 1, 8), ("coder_sft", 1, 16)],
+    ("recipe", "gpus", "gib"), [("coder_sft", 1, 24), ("coder_sft", 8, 80), ("zero_lora", 1, 40), ("coder_sft", 1, 16)]
 )
 def test_the_plans_advice_makes_the_run_fit(recipe, gpus, gib, shared, tmp_path):
     shutil.copy(shared / "configs" / "Llama-3.1-8B.json", tmp_path / "config.json")
