@@ -46,7 +46,8 @@ def test_deepseek_v3_plans_a_margin(gib, shared, tmp_path):
         "qlora_moe", "--dry_run", model=tmp_path, plan_gpus=8, gpu_memory_gb=gib, output_dir=tmp_path / "run"
     ).plan
     assert plan["peak_bytes_per_rank"] <= 0.92 * gib * 2**30
-    assert 1024 < plan["micro_batch_tokens"] < 4096 if gib == 80 else plan["micro_batch_tokens"] is None
+    assert 1024 < plan["micro_batch_tokens"] and (plan["micro_batch_tokens"] >= 4096) == (gib == 141)
+    assert plan["chosen"] == {"ep_size": 8 if gib == 80 else 4}
 
 
 def test_gpu_check_runs_its_steps_on_the_cpu(tmp_path):

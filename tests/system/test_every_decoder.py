@@ -38,6 +38,7 @@ def smallest_cards(config, folder):
     shutil.copyfile(config, folder / "config.json")
     for gpus, gib in CARDS:
         flags = {"plan_gpus": gpus, "gpu_memory_gb": gib, "micro_batch_size": 1, "output_dir": folder / "plan"}
+        flags["offload_weights"] = False  # with that, one card would do for all
         if (plan := run("qlora_moe", "--dry_run", model=folder, **flags).plan)["fits"]:
             return f"{config.stem}: {plan['peak_bytes_per_rank'] / 2**30:.0f} GiB on {gpus} x {gib}"
     return f"{config.stem}: more than {gpus} x {gib}"
