@@ -13,9 +13,15 @@ FAR = 2**20  # a position beyond any window
 
 
 def _mask(**arguments: Any) -> Tensor:
-    mask: Any = sdpa_mask(**arguments | {"allow_is_causal_skip": False})
+    mask: Any = sdpa_mask(**arguments | {"allow_is_causal_skip": False}).clone()
     mask.rule = arguments["mask_function"]
     return mask
+
+
+def _rule_of(mask: Any) -> Any:
+    """Returns the function that a mask was made from. Gemma 4 passes on a slice that holds all of it."""
+    base = getattr(mask, "_base", None)
+    return getattr(base if base is not None and base.shape == mask.shape else mask, "rule", None)
 
 
 def _keys_seen(rule: Callable[..., Tensor], query: int) -> int | None:
@@ -32,7 +38,7 @@ def measure_windows(run: Callable[[str], Any]) -> str | None:
     rules: dict[nn.Module, Any] = {}
 
     def attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **named: Any) -> Any:
-        rules[module] = getattr(mask[0] if mask else named.get("attention_mask"), "rule", None)
+        rules[module] = _rule_of(mask[0] if mask else named.get("attention_mask"))
         return value.new_zeros(len(query), query.shape[2], query.shape[1], value.shape[-1]), None
 
     AttentionInterface.register(PROBE, attention)

@@ -49,7 +49,7 @@ def test_a_stopped_qlora_run_is_scored_in_4_bits_and_exported(is_recorded, score
     found = score(result.folder, "--base")
     assert [found["base"]["loss"], found["loss"]] == pytest.approx([losses[0], losses[2]], rel=1e-5)
     assert found["rows"] == 3 and found["exact_match"] == 0 and found["samples"] != found["base"]["samples"]
-    command("export", result.folder / "checkpoint-1", "--format", "peft", "--output_dir", tmp_path / "peft")
+    command("export", result.folder / "checkpoint-1", format="peft", output_dir=tmp_path / "peft", released=True)
     model = with_adapter(stock_model(model_of("mixtral"), 4), tmp_path / "peft")
     assert mean_loss(model, chat_rows(pairs["eval_data"])).item() == pytest.approx(losses[1], rel=1e-5)
     assert score(tmp_path / "peft")["loss"] == pytest.approx(losses[1], rel=1e-5)
