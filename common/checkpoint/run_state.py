@@ -22,6 +22,10 @@ class RunState:
         self.untrained = untrained
         self.split = {name: entry for name, entry in expert_ranges(engine.model).items() if len(entry[0]) < entry[1]}
 
+    def __getattr__(self, name: str) -> Any:
+        """`run.state` also answers for the state that the recipe gave to `run.restore`."""
+        return getattr(self.engine, name)
+
     def _tensor(self, name: str) -> Any:
         path, _, leaf = name.rpartition(".")
         return getattr(self.engine.model.get_submodule(path), leaf)

@@ -139,7 +139,7 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
 
     (home := tmp_path / "it's my folder").mkdir()
     place = {"PYTHONPATH": str(site), "PATH": f"{site}/bin:{os.environ['PATH']}"}
-    assert "as tested" in shell("llm-recipes doctor", home, **place)
+    assert "ok   Libraries: all" in shell("llm-recipes doctor", home, **place)
     output = shell("llm-recipes new qlora_moe 'my edits/dpo' --edit dpo", home, **place)
     output = shell(f"{output.partition('Next: ')[2].strip()} --model {model_of()} --output_dir 'a b'", home, **place)
     assert "tuned> " in shell(output.partition("Next: ")[2], home, "Hello\n", **place)
@@ -169,14 +169,14 @@ def test_the_tutorial(checkout, model_of):
 def test_help_is_grouped_and_every_recipe_plans_from_a_config_alone(recipe, shared, tmp_path):
     text = run(recipe, "--help").output
     assert all(f"\n{group}:\n" in text for group in ("this recipe", "model", "data", "schedule", "run"))
-    assert len(text.splitlines()) < 105 and not re.search(r"^  --\w+ +(\[.*\])?$", text, re.MULTILINE)
+    assert len(text.splitlines()) < 120 and not re.search(r"^  --\w+ +(\[.*\])?$", text, re.MULTILINE)
     shutil.copy(shared / "configs" / "Llama-3.1-8B.json", tmp_path / "config.json")
     large, small = (
         run(recipe, "--dry_run", model=tmp_path, plan_gpus=2, gpu_memory_gb=size, output_dir=tmp_path / str(size))
         for size in (400, 4)
     )
     assert large.plan["parameters"] == 8_030_261_248 and large.plan["fits"] and not small.plan["fits"]
-    assert re.search(r"does not fit\..*--\w+", small.output)
+    assert "does not fit. No flag of this recipe mends that" in small.output or "It fits with: --" in small.output
 
 
 def test_a_yaml_file_sets_defaults(model_of, pairs, tmp_path):

@@ -79,7 +79,7 @@ def test_a_hung_rank_is_named_with_its_stack(model_of, pairs, tmp_path):
     output = start(Job, tmp_path, stall_minutes=0.05, before=hang).wait(1, seconds=100).output
     assert "It waits for rank 1." in output and "in hooked" in output.partition("The stack of rank 1")[2]
     # Exporting is no stall, and the flag is not part of the run's identity.
-    slow = at_call("common.run.finish.write_model_card", "True", "time.sleep(12)")
+    slow = at_call("common.run.finish.describe_result", "True", "time.sleep(12)")
     assert_identical(start(run, tmp_path, stall_minutes=0.1, before=slow), start(run, tmp_path / "unbroken"))
 
 

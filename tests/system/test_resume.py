@@ -221,9 +221,11 @@ def test_fp16_counts_the_steps_that_it_skips(setup, tmp_path):
     assert result.series("train/skipped_steps") == [1, 2, 3, 4, 5] and len(set(result.series("eval/loss"))) == 1
 
 
-def test_running_out_of_memory_names_the_flags(setup, tmp_path):
+def test_running_out_of_memory_says_how_to_go_on(setup, tmp_path):
     greedy = at_call("common.run.TrainingRun.start_step", "True", "import torch; torch.empty(2**60, dtype=torch.uint8)")
-    assert "Out of memory. Lower --micro_batch_size" in setup()[0](refused, tmp_path, before=greedy)
+    assert "goes on from its last checkpoint, with smaller micro-batches" in setup()[0](
+        refused, tmp_path, before=greedy
+    )
 
 
 def test_wandb_goes_on_in_the_same_run_and_no_secret_is_written(setup, tmp_path):

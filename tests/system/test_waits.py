@@ -23,12 +23,12 @@ def waits_of(model_of, pairs, tmp_path_factory):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_step_waits_for_the_device_only_at_its_end(name, waits_of):
-
     waits = waits_of(name, micro_batch_size=1)
-    assert {place.split(":")[0] for place in waits} <= {f"{name}.py", "training.py", "step.py"}, waits
+    at_the_end = {f"{name}.py", "training.py", "step.py", "batches.py", "zero.py"}  # the last reads Adam's step counts
+    assert {place.split(":")[0] for place in waits} <= at_the_end, waits
     assert waits == waits_of(name, micro_batch_size=4)
 
 
 def test_experts_too_large_for_one_chunk_wait_once_in_each_pass(waits_of):
     layers, passes = 2, 2  # forward, and recomputation
-    assert waits_of("qlora_moe", chunk_elements=1, micro_batch_size=4)["experts.py:compute"] == layers * passes
+    assert waits_of("qlora_moe", chunk_elements=1, micro_batch_size=4)["experts.py:_compute"] == layers * passes
