@@ -16,7 +16,7 @@ from fast_lm.ops.attention import QUERIES_IN_A_BLOCK
 from fast_lm.ops.recompute import MOST_REMEMBERED_TOKENS
 from fast_lm.plan.workload import Workload
 
-ALLOCATOR_SLACK = {"cuda": 1.05, "cpu": 1.35}  # the holes that short-lived tensors leave between kept ones
+ALLOCATOR_SLACK = {"cuda": 1.08, "cpu": 1.35}  # the holes that short-lived tensors leave between kept ones
 UNEVEN_ROUTING = 2  # the busiest expert rank's rows, against the mean
 IN_MLP = re.compile(r"mlp|feed_forward|moe|ffn|expert")
 
