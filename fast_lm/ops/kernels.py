@@ -53,11 +53,9 @@ class Kernel:
         self.all.append(self)
 
     def fused(self, *args: Any) -> Any:
-        return self._launcher(*args)
-
-    @functools.cached_property
-    def _launcher(self) -> Callable[..., Any]:
-        return getattr(importlib.import_module("fast_lm.ops.triton_kernels"), self.name)
+        """Imports Triton's version at the first call. That then takes this method's place."""
+        vars(self)["fused"] = getattr(importlib.import_module("fast_lm.ops.triton_kernels"), self.name)
+        return self.fused(*args)
 
     def __call__(self, *args: Any) -> Any:
         first = args[0]
