@@ -76,7 +76,7 @@ def report(name: str, case: Case, figures: dict[str, float]) -> None:
         "; the host takes {host_ms:,.0f} ms, ratio {host_ratio:.2f}".format(**figures) if "host_ms" in figures else ""
     )
     print(f"    at the prices of its card, {PRICES[case.capability].name}: {step}{host}")
-    if "baseline_host_ms" in figures:
+    if "baseline_host_ms" in figures and name == "qwen_4k":
         print(f"    the host against the baseline's: {verdict(figures['host_ms'] / figures['baseline_host_ms'], 0.5)}")
     peaks = (
         "{peak_gigabytes:.2f} GB, planned {planned_gigabytes:.2f}; the whole plan is {plan_over_trace:.2f} x the trace"

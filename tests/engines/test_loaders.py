@@ -46,7 +46,9 @@ def test_vllms_adapter_is_the_difference_of_the_merged_model_from_the_base(famil
     base, merged = (load_file(folder / "model.safetensors") for folder in (model, tmp_path / "merged"))
     changes = {key.removesuffix(".weight"): merged[key] - base[key] for key in base if (merged[key] != base[key]).any()}
     assert any(".experts." in key for key in changes) == (family == "qwen3_moe")
-    torch.testing.assert_close(loaded("adapter", model, tmp_path / "vllm"), changes, atol=1e-6, rtol=1e-3)
+    updates = loaded("adapter", model, tmp_path / "vllm")
+    updates = {name: update for name, update in updates.items() if update.any()}  # an expert may have had no token
+    torch.testing.assert_close(updates, changes, atol=1e-6, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
