@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fast_lm.model.family import expert_layout, has_plain_experts
 from fast_lm.model.linear import Lora, factor_names, in_compute_dtype, packed_parameter
+from fast_lm.ops.function import Function
 from fast_lm.ops.gated import SwiGLU, is_silu
 from fast_lm.ops.grouped import GroupedLowRank, Route, grouped_matmul, grouped_outer, large, packed_matmul
 from fast_lm.ops.host import values_of
@@ -23,7 +24,7 @@ CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 1}
 TILE_ROWS = 256
 
 
-class _BaseProduct(torch.autograd.Function):
+class _BaseProduct(Function):
     """Multiplies rows by the experts' matrices `name`, and adds the second half of their LoRA (see `GroupedLowRank`).
     It reads the matrices again in backward, so no dequantised or gathered copy outlives a product."""
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fast_lm.ops.function import Function
 from fast_lm.ops.recompute import remembered, save, saved
 
 
@@ -17,7 +18,7 @@ def _scores(states: Tensor, weight: Tensor, top_k: int) -> tuple[Tensor, Tensor,
     return logits, best.softmax(-1), chosen
 
 
-class _TopKSoftmax(torch.autograd.Function):
+class _TopKSoftmax(Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
         logits, shares, chosen = remembered(_scores, states, weight, top_k)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from common import fallbacks
 from common.data.batches import RowBounds
+from fast_lm.ops.function import Function
 from fast_lm.ops.kernels import generation_of
 from fast_lm.ops.recompute import recompute
 
@@ -72,7 +73,7 @@ class VarlenKernel:
         return torch.ops.aten._flash_attention_backward(*tensors, *self.rows, *self.generator_state, **self.options)
 
 
-class FlashAttention(torch.autograd.Function):
+class FlashAttention(Function):
     """Runs a flash kernel, with sinks if there are any. torch's `varlen_attn` gives the log-sum-exp no gradient, so
     rescaling its output afterwards would be wrong. Here the kernel's backward gets the sinks' part in both."""
 

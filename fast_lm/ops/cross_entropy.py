@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from common.errors import UserError
+from fast_lm.ops.function import Function
 from fast_lm.ops.kernels import Kernel
 
 CHUNK_LOGITS = {"cuda": 2**26, "cpu": 2**24}
@@ -106,7 +107,7 @@ def _chunks(
             yield rows, *softmax_losses(logits, targets[rows], head, row_weights, with_gradient), matrices
 
 
-class TokenLosses(torch.autograd.Function):
+class TokenLosses(Function):
     """Gives each token's loss. A frozen head gets its input's gradient in the same pass; a trained one computes its
     logits again in backward."""
 

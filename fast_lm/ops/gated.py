@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fast_lm.ops.function import Function
 from fast_lm.ops.kernels import Kernel
 
 
@@ -39,7 +40,7 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor, weights: Tensor | No
     return both, grad_weights
 
 
-class SwiGLU(torch.autograd.Function):
+class SwiGLU(Function):
     """Takes [rows, width] tensors and [rows, 1] weights. Without `up`, `gate` holds both side by side."""
 
     @staticmethod

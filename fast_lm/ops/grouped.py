@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common import fallbacks
+from fast_lm.ops.function import Function
 from fast_lm.ops.kernels import Kernel, generation_of
 from fast_lm.ops.quantized import Codec
 from fast_lm.ops.recompute import remembered, save, saved
@@ -108,7 +109,7 @@ grouped_outer.sample = _sample_outer
 sum_rows.sample = _sample_sum
 
 
-class GroupedLowRank(torch.autograd.Function):
+class GroupedLowRank(Function):
     """The first half of each expert's LoRA: x -> (x, a blank for the update, scale * x @ A.T).
 
     The base product adds the second half to its own result, and hands its gradient to the blank. So neither the update
@@ -139,7 +140,7 @@ class GroupedLowRank(torch.autograd.Function):
         )
 
 
-class Route(torch.autograd.Function):
+class Route(Function):
     """Copies tokens to their slots, or sums slots into their tokens. Each is the other's gradient, and neither needs
     the atomic additions that make CUDA results vary from run to run. `token_of_row` is [slots, 1]."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fast_lm.ops.function import Function
 from fast_lm.ops.recompute import is_remembering, remembered, save, saved
 
 MOST_KEPT_ELEMENTS = 2**24  # of a decoded matrix that recomputation hands on to backward
@@ -26,7 +27,7 @@ def _parts(x: Tensor, sizes: Any, dim: int, count: int) -> Sequence[Tensor]:
     return x.split(sizes, dim) if count > 1 else (x,)
 
 
-class _Projections(torch.autograd.Function):
+class _Projections(Function):
     """Gives empty results, which `project` then fills from what this puts into `made`. Recomputation stops once the
     last tensor is saved, so it is spared the products of a block's last layer."""
 

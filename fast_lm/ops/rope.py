@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from fast_lm.ops.function import Function
 from fast_lm.ops.kernels import Kernel
 
 
@@ -18,7 +18,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     return out
 
 
-class Rope(torch.autograd.Function):
+class Rope(Function):
     """`rotate` with a gradient for `x`."""
 
     @staticmethod

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from common import cleanup
+from fast_lm.ops.function import Function
 
 
 @functools.cache
@@ -19,7 +20,7 @@ def sequence_group(size: int) -> dist.ProcessGroup:
     return dist.new_subgroups(size)[0]
 
 
-class _AllToAll(torch.autograd.Function):
+class _AllToAll(Function):
     """Sends slice i of the first dimension to rank i. It is its own gradient."""
 
     @staticmethod
