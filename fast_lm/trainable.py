@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, set_seed
 
 from common.checkpoint.resume import REFERENCE, Checkpoint
-from common.checkpoint.state import expert_ranges, trained_parameters
+from common.checkpoint.state import split_ranges, trained_parameters
 from common.console import say, warn
 from common.data.batches import Batch, BatchSampler
 from common.data.prepare import Data
@@ -127,7 +127,7 @@ class FastLM(PackedLM):
 
     def split_weights(self) -> set[str]:
         """Names the weights of which this rank holds only its own experts."""
-        return {name for name, (owned, total) in expert_ranges(self.lm).items() if len(owned) < total}
+        return set(split_ranges(self.lm))
 
     # ---- what a run calls
 

@@ -15,7 +15,8 @@ from llm_recipes import cli
 
 def loss_of_result(folder: Path) -> str:
     """Returns the held-out loss of the step that `final/` holds, which need not be the last."""
-    lines = [line for line in read_metrics(folder) if line["step"] == final_step(folder) and "eval/loss" in line]
+    step = final_step(folder)
+    lines = [line for line in read_metrics(folder) if line["step"] == step and "eval/loss" in line]
     return f"{lines[-1]['eval/loss']:.4f} (step {lines[-1]['step']})" if lines else "-"
 
 

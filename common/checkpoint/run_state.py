@@ -8,7 +8,7 @@ import torch
 from common import ranks
 from common.checkpoint.resume import KEPT, Checkpoint
 from common.checkpoint.sharded import put, whole
-from common.checkpoint.state import expert_ranges, place_of
+from common.checkpoint.state import place_of, split_ranges
 
 
 class RunState:
@@ -20,7 +20,7 @@ class RunState:
         self.engine = engine
         self.kept = kept
         self.untrained = untrained
-        self.split = {name: entry for name, entry in expert_ranges(engine.model).items() if len(entry[0]) < entry[1]}
+        self.split = split_ranges(engine.model)
 
     def __getattr__(self, name: str) -> Any:
         """`run.state` also answers for the state that the recipe gave to `run.restore`."""

@@ -32,6 +32,11 @@ def expert_ranges(model: nn.Module) -> dict[str, tuple[range, int]]:
     return ranges
 
 
+def split_ranges(model: nn.Module) -> dict[str, tuple[range, int]]:
+    """As `expert_ranges`, for only the tensors of which other ranks hold a part."""
+    return {name: (owned, total) for name, (owned, total) in expert_ranges(model).items() if len(owned) < total}
+
+
 def place_of(split: dict[str, tuple[range, int]], name: str, index: int) -> tuple[int, bool]:
     """Returns the first row of this rank's part of a tensor, and whether it is this rank that saves that part."""
     if name not in split:
@@ -82,7 +87,7 @@ class TorchState:
             for weight in (weight for group in each.param_groups for weight in group["params"]):
                 if self.optimizer_of.setdefault(id(weight), each) is not each:
                     raise UserError("Two optimisers update the same weight. Give each weight to one of them.")
-        self.split = {name: entry for name, entry in expert_ranges(model).items() if len(entry[0]) < entry[1]}
+        self.split = split_ranges(model)
 
     def _before_update(self, *_: Any) -> None:
         self.is_updated = True

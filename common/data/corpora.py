@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 from common import ranks, released
 from common.console import say, warn
 from common.data import claire
+from common.data.data_sets import asked_split
 from common.data.mixture import Mixture
 from common.data.prepare import Data, encoding_of, prepare_data, report, sample_together, warn_of_overlap
 from common.data.rows import Row, Rows
@@ -102,7 +103,7 @@ def _raw_splits(name: str, flags: Flags, held_out: bool) -> dict[str, tuple[list
 
 
 def _find_files(name: str, flags: Flags, held_out: bool) -> Source:
-    is_named = flags.eval_split if held_out else flags.data_split
+    is_named = asked_split(flags, held_out)
     source = (find_source if is_named else find_all_splits)(name, held_out, flags)
     if flags.eval_data and not held_out:
         evaluated = Path(flags.eval_data).expanduser().resolve()

@@ -21,10 +21,15 @@ SLICE = re.compile(r"([^\[\]]+)\[(\d*)(%?):(\d*)(%?)\]")
 SHUFFLED_SAMPLES = 4  # --max_samples draws from this many times its rows
 
 
+def asked_split(flags: Flags, held_out: bool) -> str | None:
+    """Returns the split that a flag names, with any slice."""
+    return flags.eval_split if held_out else flags.data_split
+
+
 def choose_split(splits: Collection[str], name: str, held_out: bool, flags: Flags) -> str:
     """Returns the split to read, without any slice."""
     flag = "eval_split" if held_out else "data_split"
-    asked = (getattr(flags, flag) or "").partition("[")[0]
+    asked = (asked_split(flags, held_out) or "").partition("[")[0]
     wanted = [asked] if asked else HELD_OUT_SPLITS if held_out else ["train"]
     split = next((split for split in wanted if split in splits), None)
     if len(splits) == 1 and not asked:  # whatever its name, unless that says to hold it out
@@ -56,7 +61,7 @@ def saved_split(path: Path, held_out: bool, flags: Flags) -> tuple[Any, slice | 
 
     loaded = datasets.load_from_disk(str(path))
     rows = loaded[choose_split(loaded, str(path), held_out, flags)] if isinstance(loaded, dict) else loaded
-    return rows, bounds_of(flags.eval_split if held_out else flags.data_split, len(rows))
+    return rows, bounds_of(asked_split(flags, held_out), len(rows))
 
 
 def _commit(repo: str, flags: Flags) -> str | None:
@@ -77,7 +82,7 @@ def hub_split(repo: str, subset: str | None, held_out: bool, flags: Flags) -> An
     returns the file that holds them."""
     import datasets
 
-    commit, asked = _commit(repo, flags), flags.eval_split if held_out else flags.data_split
+    commit, asked = _commit(repo, flags), asked_split(flags, held_out)
     samples = flags.max_samples if not held_out and flags.found.reading > 2 else None  # an older run drew from all
     key = digest([repo, subset, commit, asked, held_out, samples, samples and flags.seed])
     path = flags.cache / "streamed" / f"{repo.partition('/')[2]}-{key}.jsonl"

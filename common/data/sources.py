@@ -12,7 +12,7 @@ from typing import Any
 
 from common.console import say, warn
 from common.data.columns import Layout
-from common.data.data_sets import HELD_OUT_SPLITS, bounds_of, choose_split, hub_split, saved_split
+from common.data.data_sets import HELD_OUT_SPLITS, asked_split, bounds_of, choose_split, hub_split, saved_split
 from common.data.file_formats import COMPRESSED, format_of, read_file, without_nulls
 from common.data.opening import Record, Warn
 from common.data.splits import has_held_out_word, splits_of
@@ -97,7 +97,7 @@ def _stem(path: Path, name: str) -> PurePath:
 def find_source(name: str, held_out: bool = False, flags: Flags | None = None) -> Source:
     """Resolves a file, folder, glob or hub id to its training split, or to its `held_out` one."""
     source = find_all_splits(name, held_out, flags)
-    if flags and (flags.eval_split if held_out else flags.data_split) and source.is_local:
+    if flags and asked_split(flags, held_out) and source.is_local:
         return _named_split(source, held_out, flags)
     splits = set(source.splits.values())
     if held_out and (wanted := next((split for split in HELD_OUT_SPLITS if split in splits), None)):
@@ -112,7 +112,7 @@ def find_source(name: str, held_out: bool = False, flags: Flags | None = None) -
 
 def _named_split(source: Source, held_out: bool, flags: Flags) -> Source:
     """Keeps the files that are named after the split of a flag, or lie in its folder. A single file is `train`."""
-    asked = str(flags.eval_split if held_out else flags.data_split)
+    asked = asked_split(flags, held_out) or ""
     source.bounds = bounds_of(asked, None)
     source.part = asked.partition("[")[2]
     if not source.splits:
@@ -155,7 +155,7 @@ def find_all_splits(name: str, held_out: bool = False, flags: Flags | None = Non
 
 
 def _of_data_set(name: str, rows: Any, held_out: bool, flags: Flags) -> Source:
-    asked = (flags.eval_split if held_out else flags.data_split) or ""
+    asked = asked_split(flags, held_out) or ""
     return Source(name, [], rows, is_local=False, part=asked.partition("[")[2])
 
 

@@ -56,7 +56,6 @@ class Fitter:
         self.build_model, self.set_up_engine = build_model, set_up_engine
         self.shortage = shortage_of(folder.path, self.config)
         self.config.found.device_bytes = min(ranks.all_gather(free_device_bytes(self.config)))
-        self.chosen: Changes = {}
         self._built: dict[str, tuple[Model, Any]] = {}
 
     @property
@@ -153,10 +152,10 @@ class Fitter:
 
         choice = self._choose()
         options = config.memory_options()
-        self.chosen = {name: x for name, x in choice.items() if x != getattr(config, name) and options[name][x]}
-        if self.chosen:
-            say(f"To fit in memory, this run takes {as_flags(self.chosen)}.")
-            vars(config).update(self.chosen)
+        chosen = {name: x for name, x in choice.items() if x != getattr(config, name) and options[name][x]}
+        if chosen:
+            say(f"To fit in memory, this run takes {as_flags(chosen)}.")
+            vars(config).update(chosen)
             with quiet():
                 model = self._build(config)
 
@@ -164,7 +163,7 @@ class Fitter:
         if engine.counts_micro_batches:
             sampler.fix_count(self.data.sizes.lengths, config.planned_ranks)
         plan = model.plan(config, self.data, sampler, engine.sharding)
-        plan.chosen = self.chosen
+        plan.chosen = chosen
         return model, engine, sampler, plan
 
     def _sampler(self, model: Model, engine: Any) -> BatchSampler:
