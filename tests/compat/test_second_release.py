@@ -1,6 +1,7 @@
 """What 8ebc158 wrote goes on, under today's recipes and examples and under a user's copies of that release."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,14 @@ RUNS = json.loads((RELEASED / "runs.json").read_text())
 def work(tmp_path):
     with tarfile.open(RELEASED / "half_finished.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
+    follow_move(tmp_path, "**/run.json")
     return tmp_path
+
+
+def follow_move(work, pattern):
+    """The release names a local base model by its absolute path, which lay in the folder of the recording."""
+    for path in work.glob(pattern):
+        path.write_text(re.sub(r'"/[^"]*/(moe|llama)"', lambda old: json.dumps(str(work / old[1])), path.read_text()))
 
 
 def recipe_of(name, version, folder):
@@ -78,6 +86,7 @@ def test_a_run_whose_rows_are_now_read_otherwise_says_so_with_its_cache_and_with
 @pytest.mark.parametrize("name", [name for name in RUNS if name not in ("tools", "new_defaults")])
 def test_a_released_copy_trains_from_nothing_as_it_did(name, work):
     (work / "runs").rename(work / "put aside")
+    follow_move(work, "first/final/adapter_config.json")
     result = start(name, "copy", work)
     assert f"Starting in {RUNS[name]['folder']}" in result.output
     assert_ends_as_released(name, result)
