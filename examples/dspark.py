@@ -100,7 +100,7 @@ def unused_token(target: Target, data: Data) -> int:
 
 def derive_settings(config: Config, target: Target, data: Data) -> dict[str, Any]:
     """Returns the config.json to export. The draft is built from this dict, so training and serving cannot differ."""
-    sizes = target.model.config.get_text_config()
+    sizes = target.sizes
     layers, heads = sizes.num_hidden_layers, sizes.num_attention_heads
     rope = getattr(sizes, "rope_parameters", None) or {}
     # EDIT: the draft's shape. Only its hidden size and its vocabulary must be the target's.
@@ -147,7 +147,7 @@ def read_draft(config: Config, target: Target, name: str) -> tuple[dict[str, Any
         raise UserError(f"{name} does not draft from its anchor, as this script does. Give another draft.")
     if "sliding_attention" in stated.get("layer_types", ()) or stated.get("logit_scale", 1) != 1:
         raise UserError(f"{name} has a sliding window or a logit scale, which this script lacks. Give another draft.")
-    sizes = target.model.config.get_text_config()
+    sizes = target.sizes
     needed = {"hidden_size": sizes.hidden_size, "vocab_size": sizes.vocab_size, "draft_vocab_size": sizes.vocab_size}
     needed |= {"num_target_layers": sizes.num_hidden_layers, "target_vocabulary": target.vocabulary_digest}
     for key, value in needed.items():

@@ -547,7 +547,7 @@ def main(config: Config) -> None:
     if config.found.is_resumed and not config.draft_config:  # it goes on as it began
         settings = folder.stored_identity["draft"]
     else:
-        settings = derive_draft_config(config, target.model.config.get_text_config(), target.vocabulary_digest, first)
+        settings = derive_draft_config(config, target.sizes, target.vocabulary_digest, first)
     data = target.prepare_data()  # with --regenerate, in the target's own words
 
     build = functools.partial(outline, target=target, settings=settings)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import BitsAndBytesConfig, PreTrainedTokenizerFast
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from common.console import warn
 from common.data.batches import Batch, BatchSampler
@@ -70,6 +70,12 @@ class Target:
         return load_tokenizer(self.config, fallback="chatml")
 
     @property
+    def sizes(self) -> PreTrainedConfig:
+        """The config of its text model. Where layers differ, as Gemma 4's heads do, that of the first."""
+        text = self.model.config.get_text_config()
+        return text.per_layer_config[0] if text.is_heterogeneous else text
+
+    @property
     def vocabulary_digest(self) -> str | None:
         return digest(self.tokenizer.get_vocab()) if self.tokenizer else None
 
@@ -102,7 +108,7 @@ class Target:
 
     def read_draft(self, name: str) -> StoredDraft:
         """Reads a draft in any layout, which must have been made for this target."""
-        sizes = self.model.config.get_text_config()
+        sizes = self.sizes
         ours = {"vocab_size": sizes.vocab_size, "hidden_size": sizes.hidden_size}
         ours["target_vocabulary"] = self.vocabulary_digest
         return read_draft(locate(name, exact=True), ours, sizes.num_hidden_layers, self.config.cache)

@@ -35,7 +35,7 @@ from fast_lm.ops.host import saving_on_host
 from fast_lm.ops.prefixes import shared_prefixes_of
 from fast_lm.ops.recompute import MOST_REMEMBERED_TOKENS, recompute
 from fast_lm.ops.sequence import join_tokens, own_slice, sequence_group, sum_over
-from fast_lm.weights.skeleton import path_of
+from fast_lm.weights.skeleton import is_multimodal, path_of
 
 PACKED = "packed_rows"
 
@@ -385,8 +385,12 @@ class PackedLM(nn.Module):
 
     def _settle_batching(self, batch: Batch, own: list[Tensor], tolerance: float, together: bool) -> None:
         def run_with(attention: str) -> None:
-            with self.stock(attention):
-                self._run(own[0].new_zeros(1), input_ids=batch.input_ids[None, : check.LENGTHS[0]])
+            ids = batch.input_ids[None, : check.LENGTHS[0]]
+            with self.stock(attention) as lm:
+                if is_multimodal(self.config):  # the wrapper's rule for images knows only this row's positions
+                    lm.get_decoder()(input_ids=ids, use_cache=False)
+                else:
+                    self._run(own[0].new_zeros(1), input_ids=ids)
 
         while self.family.batching != "single":
             try:

@@ -40,7 +40,7 @@ def stock_skeleton(flags: Flags) -> PreTrainedModel:
     except ValueError as error:
         raise UserError(f"{flags.model} is not a causal language model: {str(error).splitlines()[0]}") from None
     model.config.dtype = stored_dtype
-    if _is_multimodal(model.config):
+    if is_multimodal(model.config):
         _remove_towers(model, model.get_decoder(), model.get_output_embeddings())
     return model
 
@@ -59,7 +59,7 @@ def _on_meta(auto: Any, config: PreTrainedConfig, flags: Flags) -> PreTrainedMod
         return auto.from_config(config, dtype=torch.float32, trust_remote_code=flags.trust_remote_code)
 
 
-def _is_multimodal(config: PreTrainedConfig) -> bool:
+def is_multimodal(config: PreTrainedConfig) -> bool:
     return getattr(config, "text_config", None) is not None
 
 
@@ -83,8 +83,8 @@ def published_paths(model: PreTrainedModel, flags: Flags) -> dict[str, str]:
     where transformers gives a multimodal model, such as Qwen3.5, a class for text alone."""
     config = load_config(flags)
     if (
-        _is_multimodal(model.config)
-        or not _is_multimodal(config)
+        is_multimodal(model.config)
+        or not is_multimodal(config)
         or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     ):
         return {}

@@ -13,6 +13,7 @@ from transformers import Qwen3Config, Qwen3Model
 from examples import dspark
 from fast_lm.inference.speculative import decode
 from llm_recipes import new
+from tests.decoders import make_decoder
 from tests.harness import command, refused, run
 from tests.reference import assert_same_run, assert_same_weights, chat_rows, stock_model
 from tests.tiny import make_tokenizer
@@ -125,6 +126,13 @@ def test_a_tuned_target_in_4_bits_that_no_engine_serves(train, model_of, pairs, 
     run("qlora_moe", model=model_of("mixtral"), output_dir=tmp_path, max_steps=1, **pairs)
     result = train(model=tmp_path, regenerate=True, max_new_tokens=8, max_steps=1)
     assert "cannot be served by vLLM or SGLang or llama.cpp" in result.output and "quantised to 4 bits" in result.output
+
+
+def test_a_target_whose_layers_have_heads_of_two_sizes(train, tmp_path):
+    base = make_decoder(tmp_path / "base", "gemma4")
+    result = train(model=base, max_steps=1)
+    report = train(model=base, measure=result.folder, max_samples=2, max_new_tokens=8).folder / "measure.json"
+    assert json.loads(report.read_text())["equal_to_greedy"] == 2
 
 
 def test_a_merge_says_that_its_mtp_head_is_the_untuned_models(model_of, pairs, tmp_path):

@@ -129,7 +129,7 @@ def test_a_target_in_4_bits_is_its_dequantised_twin(train, model_of, tmp_path):
     assert_same_run(train(bits=4), train(model=tmp_path))
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4", "gpt_oss"])
 def test_hybrid_and_multimodal_targets_train_and_measure(family, train, tmp_path):
     base = make_decoder(tmp_path / "base", family)
     (tmp_path / "draft.json").write_text(json.dumps({eagle.TAPS: [1, 2, 3]}))

@@ -146,6 +146,13 @@ def test_a_window_that_the_stock_model_ignores_is_ignored(model_of):
     assert model.family.batching == "packed" and max(map(len, rows_of())) > 20
 
 
+def test_a_mask_with_a_rule_for_images_still_shows_its_window(tmp_path):
+    folder = make_decoder(tmp_path, "gemma4", use_bidirectional_attention="vision")  # as the larger ones are published
+    model = adapted_model(folder)
+    assert_equals_stock(model, load_stock(folder), rows_of())
+    assert model.family.batching == "packed"
+
+
 def test_under_dynamic_rope_each_row_has_the_frequencies_of_its_own_length(model_of):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     folder = model_of(max_position_embeddings=16, rope_parameters=rope)
