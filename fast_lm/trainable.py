@@ -16,6 +16,7 @@ from common.data.batches import Batch, BatchSampler
 from common.data.prepare import Data
 from common.errors import UserError
 from common.flags import Flags
+from common.run.folder import RunFolder
 from common.run.start import Sharding
 from common.run.training import TrainingRun
 from fast_lm.export.adapter import beyond_peft
@@ -34,8 +35,10 @@ from fast_lm.model.own import FrozenWeights, is_own, require_whole_base
 from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
 from fast_lm.model.reference import Reference
+from fast_lm.model.router import logits_and_choices
 from fast_lm.model.untrained import warn_of_untrained_stop
 from fast_lm.ops.host import Streamer
+from fast_lm.plan.fitting import Fitter
 from fast_lm.plan.memory import OPTIONAL, Plan, make_plan
 
 
@@ -121,11 +124,16 @@ class FastLM(PackedLM):
         """Returns the modules that score the experts."""
         return list(routers(self.lm).values())
 
+    def routing(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns each token's logits and its chosen experts, from what one of the `routers` has returned."""
+        logits, chosen = logits_and_choices(outputs, self.family.name)
+        return self.real_tokens(logits, batch), self.real_tokens(chosen, batch)
+
     def experts(self) -> list[Experts]:
         """Returns each layer's routed experts."""
         return [module for module in self.lm.modules() if isinstance(module, Experts)]
 
-    def split_weights(self) -> set[str]:
+    def split_weight_names(self) -> set[str]:
         """Names the weights of which this rank holds only its own experts."""
         return set(split_ranges(self.lm))
 
@@ -134,6 +142,9 @@ class FastLM(PackedLM):
     def answer_rows(self, *arguments: Any) -> list[dict[str, Any]]:
         is_exact = self.flags.eval_score in (None, "none", "exact")
         return answer_rows(*arguments, max_new_tokens=None if is_exact else SCORED_TOKENS)  # type: ignore[misc]
+
+    def fit(self, folder: RunFolder, data: Data, engine: Any, build: Any) -> tuple[Self, BatchSampler, Plan]:
+        return Fitter(folder, data, build).settle(self, engine)
 
     def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
         require_whole_base(self.lm)

@@ -251,8 +251,7 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: FastLM, held_
     for step in run.steps():
         batches = sampler.batches(step)
         learning_rate = rate_of(step) if rate_of else config.learning_rate * min(1, step / max(warmup, 1))
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate
+        run.set_learning_rate(optimizer, learning_rate)
         factor = scale.value if scale else 1
         loss = torch.zeros((), device=ranks.device())
         for batch in batches:

@@ -72,7 +72,7 @@ class Config(LanguageModelFlags):
     stop_token_advice: ClassVar = "Use --prompt_format plain."
 
     def memory_options(self) -> dict[str, dict[Any, float]]:
-        """Adds this recipe's own ways to fit, with what each costs as a share of the run's time."""
+        """Adds this recipe's own ways to fit, with the time that each value is estimated to add: 1 doubles it."""
         most = 1 if self.deepspeed or self.planned_ranks == 1 else math.gcd(self.planned_ranks, count_experts(self))
         ep_sizes = {size: 0.8 * (1 - 1 / size) for size in range(1, most + 1) if most % size == 0}
         return super().memory_options() | {"ep_size": ep_sizes, "offload_weights": {False: 0, True: 1}}
@@ -117,26 +117,27 @@ def build_model(config: Config) -> FastLM:
 # ---- expert parallelism
 
 
-def exchange_tokens(group: dist.ProcessGroup, experts: Any, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    """Takes tokens to the ranks that own their experts, and brings the results back. `rows` is [routed tokens, width],
-    sorted by expert; `weights` holds the router's weight of each, and `counts` the rows of each expert."""
+def exchange_tokens(group: dist.ProcessGroup, experts: Any, tokens: Tensor, gates: Tensor, counts: Tensor) -> Tensor:
+    """Takes tokens to the ranks that own their experts, and brings the results back. `tokens` is [routed, width],
+    sorted by expert; `gates` holds the router's weight of each, and `counts` the tokens of each expert."""
     sent_counts = counts.view(group.size(), -1)  # [to rank, its expert]
     received_counts = torch.empty_like(sent_counts)  # [from rank, my expert]
     dist.all_to_all_single(received_counts, sent_counts, group=group)
     sent, received = torch.stack([sent_counts.sum(1), received_counts.sum(1)]).tolist()
 
-    # Rows arrive sorted by sender and then by expert; the grouped products need them by expert alone.
-    expert_of_run = torch.arange(counts.numel(), device=counts.device) % len(experts.owned)
-    order = expert_of_run.repeat_interleave(received_counts.flatten(), output_size=sum(received)).argsort(stable=True)
+    # Tokens arrive sorted by sender and then by expert; the grouped products need them by expert alone.
+    expert_of_part = torch.arange(counts.numel(), device=counts.device) % len(experts.owned)
+    order = expert_of_part.repeat_interleave(received_counts.flatten(), output_size=sum(received)).argsort(stable=True)
     # A rank that receives nothing still runs all of this on empty tensors, and so stays in step in backward.
-    rows, weights = (wait_tensor(all_to_all(x, received, sent, group)) for x in (rows, weights))
+    tokens, gates = (wait_tensor(all_to_all(x, received, sent, group)) for x in (tokens, gates))
     inverse = order.argsort()
-    results = experts.compute(*(experts.reorder(x, order, inverse) for x in (rows, weights)), received_counts.sum(0))
+    results = experts.compute(*(experts.reorder(x, order, inverse) for x in (tokens, gates)), received_counts.sum(0))
     return wait_tensor(all_to_all(experts.reorder(results, inverse, order), sent, received, group))
 
 
 def connect_experts(model: FastLM, ep_size: int) -> dist.ProcessGroup | None:
-    """Has neighbouring ranks share the experts. Returns the group of ranks that hold the same experts as this one."""
+    """Has neighbouring ranks share the experts. Returns the group of ranks that hold the same experts as this one, or
+    None if that is all of them."""
     if ep_size == 1:
         return None
     mesh = init_device_mesh(ranks.device().type, (ranks.world_size() // ep_size, ep_size), mesh_dim_names=("dp", "ep"))
@@ -148,7 +149,7 @@ def connect_experts(model: FastLM, ep_size: int) -> dist.ProcessGroup | None:
 def reduce_gradients(model: FastLM, dp_group: dist.ProcessGroup | None) -> float:
     """Sums the gradients over the ranks that hold the same weights, and returns their global norm. An expert's
     gradient already covers every token of the ranks that share the experts."""
-    split = model.split_weights()
+    split = model.split_weight_names()
     gradients = {name: weight.grad for name, weight in model.lm.named_parameters() if weight.grad is not None}
     # Each call sums in place, and returns this rank's part of the squared norm, so that no replica counts twice.
     squares = ranks.sum_gradients([x for name, x in gradients.items() if name not in split])
@@ -161,7 +162,8 @@ def reduce_gradients(model: FastLM, dp_group: dist.ProcessGroup | None) -> float
 
 def balance_loss(model: FastLM, batch: Batch, routed: dict[Any, Any]) -> Tensor:
     """Returns the load-balancing loss, which is 1 at an even load: experts x the sum of (share of the slots x mean
-    probability). It is computed for each row and weighted by its trained tokens, so no split of a step changes it."""
+    probability). It is computed for each row and weighted by its trained tokens, so no split of a step changes it.
+    The routers are frozen, so its gradient goes to the adapters below them."""
     lengths = batch.bounds.cu_seqlens.diff()
     row_numbers = torch.arange(len(lengths), device=lengths.device)
     row_of_token = row_numbers.repeat_interleave(lengths, output_size=len(batch.input_ids))
@@ -170,11 +172,10 @@ def balance_loss(model: FastLM, batch: Batch, routed: dict[Any, Any]) -> Tensor:
     trained_in_row = in_row[:, batch.label_positions].sum(1)
 
     total = torch.zeros((), device=lengths.device)
-    for router, outputs in routed.items():  # a router returns its logits first, and its choices as integers
-        logits = model.real_tokens(outputs[0], batch).float()  # [tokens, experts]
-        chosen = model.real_tokens(next(x for x in outputs if not x.is_floating_point()), batch)  # [tokens, top k]
-        is_deepseek_v3 = hasattr(router, "e_score_correction_bias")
-        scores = logits.sigmoid() if is_deepseek_v3 else logits.softmax(-1)
+    for router, outputs in routed.items():
+        logits, chosen = model.routing(outputs, batch)  # [tokens, experts], [tokens, top k]
+        scores_like_deepseek_v3 = hasattr(router, "e_score_correction_bias")
+        scores = logits.sigmoid() if scores_like_deepseek_v3 else logits.softmax(-1)
         probability = row_means @ (scores / scores.sum(-1, keepdim=True))
         share = row_means @ torch.zeros_like(logits).scatter_(1, chosen, 1 / chosen.shape[1])
         total = total + logits.shape[1] * (share * probability).sum(1) @ trained_in_row
@@ -190,6 +191,7 @@ def compute_loss(config: Config, engine: torch.nn.Module, model: FastLM, batch: 
             hooks.enter_context(router.register_forward_hook(lambda module, _, out: routed.update({module: out})))
         token_losses = engine(batch)
     # EDIT: the loss. `token_losses[i]` is the cross-entropy of `batch.targets[i]`, a token of an answer.
+    # For a loss on logits, call `engine(batch, function)`. To evaluate with your loss, give it to `run.evaluate`.
     loss = token_losses.sum() * batch.loss_weight  # 1 / the trained tokens of the whole step, on all ranks
     if not routed:
         return loss, loss
@@ -203,7 +205,7 @@ def compute_loss(config: Config, engine: torch.nn.Module, model: FastLM, batch: 
 
 def make_optimizer(config: Config, model: FastLM) -> torch.optim.Optimizer:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    # EDIT: the optimiser
+    # EDIT: the optimiser. A group with a rate of its own keeps its ratio to --learning_rate.
     return adamw(config.optim)(weights, config.learning_rate, betas=BETAS, weight_decay=config.weight_decay)
 
 
@@ -241,8 +243,7 @@ def train(config: Config, run: TrainingRun, model: FastLM) -> None:
             run.require_finite(step, loss=step_loss, gradient_norm=grad_norm)
             clip = min(1, (config.grad_clip or math.inf) / (grad_norm + 1e-6))
             torch._foreach_mul_([x.grad for x in model.parameters() if x.grad is not None], clip / factor)
-            for group in optimizer.param_groups:
-                group["lr"] = rate_of(step)
+            run.set_learning_rate(optimizer, rate_of(step))
             optimizer.step()
         model.zero_grad()
         run.end_step(batches, step_loss, grad_norm, rate_of(step), skipped)
@@ -250,7 +251,8 @@ def train(config: Config, run: TrainingRun, model: FastLM) -> None:
 
 
 def train_with_zero(config: Config, run: TrainingRun, model: FastLM, zero: DeepSpeedSetup) -> None:
-    """The same loop under DeepSpeed, which reduces, clips and updates by itself."""
+    """The same loop under DeepSpeed, which reduces, clips and updates by itself. It counts micro-batches, so here every
+    step has equally many."""
     accelerator = Accelerator(
         deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=zero.filled(run.sampler, model.width), zero3_init_flag=False),
         mixed_precision={torch.bfloat16: "bf16", torch.float16: "fp16"}.get(config.compute_dtype, "no"),
@@ -263,8 +265,7 @@ def train_with_zero(config: Config, run: TrainingRun, model: FastLM, zero: DeepS
 
     evaluate_and_save(run, engine, step=0)
     for step in run.steps():
-        for group in engine.optimizer.param_groups:
-            group["lr"] = rate_of(step)
+        run.set_learning_rate(engine.optimizer, rate_of(step))
         batches = run.sampler.batches(step)
         step_loss = torch.zeros((), device=ranks.device())
         for batch in batches:
@@ -296,7 +297,7 @@ def main(config: Config) -> None:
     folder = RunFolder(config, __file__, zero.rows_per_rank(ROWS_PER_RANK))
     tokenizer = load_tokenizer(config, config.prompt_format)
     data = prepare_data(config, tokenizer)
-    # It calls both functions to plan the memory, and again with other flags if the run does not fit.
+    # This builds the model, plans its memory, and writes what it chooses to fit, such as ep_size, into the config.
     run = folder.start(build_model, data, tokenizer, set_up_deepspeed)
     if run is None:  # it was a dry run, or is finished
         return

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, set_seed
 
 from common import cleanup, ranks, released
 from common.checkpoint.resume import Checkpoint, checkpoint_folders, find_whole, newest_whole
-from common.console import say, warn
+from common.console import quiet, say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.defaults import changed_defaults
@@ -20,10 +20,9 @@ from common.errors import UserError
 from common.files import discard, read_json, set_aside
 from common.flags import Flags, LanguageModelFlags
 from common.hub import commit_of, is_same_model, pin_revision
-from common.run.fitting import Fitter
 from common.run.identity import default_folder, differences, older_runs, refuse_differences
 from common.run.origin import require_same_input, settle_origin
-from common.run.out_of_memory import survive
+from common.run.out_of_memory import shortage_of, survive
 from common.run.record import MODEL, first_fingerprint, read_record, write_record
 from common.run.rewind import rewind
 from common.run.start import Engine, start_run
@@ -111,10 +110,15 @@ class RunFolder:
 
         `set_up_engine` returns a config's `Engine` or `DeepSpeedSetup`. It and `build_model` are also called with other
         flags, to make the run fit or to advise it. `identity` adds to what must stay the same for the run to go on."""
-        fitter = Fitter(self, data, build_model, set_up_engine)
-        model, engine, sampler, plan = fitter.settle()
-        if not plan.fits:
-            plan.advice = fitter.advice()
+
+        def build(config: Flags) -> tuple[Model, Any]:
+            set_seed(config.seed % 2**32)  # a recipe's own modules start alike on every rank
+            model = build_model(config)
+            with quiet():  # the recipe's own call has said all
+                return model, set_up_engine(config)
+
+        model, engine = build(self.config)
+        model, sampler, plan = model.fit(self, data, engine, build)
         run = start_run(self, data, sampler, plan, tokenizer, engine.resume_identity | (identity or {}))
         if run:
             run.model = model
@@ -160,6 +164,19 @@ class RunFolder:
         if fixed_count:
             sampler.fix_count(data.sizes.lengths, config.planned_ranks)
         return sampler
+
+    @functools.cached_property
+    def shortage(self) -> dict[str, Any] | None:
+        """What an earlier start noted when it ran out of memory."""
+        return shortage_of(self.path, self.config)
+
+    def settle_micro_batches(self, sampler: BatchSampler, data: Data, engine: Engine) -> None:
+        """Makes micro-batches smaller after a `shortage`, and equally many in each step if the engine counts them."""
+        if self.shortage:
+            sampler.micro_batch_tokens = min(self.shortage["tokens"], sampler.micro_batch_tokens or math.inf)
+            say(f"Memory ran out before, so a micro-batch holds at most {sampler.micro_batch_tokens:,} tokens.")
+        if engine.counts_micro_batches:
+            sampler.fix_count(data.sizes.lengths, self.config.planned_ranks)
 
     def claim(self, identity: dict[str, Any], plan: dict[str, Any], facts: dict[str, Any]) -> tuple[bool, Path | None]:
         """Locks the folder, checks that any run in it is this one, and writes the record with these `facts`. Call it on

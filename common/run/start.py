@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks, stall
-from common.cards import Card, card_of
 from common.checkpoint.resume import Checkpoint, prune
 from common.console import say, warn
 from common.data.batches import BatchSampler
@@ -19,7 +18,6 @@ from common.errors import UserError
 from common.files import write_json
 from common.flags import Flags
 from common.hub import commit_of, model_fingerprint, model_folder, weight_files
-from common.run.fitting import SIZE_FLAGS
 from common.run.identity import identity_of
 from common.run.optimizers import require_plain_adamw
 from common.run.record import MODEL
@@ -28,7 +26,6 @@ from common.run.training import TrainingRun
 if TYPE_CHECKING:
     from common.run.folder import RunFolder
 
-USUAL_SHARE = 0.35  # of a card's peak rate, for estimates
 Replan = Callable[[Any, BatchSampler], Any]  # makes the plan of a config with other flags
 
 
@@ -127,7 +124,7 @@ def start_run(
     run = TrainingRun(folder, sampler, Checkpoint(newest) if newest else None, evaluates=bool(len(data.held_out)))
     run.data = data
     run.planned_bytes = facts.get("peak_bytes_per_rank", 0)
-    run.flops_a_token = facts.get("flops_a_token", 0)
+    run.peak_tokens_per_second = facts.get("peak_tokens_per_second")
     run.tokenizer = tokenizer
     # The check in the first forward pass may change the batching.
     run.after_first_step = lambda: write_json(folder.path / "plan.json", facts | plan.as_json())
@@ -135,9 +132,8 @@ def start_run(
         say(f"This run is at step {run.step} already. Remove or raise --stop_after_steps to go on.")
         return None
 
-    ranks.on_main(
-        lambda: prune(folder.path, config.keep_checkpoints, run.notes.get("best_step"))
-    )  # the disk may be full
+    # Before any save, since the disk may be full.
+    ranks.on_main(lambda: prune(folder.path, config.keep_checkpoints, run.notes.get("best_step")))
     stall.watch(folder.path)
     say(f"Going on from {newest}" if newest else f"Starting in {folder.path}")
     if "wandb" in config.report_to.split(","):
@@ -179,27 +175,7 @@ def _report(config: Flags, data: Data, sampler: BatchSampler, plan: ModelPlan) -
     say(f"{sizes.format(**facts)}: {facts['steps']:,} steps of {sampler.global_batch_size} rows.")
     dtype = str(config.compute_dtype).removeprefix("torch.")
     say(f"{plan.summary()}; {dtype} on {'cuda' if config.plans_for_gpu else 'cpu'}.")
-    if (card := card_of(config)) and facts.get("flops_a_token"):
-        _estimate_time(config, card, facts, sampler)
     return facts
-
-
-def _estimate_time(config: Flags, card: Card, facts: dict[str, Any], sampler: BatchSampler) -> None:
-    """Says how long the run may take, and what would help if its GPUs would wait for the host."""
-    seconds_a_token = facts["flops_a_token"] / (USUAL_SHARE * card.flops)
-    if config.dry_run and facts["rows"]:
-        tokens = facts["tokens"] * sampler.steps / sampler.steps_per_epoch
-        facts["estimated_hours"] = tokens * seconds_a_token / config.planned_ranks / 3600
-        say(
-            f"An estimate from its FLOPs: {facts['estimated_hours']:.3g} hours on {config.planned_ranks} x "
-            f"{card.name}, at {USUAL_SHARE:.0%} of the peak rate."
-        )
-    if facts["fullest_micro_batch"] * seconds_a_token < facts["host_seconds"]:
-        is_whole_step = sampler.micro_batches == 1 and not sampler.micro_batch_tokens
-        sizes = sorted(config.given & SIZE_FLAGS)
-        if is_whole_step or sizes:  # else memory is the limit
-            flag = "global_batch_size" if is_whole_step else sizes[-1]
-            say(f"A micro-batch is so small that the GPU will wait for the host. A larger --{flag} would help.")
 
 
 def _dry_run(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -23,19 +23,13 @@ from common.errors import UserError
 from common.flags import Flags
 from common.hints import hint
 from common.hub import commit_of, model_folder, transformers_config
+from common.run.folder import RunFolder
 from common.run.result import locate
-from common.run.start import Sharding
+from common.run.start import Engine
 from common.run.training import TrainingRun
 
-NEED_FAST_LM: tuple[str, ...] = (
-    "add_tokens",
-    "eval_samples",
-    "kernels",
-    "plan_gpus",
-    "gpu_memory_gb",
-    "host_memory_gb",
-)
-NEED_FAST_LM += ("offload_activations", "offload_weights", "mlp_tiles", "sp_size")
+NEED_FAST_LM = """add_tokens eval_samples eval_score kernels plan_gpus gpu_memory_gb host_memory_gb offload_activations
+    offload_weights mlp_tiles sp_size""".split()
 ADAPTER_FLAGS = {"lora_r": "r", "lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
 ADAPTER_FLAGS |= dict.fromkeys(("lora_targets", "trainable"), "target_modules")
 
@@ -45,7 +39,6 @@ class StockLM(nn.Module):
     started. The recipe's `needs_fast_lm` are further flags to refuse."""
 
     lm: Any
-    family = SimpleNamespace(batching="padded")
 
     def __init__(self, load: Callable[[Any], nn.Module], config: Flags, *needs_fast_lm: str) -> None:
         super().__init__()
@@ -117,8 +110,11 @@ class StockLM(nn.Module):
         places = is_real.flatten().nonzero()[batch.label_positions - 1, 0]
         return F.cross_entropy(logits.flatten(0, 1)[places].float(), batch.targets, reduction="none")
 
-    def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding) -> "_NoPlan":
-        return _NoPlan()
+    def fit(self, folder: RunFolder, data: Data, engine: Engine, build: object) -> tuple[Self, BatchSampler, "_NoPlan"]:
+        """Takes micro-batches as the flags say, and else of one row."""
+        sampler = folder.batch_sampler(data, self.flags.micro_batch_size or 1, SimpleNamespace(batching="padded"))
+        folder.settle_micro_batches(sampler, data, engine)
+        return self, sampler, _NoPlan()
 
     def before_training(self, run: TrainingRun) -> None:
         """Does nothing: there is nothing to check before the model has loaded."""
@@ -142,10 +138,6 @@ class StockLM(nn.Module):
 
 class _NoPlan:
     """The `ModelPlan` of a stock model."""
-
-    fits = True
-    tokens = 2
-    tokens_that_fit = 1  # so a micro-batch is one row, unless a flag says otherwise
 
     def review(self, *arguments: object) -> None:
         pass

@@ -15,7 +15,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import set_seed
 
 from common import fallbacks, heap, ranks, released, stall, stop
-from common.cards import card_of
 from common.checkpoint.resume import Checkpoint, State, prune, rewind_advice, save_checkpoint
 from common.checkpoint.run_state import RunState
 from common.console import Progress
@@ -24,7 +23,6 @@ from common.data.prepare import Data
 from common.data.rows import Row, Rows, trained_tokens
 from common.data.tokenizer import stop_tokens
 from common.errors import UserError
-from common.flags import Flags
 from common.run.evaluate import held_out_metrics
 from common.run.finish import finish_run
 from common.run.freezing import Freezing
@@ -48,12 +46,11 @@ def _peak_bytes() -> int:
 class Model(Protocol):
     """What a run asks of its model. fast_lm's `FastLM` is one, and so is `StockLM`."""
 
-    @property
-    def family(self) -> Any:
-        """Its `batching` says whether rows are padded."""
-
-    def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Any) -> Any:
-        """Returns a `ModelPlan`."""
+    def fit(
+        self, folder: "RunFolder", data: Data, engine: Any, build: Callable[[Any], tuple[Any, Any]]
+    ) -> tuple["Model", BatchSampler, Any]:
+        """Returns the model to train, the run's steps and its `ModelPlan`. `build` returns the model and the engine
+        that other flags would give."""
 
     def before_training(self, run: "TrainingRun") -> None: ...
 
@@ -84,7 +81,7 @@ class TrainingRun:
         self.kept: dict[str, dict[str, torch.Tensor]] = {}
         self.scorer: Callable[[list[dict[str, Any]]], float] | None = None  # of --eval_score
         self.planned_bytes = 0  # on each rank
-        self.flops_a_token = 0.0
+        self.peak_tokens_per_second: float | None = None  # of known GPUs
         self.save_now: Callable[[], None] = lambda: self.save(self.step)  # an engine may have more to attach
         self._saved_step = self.step
         self._fallbacks = 0  # that are recorded
@@ -163,6 +160,13 @@ class TrainingRun:
         self.step, self._step_started = step, time.monotonic()
         set_seed(zlib.crc32(f"{self.config.seed} {step} {ranks.rank()}".encode()))
 
+    def set_learning_rate(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
+        """Gives the optimiser this step's rate. A group that was made with another rate than --learning_rate keeps its
+        ratio to that."""
+        peak = self.config.learning_rate
+        for group in optimizer.param_groups:
+            group["lr"] = rate * group.setdefault("lr_ratio", group["lr"] / peak if peak else 1)
+
     def require_finite(self, step: int, **values: torch.Tensor | float) -> None:
         """Stops the run if a value is not finite. Call it before the update, with values that all ranks share."""
         for name, value in values.items():
@@ -215,8 +219,8 @@ class TrainingRun:
         line = {"loss": float(loss), "grad_norm": None if skipped else float(grad_norm), "lr": learning_rate}
         line |= {"tokens": tokens, "seconds": self.step_seconds, "tokens_per_second": tokens / self.step_seconds}
         line["peak_memory_gb"] = max(peaks) / 2**30
-        if self.flops_a_token and (card := card_of(self.config)):
-            line["mfu"] = tokens / self.step_seconds * self.flops_a_token / (card.flops * ranks.world_size())
+        if self.peak_tokens_per_second:
+            line["mfu"] = tokens / self.step_seconds / self.peak_tokens_per_second
         line |= sum_metrics([batch.metrics for batch in batches if batch.loss_weight])
         if self.config.compute_dtype == torch.float16:
             line["skipped_steps"] = notes["skipped_steps"] = notes.get("skipped_steps", 0) + skipped

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from torch import nn
 
@@ -13,6 +13,7 @@ from common.data.prepare import Data
 from common.data.rows import trained_tokens
 from common.files import digest
 from common.hub import model_fingerprint
+from common.run.folder import RunFolder
 from common.run.start import Sharding
 from common.run.training import TrainingRun
 from fast_lm.drafts.target import Target
@@ -20,6 +21,7 @@ from fast_lm.export.draft import draft_writer
 from fast_lm.inference.row_store import RowStore
 from fast_lm.model.blocks import make_blocks_lean
 from fast_lm.model.family import Family
+from fast_lm.plan.fitting import Fitter
 from fast_lm.plan.memory import Plan, make_plan
 
 DraftT = TypeVar("DraftT", bound=nn.Module)
@@ -40,6 +42,9 @@ class DraftPair:
         """Gives the draft our leaner norms and MLPs."""
         make_blocks_lean(draft, bool(self.target.config.gradient_checkpointing))
         return draft
+
+    def fit(self, folder: RunFolder, data: Data, engine: Any, build: Any) -> tuple[Self, BatchSampler, Plan]:
+        return Fitter(folder, data, build).settle(self, engine)
 
     def plan(self, config: Any, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
         plan = make_plan(config, self.target.model.lm, data, sampler, sharding, self.outline, self.bytes_a_token)

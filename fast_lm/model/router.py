@@ -1,4 +1,4 @@
-"""A frozen router that takes a softmax over its best experts, as one operation that is never recomputed."""
+"""Routers: what the stock ones return, and a frozen top-k softmax as one operation that is never recomputed."""
 
 import copy
 from typing import Any
@@ -7,8 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.errors import UserError
 from fast_lm.ops.function import Function
 from fast_lm.ops.recompute import remembered, save, saved
+
+
+def logits_and_choices(outputs: Any, family: str) -> tuple[Tensor, Tensor]:
+    """Picks the fp32 logits and the chosen experts' numbers from a router's outputs."""
+    choices = [x for x in outputs if not x.is_floating_point()] if isinstance(outputs, tuple) else []
+    if not choices or not outputs[0].is_floating_point():
+        raise UserError(f"A {family} router does not return its logits and its choices. Remove --router_aux_loss_coef.")
+    first = outputs[0].float()
+    # Gemma 4's returns probabilities in their place. `where` spares a wait for the device.
+    are_probabilities = (first >= 0).all() & ((first.sum(-1) - 1).abs() < 0.05).all()
+    return torch.where(are_probabilities, first.clamp(min=1e-30).log(), first), choices[0]
 
 
 def _scores(states: Tensor, weight: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,1 +1,1 @@
-"""The memory plan."""
+"""The memory plan, and the flags and micro-batches that make a run fit."""

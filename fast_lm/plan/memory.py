@@ -15,13 +15,13 @@ from common.console import gib, say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.flags import Flags
-from common.run.fitting import free_device_bytes
 from common.run.start import Replan, Sharding
 from fast_lm.model.build import blocks_of, parameter_counts
 from fast_lm.model.family import Family
 from fast_lm.model.layers import Layers
 from fast_lm.model.linear import is_adapter
 from fast_lm.plan.activations import mlp_results, offloaded_activations
+from fast_lm.plan.cards import USUAL_SHARE, Card, card_of, wait_for_host
 from fast_lm.plan.terms import GIB, TERMS, flops_a_token
 from fast_lm.plan.workload import Workload
 
@@ -55,6 +55,9 @@ class Plan:
     flops_a_token: float = 0.0
     host_seconds: float = 0.0  # to launch a micro-batch
     chosen: dict[str, Any] = field(default_factory=dict)  # the flags that the run has turned on to fit
+    card: Card | None = None
+    hours: float | None = None  # of a dry run on a known card
+    remark: str = ""  # on the run's speed
 
     @property
     def peak_bytes(self) -> int:
@@ -75,13 +78,27 @@ class Plan:
         return max(1, int(most))
 
     def review(self, config: Flags, data: Data, sampler: BatchSampler, replan: Replan | None) -> None:
-        """Holds the longest row against the model's positions."""
+        """Holds the longest row against the model's positions, and estimates the run's speed."""
         if not (self.fits or self.advice) and ranks.is_main():  # a copy of an earlier release has asked for none
             older = released.load("advice" if replan else "functions").advice
             self.advice = older(config, sampler, replan) if replan else older(config, self)
         if self.family and len(data.train):
             longest = max([*data.sizes.lengths, *map(len, data.held_out)])
             self.family.admit_rows(min(longest, config.max_length) if data.is_grouped else longest)
+        self.card = card_of(config)
+        if not (self.card and self.flops_a_token):
+            return
+        seconds_a_token = self.flops_a_token / (USUAL_SHARE * self.card.flops)
+        if config.dry_run and len(data.train):
+            tokens = data.sizes.tokens * sampler.steps / sampler.steps_per_epoch
+            self.hours = tokens * seconds_a_token / self.ranks / 3600
+        if self.tokens * seconds_a_token < self.host_seconds:
+            self.remark = wait_for_host(config, sampler)
+
+    @property
+    def peak_tokens_per_second(self) -> float | None:
+        """What all ranks would do at their cards' peak rate."""
+        return self.ranks * self.card.flops / self.flops_a_token if self.card and self.flops_a_token else None
 
     def layers(self, config: Flags, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any] | None:
         """Returns what the run puts on its base model, for run.json."""
@@ -109,10 +126,19 @@ class Plan:
             "fullest_micro_batch": self.tokens,
             "flops_a_token": self.flops_a_token,
             "host_seconds": self.host_seconds,
+            "peak_tokens_per_second": self.peak_tokens_per_second,
+            "estimated_hours": self.hours,
             "batching": self.family and self.family.batching,
         }
 
     def show(self) -> None:
+        if self.card and self.hours:
+            say(
+                f"An estimate from its FLOPs: {self.hours:.3g} hours on {self.ranks} x {self.card.name}, at "
+                f"{USUAL_SHARE:.0%} of the peak rate."
+            )
+        if self.remark:
+            say(self.remark)
         say(f"Memory on each of {self.ranks} ranks, with micro-batches of up to {self.tokens:,} tokens:")
         for name, size in {**self.per_rank, "peak": self.peak_bytes, "available": self.device_bytes}.items():
             say(f"  {name:<16} {gib(size):>14}")
@@ -124,6 +150,8 @@ class Plan:
         say("The run fits." if self.fits else f"The run does not fit. {self.advice}")
 
     def warn_if_short(self, run_folder: Path, cache: Path) -> None:
+        if self.remark:
+            say(self.remark)
         if self.peak_bytes > self.device_bytes:
             warn(
                 f"the run needs about {gib(self.peak_bytes)} on each rank and has {gib(self.device_bytes)}. "
@@ -202,6 +230,15 @@ def make_plan(
         flops_a_token=flops_a_token(work, data),
         host_seconds=len(blocks_of(lm)) * HOST_SECONDS[bool(flags.gradient_checkpointing)],
     )
+
+
+def free_device_bytes(config: Flags) -> int:
+    """Returns the memory that a rank may use: of the planned card, of this one as far as it is free, or of the host."""
+    if config.gpu_memory_gb or config.plan_gpus:
+        return int((config.gpu_memory_gb or 80) * 2**30 * 0.99)
+    if ranks.on_gpu():
+        return torch.cuda.mem_get_info(ranks.device())[0] + torch.cuda.memory_reserved(ranks.device())
+    return int((config.host_memory_gb or 0) * 2**30 or psutil.virtual_memory().total) // ranks.on_node()
 
 
 def _fullest_micro_batch(flags: Flags, data: Data, sampler: BatchSampler) -> int:

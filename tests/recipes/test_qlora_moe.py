@@ -7,6 +7,7 @@ from peft import get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from tests import reference
+from tests.decoders import make_decoder
 from tests.harness import refused, run, tool
 from tests.reference import BF16, assert_same_run, assert_same_weights, chat_rows, stock_model, with_adapter
 from tests.tiny import FAMILIES, make_fp8, make_pairs, write_jsonl
@@ -134,6 +135,29 @@ def test_balance_loss_is_the_stock_one_for_each_row(train, model_of, pairs):
         count += trained
     assert result.series("train/router_aux_loss")[0] == pytest.approx(total / count, rel=1e-4)
     assert result.series("train/grad_norm") != pytest.approx(train("mixtral").series("train/grad_norm"), rel=1e-3)
+
+
+def test_balance_loss_takes_a_routers_probabilities_as_they_are_and_refuses_what_it_cannot_read(pairs, tmp_path):
+    sizes = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+    folder = make_decoder(tmp_path / "gemma", "gemma4_text", **sizes)
+    flags = {"router_aux_loss_coef": 0.5, "max_steps": 1, **pairs}
+    result = run("qlora_moe", model=folder, output_dir=tmp_path / "run", **flags)
+
+    model, by_layer, total, count = stock_model(folder, bits=4), [], 0, 0
+    for layer in model.model.layers:
+        layer.router.register_forward_hook(lambda module, inputs, outputs: by_layer.append(outputs))
+    for ids, labels in reference.steps_of(chat_rows(pairs["data"]), 1, seed=42)[0]:
+        by_layer.clear()
+        model(input_ids=torch.tensor([ids]))
+        trained = sum(label != -100 for label in labels)
+        for probabilities, _, chosen in by_layer:
+            shares = chosen.flatten().bincount(minlength=8) / chosen.numel()
+            total += trained * 8 * (shares @ probabilities.mean(0)).item() / len(by_layer)
+        count += trained
+    assert result.series("train/router_aux_loss")[0] == pytest.approx(total / count, rel=1e-4)
+
+    other = make_decoder(tmp_path / "llama", "llama4_text")
+    assert "Remove --router_aux_loss_coef" in refused("qlora_moe", model=other, output_dir=tmp_path / "no", **flags)
 
 
 def test_without_expert_adapters_peft_adds_none(train, model_of):

@@ -311,6 +311,17 @@ def test_notes_keep_their_keys_and_added_groups_their_weights_over_a_resume(mode
     assert result.series("count") == list(range(1, STEPS + 1)) and result.series("groups") == [2] * STEPS
 
 
+@pytest.mark.parametrize(
+    ("recipe", "flags"), [("qlora_moe", {}), ("qlora_moe", ZERO3), ("lit_lora_pretrain", {"warmup_steps": 0})], ids=str
+)
+def test_a_group_keeps_a_rate_of_its_own(recipe, flags, model_of, pairs, tmp_path):
+    groups = '[{"params": weights[::2]}, {"params": weights[1::2], "lr": 16 * config.learning_rate}]'  # A and B
+    path = copy_of(recipe, tmp_path, ("(config.optim)(weights,", f"(config.optim)({groups},"))
+    run(path, model=model_of(), output_dir=tmp_path / "run", **pairs, **SETTINGS | {"max_steps": 1}, **flags)
+    moved = Checkpoint(tmp_path / "run" / "checkpoint-1").read("model.layers.0.mlp.up_proj.lora_B")
+    assert moved.abs().max() == pytest.approx(16 * RATE, rel=1e-3)  # from zero, Adam's first step is the rate
+
+
 def test_what_a_recipe_does_after_its_last_step_reaches_every_export(model_of, pairs, tmp_path):
     end = "    run.finish("
     path = copy_of("zero_lora", tmp_path, (end, "    run.model.lm.model.norm.weight.data.fill_(2)\n" + end))

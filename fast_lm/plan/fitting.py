@@ -5,11 +5,7 @@ import copy
 import itertools
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
-
-import psutil
-import torch
-from transformers import set_seed
+from typing import Any
 
 from common import ranks, released
 from common.console import quiet, say
@@ -18,15 +14,12 @@ from common.data.prepare import Data
 from common.errors import UserError
 from common.files import read_json
 from common.flags import Flags
-from common.run.out_of_memory import shortage_of
-from common.run.training import Model
-
-if TYPE_CHECKING:
-    from common.run.folder import RunFolder
+from common.run.folder import RunFolder
+from fast_lm.plan.cards import SIZE_FLAGS
+from fast_lm.plan.memory import Plan, free_device_bytes
 
 Changes = dict[str, Any]  # of flags
 FULL_TOKENS = 4096  # in a micro-batch that keeps a GPU busy
-SIZE_FLAGS = {"micro_batch_size", "per_device_train_batch_size", "micro_batch_tokens"}
 SAME_WEIGHTS = {
     "gradient_checkpointing",
     "offload_activations",
@@ -37,26 +30,18 @@ SAME_WEIGHTS = {
 }
 
 
-def free_device_bytes(config: Flags) -> int:
-    """Returns the memory that a rank may use: of the planned card, of this one as far as it is free, or of the host."""
-    if config.gpu_memory_gb or config.plan_gpus:
-        return int((config.gpu_memory_gb or 80) * 2**30 * 0.99)
-    if ranks.on_gpu():
-        return torch.cuda.mem_get_info(ranks.device())[0] + torch.cuda.memory_reserved(ranks.device())
-    return int((config.host_memory_gb or 0) * 2**30 or psutil.virtual_memory().total) // ranks.on_node()
-
-
 class Fitter:
-    """Plans a run under other flags. Every rank makes the same calls, and gets the same answers."""
+    """Plans a run under other flags. `build` returns a config's empty model and its engine. Every rank makes the same
+    calls, and gets the same answers."""
 
-    def __init__(
-        self, folder: "RunFolder", data: Data, build_model: Callable[[Any], Model], set_up_engine: Callable[[Any], Any]
-    ) -> None:
-        self.folder, self.config, self.data = folder, folder.config, data
-        self.build_model, self.set_up_engine = build_model, set_up_engine
-        self.shortage = shortage_of(folder.path, self.config)
+    def __init__(self, folder: RunFolder, data: Data, build: Callable[[Any], tuple[Any, Any]]) -> None:
+        self.folder = folder
+        self.config = folder.config
+        self.data = data
+        self.build = build
+        self.shortage = folder.shortage
         self.config.found.device_bytes = min(ranks.all_gather(free_device_bytes(self.config)))
-        self._built: dict[str, tuple[Model, Any]] = {}
+        self._built: dict[str, tuple[Any, Any]] = {}
 
     @property
     def fills(self) -> bool:
@@ -70,11 +55,7 @@ class Fitter:
         vars(other).update(changes)
         return other
 
-    def _build(self, config: Flags) -> Model:
-        set_seed(config.seed % 2**32)  # a recipe's own modules start alike on every rank
-        return self.build_model(config)
-
-    def plan(self, changes: Changes, tokens: int = 1) -> Any:
+    def plan(self, changes: Changes, tokens: int = 1) -> Plan | None:
         """Returns the plan under these flags, or None if the run refuses them. If the run chooses its micro-batches,
         they hold up to `tokens`, or one row."""
         other = self._with(changes)
@@ -82,7 +63,7 @@ class Fitter:
         key = repr([(name, changes[name]) for name in reshaping if changes[name] != getattr(self.config, name, None)])
         with quiet(), contextlib.suppress(UserError):
             if key not in self._built:
-                self._built[key] = self._build(other), self.set_up_engine(other)
+                self._built[key] = self.build(other)
             model, engine = self._built[key]
             rows = other.micro_batch_size or 1
             if self.fills or self.shortage:
@@ -140,12 +121,10 @@ class Fitter:
         stored = read_json(path) if self.config.found.is_resumed and path.exists() else {}
         return stored if stored.get("ranks") == self.config.planned_ranks else None
 
-    def settle(self) -> tuple[Model, Any, BatchSampler, Any]:
-        """Sets the chosen flags in the config. Returns the run's model, engine, steps and plan."""
+    def settle(self, model: Any, engine: Any) -> tuple[Any, BatchSampler, Plan]:
+        """Sets the chosen flags in the config. Returns the run's model, which they may have changed, with its steps and
+        its plan."""
         config = self.config
-        model = self._build(config)
-        with quiet():  # the recipe's own call has said all
-            engine = self.set_up_engine(config)
         self._built["[]"] = model, engine
         if self.shortage and self.shortage["was_one_row"]:
             config.found.device_bytes = min(config.found.device_bytes or 0, self.shortage["planned_bytes"] - 1)
@@ -157,16 +136,17 @@ class Fitter:
             say(f"To fit in memory, this run takes {as_flags(chosen)}.")
             vars(config).update(chosen)
             with quiet():
-                model = self._build(config)
+                model, _ = self.build(config)
 
         sampler = self._sampler(model, engine)
-        if engine.counts_micro_batches:
-            sampler.fix_count(self.data.sizes.lengths, config.planned_ranks)
+        self.folder.settle_micro_batches(sampler, self.data, engine)
         plan = model.plan(config, self.data, sampler, engine.sharding)
         plan.chosen = chosen
-        return model, engine, sampler, plan
+        if not plan.fits:
+            plan.advice = self.advice()
+        return model, sampler, plan
 
-    def _sampler(self, model: Model, engine: Any) -> BatchSampler:
+    def _sampler(self, model: Any, engine: Any) -> BatchSampler:
         config = self.config
         rows = sys.maxsize if self.fills else config.micro_batch_size or sys.maxsize
         if config.found.layer_rules == 1 and not config.micro_batch_size:
@@ -179,9 +159,6 @@ class Fitter:
         if plan and plan.tokens_that_fit < plan.tokens and not (stored and plan.fits):
             sampler.micro_batch_tokens = plan.tokens_that_fit
             say(f"A micro-batch holds at most {plan.tokens_that_fit:,} tokens, or one row, to fit.")
-        if self.shortage:
-            sampler.micro_batch_tokens = min(self.shortage["tokens"], sampler.micro_batch_tokens or sys.maxsize)
-            say(f"Memory ran out before, so a micro-batch holds at most {sampler.micro_batch_tokens:,} tokens.")
         return sampler
 
     def advice(self) -> str:
