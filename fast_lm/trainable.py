@@ -31,6 +31,7 @@ from fast_lm.model.family import routers
 from fast_lm.model.linear import is_adapter
 from fast_lm.model.load import load_weights
 from fast_lm.model.lora import adaptable
+from fast_lm.model.new_tokens import train_new_rows
 from fast_lm.model.own import FrozenWeights, is_own, require_whole_base
 from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
@@ -47,12 +48,13 @@ class FastLM(PackedLM):
     `load_weights`. What it trains gets fp32 masters, and the rest the dtype of the flags."""
 
     def __init__(self, lm: PreTrainedModel, flags: Flags, attention: str | None = None) -> None:
-        set_precision(lm, flags.compute_dtype)
+        train_new_rows(lm)
         super().__init__(lm, flags.compute_dtype, flags.gradient_checkpointing, attention)
         self.flags = flags
         self.width: int = lm.config.get_text_config().hidden_size
         self.teacher: PackedLM | None = None
         self._reference: Reference | None = None
+        self._has_precision = False
         self._has_old_reference = False
         self._restored: set[str] = set()
         self._frozen: FrozenWeights | None = None
@@ -104,6 +106,13 @@ class FastLM(PackedLM):
         if vars(self).get("_frozen") and self._reference and self._needs_copies():
             self._reference.copy_weights(has_new_adapters=not self.flags.found.first_stage)
 
+    def _set_precision(self) -> None:
+        """Gives each weight its dtype. That waits until `build_model` has returned, and so has said all that trains."""
+        if not self._has_precision:
+            self._has_precision = True
+            set_precision(self.lm, self.dtype)
+            self.note_trained_weights()
+
     def set_teacher(self, teacher: PackedLM) -> None:
         """Keeps a frozen model as `teacher`."""
         self.teacher = teacher
@@ -111,6 +120,7 @@ class FastLM(PackedLM):
     def load_weights(self, partition: Callable[[nn.Parameter], None] | None = None) -> None:
         """Fills the model. Under ZeRO-3, `partition` takes each parameter as soon as it is whole. Call it on every
         rank."""
+        self._set_precision()
         load_weights(self.lm, self.flags, partition, streamer=Streamer() if self.flags.offload_weights else None)
         self._frozen = FrozenWeights(self.lm)
         self.note_trained_weights()
@@ -148,6 +158,7 @@ class FastLM(PackedLM):
 
     def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
         require_whole_base(self.lm)
+        self._set_precision()
         self._refuse_long_row_flags(config, sharding)
         plan = make_plan(config, self.lm, data, sampler, sharding)
         for mlp in (module for module in self.lm.modules() if isinstance(module, GatedMLP)):

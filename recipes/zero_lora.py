@@ -187,8 +187,8 @@ def train(config: Config, run: TrainingRun, model: FastLM, zero: DeepSpeedSetup)
     run.print_every = config.steps_per_print
 
     def evaluate(step: int) -> None:
-        run.evaluate(engine, run.data.held_out)
-        run.metrics.log(step, {"eval/perplexity": math.exp(min(run.metrics.line["eval/loss"], 700))})
+        loss = run.evaluate(engine, run.data.held_out)["eval/loss"]
+        run.metrics.log(step, {"eval/perplexity": math.exp(min(loss, 700))})
 
     if run.evaluation_due(0):
         evaluate(0)

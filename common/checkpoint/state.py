@@ -100,6 +100,10 @@ class TorchState:
     def set_weight(self, name: str, value: torch.Tensor) -> None:
         put(self.parameters[name], value)
 
+    def reset_optimizer(self, name: str) -> None:
+        for each in self.optimizers:
+            each.state.pop(self.parameters[name], None)
+
     def add(self, name: str, settings: dict[str, Any] | None = None) -> dict[str, Any]:
         """Has a frozen weight train from now on: in the recipe's group for it, or in a new one with these `settings`,
         or else in the first. Returns the settings of its group, unless that is the first."""

@@ -94,6 +94,14 @@ class ZeroState:
     def set_weight(self, name: str, value: torch.Tensor) -> None:
         self._write(name, "weight", value)
 
+    def reset_optimizer(self, name: str) -> None:
+        """Clears a weight's moments. It then counts as left out of every update so far."""
+        if steps := self._steps_taken():
+            self._link_moments()
+            for field in MOMENTS:
+                self._write(name, field, torch.zeros_like(self._read(name, field)))
+            self.missed[name] = steps
+
     def _read(self, name: str, field: str) -> torch.Tensor:
         from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 

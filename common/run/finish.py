@@ -34,8 +34,8 @@ def finish_run(
     run.metrics.close()
     run.progress.bar.close()
     if run.stopping and not run.ended_early:
-        without = ", without --stop_after_steps" if run.config.stop_after_steps else ""
-        say(f"Stopped and saved after step {run.step}. The same command goes on{without}.")
+        way = "Remove --stop_after_steps, and the" if run.config.stop_after_steps else "The"
+        say(f"Stopped and saved after step {run.step}. {way} same command goes on.")
         return
     is_changed = _save_later_changes(run, keeps_best=bool(step))
     note = " The recipe changed the weights after that." if is_changed and not is_measured else ""

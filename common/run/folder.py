@@ -4,6 +4,7 @@ import fcntl
 import functools
 import math
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -173,7 +174,7 @@ class RunFolder:
     def settle_micro_batches(self, sampler: BatchSampler, data: Data, engine: Engine) -> None:
         """Makes micro-batches smaller after a `shortage`, and equally many in each step if the engine counts them."""
         if self.shortage:
-            sampler.micro_batch_tokens = min(self.shortage["tokens"], sampler.micro_batch_tokens or math.inf)
+            sampler.micro_batch_tokens = min(self.shortage["tokens"], sampler.micro_batch_tokens or sys.maxsize)
             say(f"Memory ran out before, so a micro-batch holds at most {sampler.micro_batch_tokens:,} tokens.")
         if engine.counts_micro_batches:
             sampler.fix_count(data.sizes.lengths, self.config.planned_ranks)

@@ -5,7 +5,7 @@ import re
 import resource
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -140,6 +140,14 @@ class TrainingRun:
         for name, value in weights.items():
             self._run_state().set_weight(name, value)
 
+    def reset_optimizer(self, names: Iterable[str]) -> None:
+        """Has the optimiser begin anew with these trained weights, under any engine. Call it on every rank."""
+        engine = self._run_state().engine
+        for name in names:
+            if name not in engine.parameters:
+                raise UserError(f"run.reset_optimizer does not know {name}. Give it names that run.weights() has.")
+            engine.reset_optimizer(name)
+
     def steps(self) -> Iterator[int]:
         """Yields the numbers of the steps that are left, from 1. The loop must call `end_step` in each."""
         while self.step < self.sampler.steps and not (self.stopping or self.ended_early):
@@ -230,10 +238,11 @@ class TrainingRun:
 
     def evaluate(
         self, engine: torch.nn.Module, rows: Rows | list[Row], loss_of: Callable[[Batch], torch.Tensor] | None = None
-    ) -> None:
-        """Logs `held_out_metrics` and `answer_samples` for this step. Call it on every rank."""
-        metrics = held_out_metrics(engine, rows, self.sampler.limits, loss_of)
-        self.metrics.log(self.step, metrics | self.answer_samples(engine, rows))
+    ) -> dict[str, float]:
+        """Logs and returns `held_out_metrics` and `answer_samples` for this step. Call it on every rank."""
+        metrics = held_out_metrics(engine, rows, self.sampler.limits, loss_of) | self.answer_samples(engine, rows)
+        self.metrics.log(self.step, metrics)
+        return metrics
 
     def evaluate_corpora(
         self,

@@ -85,8 +85,10 @@ def decode(
     cache = DynamicCache(config=target.model.config.get_text_config()) if one_by_one else DynamicCache()
 
     def ask_target(ids: Tensor, keep: int) -> tuple[Tensor, Tensor]:
-        with target.tapped(draft.taps) as tapped:
-            logits = target.model.lm(input_ids=ids[None], cache=cache, use_cache=True, logits_to_keep=keep).logits
+        # Not `logits_to_keep`, with which Gemma 4's last blocks skip the other tokens, whose states the draft needs.
+        only_last = target.head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -keep:])
+        with only_last, target.tapped(draft.taps) as tapped:
+            logits = target.model.lm(input_ids=ids[None], cache=cache, use_cache=True).logits
         return distribution(logits[0], temperature), torch.cat(tapped, dim=-1)[0]
 
     ids = torch.tensor(prompt, device=ranks.device())
@@ -165,9 +167,7 @@ def measure(config: Any, target: Any, draft: Any, tokenizer: PreTrainedTokenizer
                 limits = stops, config.max_new_tokens, config.temperature
                 results.append(decode(target, draft, prompt, chain, *limits, drafting if chain else None))
                 seconds[index] += time.perf_counter() - started
-                counts[index] += (
-                    len(results[-1][0]) - 1
-                )  # the first comes with the prompt, and owes nothing to the draft
+                counts[index] += len(results[-1][0]) - 1  # the first comes with the prompt's own pass
             passes, differing = passes + results[1][1], differing + (results[0][0] != results[1][0])
             progress.advance(note=f"acceptance length {counts[1] / max(passes, 1):.3f}")
     report = {"prompts": len(prompts), "chain": config.chain, "temperature": config.temperature, "tokens": counts[1]}

@@ -89,6 +89,7 @@ class PackedLM(nn.Module):
                     module._gradient_checkpointing_func = self._recomputed
         self.checkpointing = bool(checkpointing)
         self.tiles = 1
+        self.shares_prefixes = True  # a hook that treats each row in its own way needs it off
         self.offloads_activations = False
         self.checked = False
         self.has_engine = False  # one that averages the gradients of several ranks
@@ -311,7 +312,7 @@ class PackedLM(nn.Module):
             padded = pad_sequence(list(ids.split(bounds.lengths)), batch_first=True)
             real = torch.arange(padded.shape[1], device=ids.device) < bounds.cu_seqlens.diff()[:, None]
             return self.real_tokens(self._run(no_logits, input_ids=padded, attention_mask=real.long())[0], batch)
-        shared = shared_prefixes_of(batch)
+        shared = shared_prefixes_of(batch) if self.shares_prefixes else None
         if shared:
             ids, positions = ids.index_select(0, shared.distinct), positions.index_select(0, shared.distinct)
         if padding := self._padding(len(ids), ids.device):
@@ -335,7 +336,7 @@ class PackedLM(nn.Module):
         states = states.flatten(0, 1) if states.dim() == 3 else states
         if batch.sp_size > 1:
             return join_tokens(states, sequence_group(batch.sp_size))[: sum(lengths)]
-        if self.packed and (shared := shared_prefixes_of(batch)):
+        if self.packed and self.shares_prefixes and (shared := shared_prefixes_of(batch)):
             return shared.spread(states)
         if len(states) < sum(lengths):
             raise UserError("This model runs one row at a time, so a hook saw only one. Use --micro_batch_size 1.")

@@ -43,7 +43,7 @@ def everywhere(model_of, pairs, tmp_path):
         flags = {"model": model_of("mixtral"), **pairs, **SETTINGS, "lora_r": 4, "weight_decay": 0.1} | flags
         alone = run(path, output_dir=tmp_path / "alone", **flags)
         flags |= {"output_dir": tmp_path / "two", "ranks": 2}
-        run(path, stop_after_steps=1, ep_size=2, **flags)
+        run(path, stop_after_steps=1, ep_size=2 if flags["model"] == model_of("mixtral") else None, **flags)
         run(path, stop_after_steps=3, **flags, **ZERO3)
         run(path, **flags)
         shutil.rmtree(tmp_path / "two" / "final")  # as if killed after the last checkpoint
@@ -320,6 +320,22 @@ def test_a_group_keeps_a_rate_of_its_own(recipe, flags, model_of, pairs, tmp_pat
     run(path, model=model_of(), output_dir=tmp_path / "run", **pairs, **SETTINGS | {"max_steps": 1}, **flags)
     moved = Checkpoint(tmp_path / "run" / "checkpoint-1").read("model.layers.0.mlp.up_proj.lora_B")
     assert moved.abs().max() == pytest.approx(16 * RATE, rel=1e-3)  # from zero, Adam's first step is the rate
+
+
+def test_routers_train_if_build_model_unfreezes_them_at_its_very_end(everywhere, model_of, pairs, tmp_path):
+    change = "    for router in model.routers():\n        router.requires_grad_(True)\n"
+    result = everywhere(copy_of("qlora_moe", tmp_path, ("    return model\n", change + "    return model\n")))
+    trained = reference.final_tensors(result)["base_model.model.model.layers.0.mlp.gate.weight"]
+    assert (trained - stock_model(model_of("mixtral")).model.layers[0].mlp.gate.weight).abs().max() > RATE
+    assert_stock_libraries_get_the_held_out_loss(result, model_of("mixtral"), pairs)
+
+
+def test_after_a_reset_the_optimiser_takes_a_first_step_under_each_engine(everywhere, tmp_path):
+    name = "model.layers.0.self_attn.q_proj.lora_B"
+    reset = f"        if step == 3:\n            run.reset_optimizer([{name!r}])\n"
+    everywhere(copy_of("qlora_moe", tmp_path, (LOOP, LOOP + reset)), weight_decay=0, save_steps=1)
+    before, after = (Checkpoint(tmp_path / "alone" / f"checkpoint-{step}").read(name) for step in (2, 3))
+    assert (after - before).abs().quantile(0.1) == pytest.approx(RATE, rel=1e-2)
 
 
 def test_what_a_recipe_does_after_its_last_step_reaches_every_export(model_of, pairs, tmp_path):

@@ -61,6 +61,15 @@ def test_losses_and_gradients_equal_the_stock_models(family, model_of):
             torch.testing.assert_close(weight.grad, expected[name].grad, rtol=1e-3, atol=1e-5, msg=name)
 
 
+def test_with_sharing_off_a_hook_sees_whole_rows(model_of):
+    model, seen = packed(model_of()), []
+    shared = model(batch_of(ROWS))
+    model.shares_prefixes = False
+    model.lm.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].tolist()))
+    torch.testing.assert_close(model(batch_of(ROWS)), shared)
+    assert seen == [[sum(ROWS, [])]]
+
+
 def test_the_tokens_that_round_up_a_half_precision_shape_stay_out(model_of):
     model = packed(model_of(), torch.bfloat16)
     alone = torch.cat([model(batch_of([row])) for row in ROWS])
