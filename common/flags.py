@@ -192,15 +192,19 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _NotTaken):
         self.given = arguments.keys() | changed_defaults(type(self))  # by the user, or by a new default in a copy
         self.passed_on: dict[str, Any] = {}  # flags of the engine's own dataclass
         self.found = Findings(arguments)
-        if own := self._flags_of_its_own():
+        added = [field for field in fields if field.name not in LanguageModelFlags.__dataclass_fields__]
+        is_older = bool(added) and not any(field.metadata.keys() & TRAITS.keys() for field in added)
+        own = self._flags_of_its_own()
+        if is_older:  # the recipes of earlier releases give their flags no traits
+            own |= released.load("flags").newer_than_its_release(self)
+        if own:
             released.load("flags").note_own_flags(self, own)
         if self.max_steps == -1:  # Trainer's way to leave it unset
             self.max_steps = None
         if self.eval_split and "eval_split" not in self.found.own_flags:
             self.eval_data = self.eval_data or self.data
         self._check_values()
-        added = [field for field in fields if field.name not in LanguageModelFlags.__dataclass_fields__]
-        if added and not any(field.metadata.keys() & TRAITS.keys() for field in added):  # as in earlier releases
+        if is_older:
             released.load("flags").check_by_name(self)
 
     def __copy__(self) -> Self:

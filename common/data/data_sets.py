@@ -67,7 +67,7 @@ def saved_split(path: Path, held_out: bool, flags: Flags) -> tuple[Any, slice | 
 def _commit(repo: str, flags: Flags) -> str | None:
     """Returns the commit to read: the one that the run began with, or else that of --data_revision."""
     commits = flags.found.data_commits
-    is_other_data = flags.data_revision and repo != str(flags.data).partition(":")[0] and not flags.mix
+    is_other_data = flags.data and repo != flags.data.partition(":")[0]  # an --eval_data from another repository
     revision = None if is_other_data else flags.data_revision
     stored_revision = (flags.found.record or {}).get("settings", {}).get("data_revision", flags.data_revision)
     if huggingface_hub.is_offline_mode():  # `datasets` then takes the newest that it has

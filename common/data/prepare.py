@@ -174,6 +174,8 @@ def prepare_data(
     ranks.require_shared(flags.cache, "--cache_dir")
     caches = TokenCaches(flags, tokenizer, replace(encoding_of(flags, drop_long, group=group), columns=columns))
     names = flags.mix or [str(flags.data)]
+    if flags.data_revision and all(Path(name).expanduser().exists() for name in names):
+        raise UserError(f"--data_revision is for data sets on the hub, and {names[0]} is a local path. Remove it.")
     weights = parse_weights(flags.mix_weights, len(names)) if flags.mix_weights else None
     opened = [_open(name, caches, partition_tokens, False, transform) for name in names]
     sets = sample_together([rows for rows, _, _ in opened], flags)

@@ -10,7 +10,7 @@ from typing import Any
 from common.console import say, warn
 from common.defaults import changed_defaults, default_of, stated_defaults
 from common.errors import UserError
-from common.flags import Flags, TuningFlags
+from common.flags import Flags, LanguageModelFlags, TuningFlags
 from common.parser import SAMPLES
 from common.run.identity import training_settings
 
@@ -51,12 +51,20 @@ def keep_apart(config: Flags, names: set[str]) -> None:
     config.found.own_flags |= names
 
 
+def newer_than_its_release(config: Flags) -> set[str]:
+    """Names the flags that a copy declares for itself, and that have become common only after 8ebc158."""
+    if isinstance(config, LanguageModelFlags):
+        return set()
+    newer = [field for field in dataclasses.fields(Flags) if field.kw_only is True and field.name not in LATER_FLAGS]
+    return {field.name for field in newer if config.__dataclass_fields__[field.name] is not field}
+
+
 def note_own_flags(config: Flags, names: set[str]) -> None:
     """As `keep_apart`, for a copy that is older than these flags. It says so, since a new default looks alike."""
     keep_apart(config, names)
     say(
         f"This recipe has its own --{' and --'.join(sorted(names))}, so the common flag of that name stays at its "
-        "default. To change that one instead, have Config extend TuningFlags."
+        "default. To change that one instead, copy the recipe anew."
     )
 
 

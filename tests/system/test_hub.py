@@ -53,6 +53,11 @@ def test_a_run_reads_a_part_of_a_named_split_resumes_on_its_commit_and_is_upload
     hub.repos["team/chats"].append(shards(50))
     assert "Going on from" in hub.python("recipes/qlora_moe.py", **flags | {"cache_dir": tmp_path / "other"})
 
+    scored = {"data": "team/chats", "eval_split": "train_sft[:2]", "output": tmp_path / "scores.json"}
+    hub.python("-m", "llm_recipes", "eval", tmp_path / "run", data_revision=1, max_new_tokens=1, **scored)
+    expected = {sample["expected"] for sample in json.loads(scored["output"].read_text())["samples"]}
+    assert expected == {row["response"] for row in make_pairs(2)}  # of the first commit
+
     export = {"format": "peft", "output_dir": tmp_path / "out", "push_to_hub": "team/tuned"}
     hub.python("-m", "llm_recipes", "export", tmp_path / "run", **export)
     assert hub.private == {"team/tuned": True}

@@ -289,3 +289,8 @@ def test_another_code_page_is_refused(prepare, tmp_path):
     assert "Привет" in make_tokenizer().decode(
         next(iter(prepare(tmp_path / "book.txt", encoding="cp1251").train)).input_ids
     )
+
+
+def test_a_revision_of_a_local_file_is_refused(prepare, pairs):
+    with pytest.raises(UserError, match="--data_revision is for data sets on the hub"):
+        prepare(pairs["data"], data_revision="v2")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from common import Flags, UserError, flag
+from common import Flags, RecipeFlags, TuningFlags, UserError, flag
 from common.defaults import changed_defaults
 from common.parser import parse
 from common.run.identity import settings_of, training_settings
@@ -89,11 +89,14 @@ def test_a_default_that_python_would_ignore_is_refused():
             parse(kind, [])
 
 
-def test_a_first_release_copy_keeps_its_own_flag_of_a_later_name(capsys):
-    own = dataclasses.make_dataclass("Config", [("encoding", str, flag("o200k"))], bases=(Flags,))
-    config = parse(own, ["--data", "a", "--encoding", "cl100k"])
-    assert config.encoding == settings_of(config)["encoding"] == "cl100k"
-    assert seen_by_helpers(config)["encoding"] is None and "its own --encoding" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("base", "name"), [(Flags, "encoding"), (TuningFlags, "data_split"), (RecipeFlags, "eval_split")]
+)
+def test_a_released_copy_keeps_its_own_flag_of_a_later_name(base, name, capsys):
+    own = dataclasses.make_dataclass("Config", [("beta", float, flag(0.1)), (name, str, flag("a"))], bases=(base,))
+    config = parse(own, ["--data", "a", f"--{name}", "2,4,4"])
+    assert getattr(config, name) == settings_of(config)[name] == "2,4,4" and config.eval_data is None
+    assert seen_by_helpers(config)[name] is None and f"its own --{name}" in capsys.readouterr().out
 
 
 def test_the_sample_is_a_file():
