@@ -154,12 +154,12 @@ class FastLM(PackedLM):
         return answer_rows(*arguments, max_new_tokens=None if is_exact else SCORED_TOKENS)  # type: ignore[misc]
 
     def fit(self, folder: RunFolder, data: Data, engine: Any, build: Any) -> tuple[Self, BatchSampler, Plan]:
+        require_whole_base(self.lm)
         return Fitter(folder, data, build).settle(self, engine)
 
     def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
-        require_whole_base(self.lm)
-        self._set_precision()
         self._refuse_long_row_flags(config, sharding)
+        self._set_precision()
         plan = make_plan(config, self.lm, data, sampler, sharding)
         for mlp in (module for module in self.lm.modules() if isinstance(module, GatedMLP)):
             mlp.recomputes = not (self.checkpointing or OPTIONAL in plan.per_rank)

@@ -31,7 +31,9 @@ from fast_lm.ops.kernels import Kernel
 from fast_lm.ops.published import PublishedCodec
 from fast_lm.ops.quantized import Codec, Quantization
 from fast_lm.weights.reader import Weights
-from fast_lm.weights.skeleton import path_of, stock_skeleton
+from fast_lm.weights.skeleton import load_config, path_of, stock_skeleton
+
+_expert_counts: dict[str, int] = {}  # by config
 
 
 def empty_model(
@@ -87,8 +89,11 @@ def empty_model(
 
 def count_experts(flags: Flags) -> int:
     """Returns the routed experts in a layer of the model; 1 for a dense one."""
-    stacks = [module for name, module in stock_skeleton(flags).named_modules() if is_stock_experts(name, module)]
-    return len(next(stacks[0].parameters())) if stacks else 1
+    key = load_config(flags).to_json_string()
+    if key not in _expert_counts:  # a skeleton of a large model takes a second
+        stacks = [module for name, module in stock_skeleton(flags).named_modules() if is_stock_experts(name, module)]
+        _expert_counts[key] = len(next(stacks[0].parameters())) if stacks else 1
+    return _expert_counts[key]
 
 
 def _is_affine(head: nn.Module | None) -> bool:
@@ -129,14 +134,15 @@ def _compute_buffers(model: PreTrainedModel) -> None:
 
 def parameter_counts(model: nn.Module) -> dict[str, int]:
     """Returns how many weights each parameter stands for in the whole model, though packed or split over ranks."""
-    counts = {}
+    counts, modules = {}, dict(model.named_modules(remove_duplicate=False))
     for name, weight in model.named_parameters():
-        module, leaf = owner_of(model, name)
+        path, _, leaf = name.rpartition(".")
+        module = modules[path]
         codec = codec_of(module, leaf)
-        count = (
-            math.prod(codec.shape) if codec else weight[0].numel() if isinstance(module, Experts) else weight.numel()
-        )
-        counts[name] = count * (module.num_experts if isinstance(module, Experts) else 1)
+        if isinstance(module, Experts):
+            counts[name] = module.num_experts * math.prod(codec.shape if codec else weight.shape[1:])
+        else:
+            counts[name] = math.prod(codec.shape if codec else weight.shape)
     return counts
 
 

@@ -20,14 +20,8 @@ from fast_lm.plan.memory import Plan, free_device_bytes
 
 Changes = dict[str, Any]  # of flags
 FULL_TOKENS = 4096  # in a micro-batch that keeps a GPU busy
-SAME_WEIGHTS = {
-    "gradient_checkpointing",
-    "offload_activations",
-    "offload_weights",
-    "mlp_tiles",
-    "sp_size",
-    "max_length",
-}
+NEVER_COST_MEMORY = {"gradient_checkpointing", "offload_activations", "offload_weights", "mlp_tiles"}  # on the device
+SAME_WEIGHTS = NEVER_COST_MEMORY | {"sp_size", "max_length"}
 
 
 class Fitter:
@@ -94,16 +88,25 @@ class Fitter:
     def cheapest(self, changes: Changes) -> Changes | None:
         """Returns the further flags with which a run under these `changes` fits, if any do."""
         candidates = list(self._candidates(changes))
-        most_tiles = {"mlp_tiles": max(own["mlp_tiles"] for own in candidates)} if "mlp_tiles" in candidates[0] else {}
-        verdicts: dict[str, bool] = {}
+        plans: dict[str, Plan | None] = {}
 
-        def fits(own: Changes) -> bool:
-            if repr(own) not in verdicts:
-                verdicts[repr(own)] = self._fits(changes | own)
-            return verdicts[repr(own)]
+        def plan_of(own: Changes) -> Plan | None:
+            if repr(own) not in plans:
+                plans[repr(own)] = self.plan(changes | own)
+            return plans[repr(own)]
 
-        # If the most tiles do not help, no fewer are tried.
-        return next((own for own in candidates if fits(own | most_tiles) and fits(own)), None)
+        def is_too_large(own: Changes, names: set[str]) -> bool:
+            """Whether it would be so even with these options at their utmost, which spares planning all between."""
+            plan = plan_of(own | {name: max(other[name] for other in candidates) for name in names & own.keys()})
+            return plan is not None and plan.peak_bytes > plan.device_bytes
+
+        for own in candidates:
+            if is_too_large(own, NEVER_COST_MEMORY) or is_too_large(own, {"mlp_tiles"}):
+                continue
+            plan = plan_of(own)
+            if plan and plan.fits:
+                return own
+        return None
 
     def _choose(self) -> Changes:
         """Splits the experts over the fewest ranks that leave room for a full micro-batch. Else one row is enough."""

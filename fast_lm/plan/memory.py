@@ -52,7 +52,8 @@ class Plan:
     model: PreTrainedModel | None = None  # if it is what trains
     host_limit: float = math.inf
     host_activations: int = 0  # a part of `host_bytes`
-    flops_a_token: float = 0.0
+    work: Workload | None = None
+    flops_a_token: float = 0.0  # from `review` on
     host_seconds: float = 0.0  # to launch a micro-batch
     chosen: dict[str, Any] = field(default_factory=dict)  # the flags that the run has turned on to fit
     card: Card | None = None
@@ -86,6 +87,7 @@ class Plan:
             longest = max([*data.sizes.lengths, *map(len, data.held_out)])
             self.family.admit_rows(min(longest, config.max_length) if data.is_grouped else longest)
         self.card = card_of(config)
+        self.flops_a_token = flops_a_token(self.work, data) if self.work else 0.0
         if not (self.card and self.flops_a_token):
             return
         seconds_a_token = self.flops_a_token / (USUAL_SHARE * self.card.flops)
@@ -227,7 +229,7 @@ def make_plan(
         model=None if draft else lm,
         host_limit=_host_limit(flags) if work.device_type == "cuda" else math.inf,
         host_activations=_ranks_on_a_node(flags) * offloaded_activations(work),
-        flops_a_token=flops_a_token(work, data),
+        work=work,
         host_seconds=len(blocks_of(lm)) * HOST_SECONDS[bool(flags.gradient_checkpointing)],
     )
 
