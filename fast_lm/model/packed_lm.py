@@ -32,7 +32,7 @@ from fast_lm.model.windows import measure_windows
 from fast_lm.ops.attention import RowBounds
 from fast_lm.ops.cross_entropy import LossFunction, OwnLoss
 from fast_lm.ops.host import saving_on_host
-from fast_lm.ops.prefixes import shared_prefixes_of
+from fast_lm.ops.prefixes import SharedPrefixes, shared_prefixes_of
 from fast_lm.ops.recompute import MOST_REMEMBERED_TOKENS, recompute
 from fast_lm.ops.sequence import join_tokens, own_slice, sequence_group, sum_over
 from fast_lm.weights.skeleton import is_multimodal, path_of
@@ -312,7 +312,7 @@ class PackedLM(nn.Module):
             padded = pad_sequence(list(ids.split(bounds.lengths)), batch_first=True)
             real = torch.arange(padded.shape[1], device=ids.device) < bounds.cu_seqlens.diff()[:, None]
             return self.real_tokens(self._run(no_logits, input_ids=padded, attention_mask=real.long())[0], batch)
-        shared = shared_prefixes_of(batch) if self.shares_prefixes else None
+        shared = self._shared_prefixes(batch)
         if shared:
             ids, positions = ids.index_select(0, shared.distinct), positions.index_select(0, shared.distinct)
         if padding := self._padding(len(ids), ids.device):
@@ -326,6 +326,9 @@ class PackedLM(nn.Module):
         }
         return self.real_tokens(self._run(no_logits, **inputs)[0], batch)
 
+    def _shared_prefixes(self, batch: Batch) -> SharedPrefixes | None:
+        return shared_prefixes_of(batch) if self.shares_prefixes else None
+
     def real_tokens(self, states: Tensor, batch: Batch) -> Tensor:
         """Turns any per-token tensor from inside the model into whole rows end to end, without padding. When the model
         runs one row at a time, a hook sees each row apart: join those first."""
@@ -336,7 +339,7 @@ class PackedLM(nn.Module):
         states = states.flatten(0, 1) if states.dim() == 3 else states
         if batch.sp_size > 1:
             return join_tokens(states, sequence_group(batch.sp_size))[: sum(lengths)]
-        if self.packed and self.shares_prefixes and (shared := shared_prefixes_of(batch)):
+        if self.packed and (shared := self._shared_prefixes(batch)):
             return shared.spread(states)
         if len(states) < sum(lengths):
             raise UserError("This model runs one row at a time, so a hook saw only one. Use --micro_batch_size 1.")

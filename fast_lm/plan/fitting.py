@@ -88,6 +88,7 @@ class Fitter:
     def cheapest(self, changes: Changes) -> Changes | None:
         """Returns the further flags with which a run under these `changes` fits, if any do."""
         candidates = list(self._candidates(changes))
+        utmost = {name: max(own[name] for own in candidates) for name in NEVER_COST_MEMORY & candidates[0].keys()}
         plans: dict[str, Plan | None] = {}
 
         def plan_of(own: Changes) -> Plan | None:
@@ -97,7 +98,7 @@ class Fitter:
 
         def is_too_large(own: Changes, names: set[str]) -> bool:
             """Whether it would be so even with these options at their utmost, which spares planning all between."""
-            plan = plan_of(own | {name: max(other[name] for other in candidates) for name in names & own.keys()})
+            plan = plan_of(own | {name: utmost[name] for name in names & utmost.keys()})
             return plan is not None and plan.peak_bytes > plan.device_bytes
 
         for own in candidates:

@@ -80,7 +80,9 @@ def test_full_tuning_under_zero_3_equals_the_recipe(stock, model_of, pairs, tmp_
 
 
 @pytest.mark.parametrize(
-    "flags", [{"add_tokens": "<x>"}, {"eval_score": "number"}, {"router_aux_loss_coef": 0.1}], ids=str
+    "flags",
+    [{"add_tokens": "<x>"}, {"eval_samples": 2}, {"eval_score": "number"}, {"router_aux_loss_coef": 0.1}],
+    ids=str,
 )
 def test_flags_that_need_fast_lm_are_refused(flags, stock, model_of):
     output = stock("qlora_moe", "run", launch=refused, model=model_of("mixtral"), **flags)
