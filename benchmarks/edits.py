@@ -37,7 +37,7 @@ def dpo(folder: Path, rounds: int) -> None:
         model=real_or_random(GRANITE, folder), data=str(folder / "pairs.jsonl"), eval_fraction=0, cache_dir=str(folder)
     )
     with quietly():
-        new.main("qlora_moe", str(folder / "my_dpo.py"), "dpo")
+        new.copy_recipe("qlora_moe", str(folder / "my_dpo.py"), "dpo")
         data = prepare_data(flags, load_tokenizer(flags), group=("chosen", "rejected"))
     sampler = BatchSampler(data.train, flags.seed, PAIRS, PAIRS, 1, None)
     write_preview(folder / "in-order.jsonl", (row for step in range(STEPS) for row in sampler.rows(step + 1)))

@@ -24,7 +24,7 @@ from common.data.tokenizer import load_tokenizer, stop_tokens
 from common.files import read_json
 from common.hub import weight_files
 from common.masking.template import Template
-from examples import dspark
+from examples.eagle_draft import dspark
 from fast_lm.inference.prompts import first_prompt, read_prompts
 from fast_lm.inference.speculative import decode
 from recipes import eagle_draft

@@ -19,7 +19,7 @@ from common.data.batches import Batch, BatchSampler
 from common.data.prepare import Data
 from common.data.rows import IGNORE, Row, Rows, Sizes
 from common.data.tally import Tally
-from common.run.start import Sharding
+from common.run.engine import Sharding
 from fast_lm.model.blocks import make_blocks_lean
 from fast_lm.model.build import codec_of
 from fast_lm.model.experts import Experts

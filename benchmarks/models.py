@@ -12,6 +12,7 @@ from common import ranks
 from common.data.rows import Row, trained_tokens
 from common.errors import UserError
 from common.hub import weight_files
+from common.origin import ModelSource
 from fast_lm.ops.prefixes import find_shared_prefixes
 
 SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -74,7 +75,7 @@ def random_model(name: str, folder: Path, **changes: Any) -> str:
 
 def real_or_random(name: str, folder: Path) -> str:
     try:
-        weight_files(name)
+        weight_files(ModelSource(name))
     except UserError:
         print(f"  {name} cannot be downloaded, so random weights of its shape stand in.", flush=True)
         return random_model(name, folder / "random-model")

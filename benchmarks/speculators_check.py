@@ -17,7 +17,7 @@ import torch
 from transformers import LlamaConfig, Qwen3Config
 
 from common.data import Batch, Row
-from examples import dspark
+from examples.eagle_draft import dspark
 from fast_lm.export.draft import NORMS, TAPS, flat_settings, read_draft, read_files
 from recipes.eagle_draft import Draft
 

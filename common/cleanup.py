@@ -1,4 +1,4 @@
-"""What a run has changed in its process, and undoes when Python has called its `main`."""
+"""Undoes what a run has changed in its process, such as signal handlers and locks, when its `main` ends."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,3 +26,14 @@ def at_end(undo: Callable[..., object], *arguments: object) -> None:
     """Has `undo` called when the current `scope` ends, if there is one."""
     if _scopes and not _process_ends:
         _scopes[-1].callback(undo, *arguments)
+
+
+def at_error(handle: Callable[[Exception], None]) -> None:
+    """Has `handle` called with any error that ends the current `scope`. It may raise another in its place."""
+
+    def on_exit(kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            handle(error)
+
+    if _scopes:
+        _scopes[-1].push(on_exit)

@@ -5,7 +5,6 @@ import io
 import os
 import sys
 import time
-from collections.abc import Callable
 from typing import Any, ClassVar, TextIO
 
 from tqdm import tqdm
@@ -33,7 +32,7 @@ class _Forgiving:
 
 
 def outlive_the_output() -> None:
-    """Lets the run go on, and save, when its terminal or the reader of its pipe is gone."""
+    """Lets the run continue, and save, when its terminal or the reader of its pipe is gone."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name) or open(os.devnull, "w")
         if isinstance(stream, io.TextIOWrapper):
@@ -69,7 +68,7 @@ def gib(size: float) -> str:
 class Progress:
     """Shows the work done so far, with the time left when the total is known. Short jobs stay silent."""
 
-    listeners: ClassVar[list[Callable[[], None]]] = []  # told of any progress
+    advances: ClassVar[int] = 0  # of all bars: the watchdog takes a change for a sign of work
 
     def __init__(self, title: str, total: int | None, unit: str, done: int = 0) -> None:
         self.title, self.total, self.unit = title, total, unit
@@ -89,8 +88,7 @@ class Progress:
         )
 
     def advance(self, amount: int = 1, note: str = "", always: bool = False) -> None:
-        for listener in self.listeners:
-            listener()
+        Progress.advances += 1
         self.done += amount
         self.bar.set_postfix_str(note, refresh=False)
         self.bar.update(amount)

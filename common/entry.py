@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from common import cleanup, heap, network, ranks, stall, stop, workarounds
+from common import cleanup, network, ranks, stop, workarounds
 from common.console import outlive_the_output
 from common.errors import UserError, is_out_of_memory
-from common.parser import ConfigT, parse, with_sample
+from common.parser import ConfigT, parse
 
 OUT_OF_MEMORY = (
     "Out of memory. Lower --micro_batch_size, --micro_batch_tokens or --max_length, turn on --gradient_checkpointing, "
@@ -39,15 +39,14 @@ def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_fl
         config = parse(config_type, sys.argv[1:], engine_flags)
         network.choose_interface()
         main(config)
-        stall.allow(None)
         if dist.is_initialized():
             dist.destroy_process_group()
         workarounds.let_other_nodes_leave_first()
 
 
 def entry_point(main: Callable[[ConfigT], None]) -> Callable[[ConfigT], None]:
-    """Decorates a recipe's `main`, so that Python can call it any number of times. It works on a copy of the config,
-    and leaves the environment, the signal handlers and the run folder's lock as it found them."""
+    """Decorates a recipe's `main`, so that Python can call it any number of times. It works on a checked copy of the
+    config, and leaves the environment, the signal handlers and the run folder's lock as it found them."""
 
     @functools.wraps(main)
     def run(config: ConfigT) -> None:
@@ -55,25 +54,13 @@ def entry_point(main: Callable[[ConfigT], None]) -> Callable[[ConfigT], None]:
         try:
             with cleanup.scope():
                 _prepare_environment()
-                _surviving(main, with_sample(config))
+                main(config.rebuilt())
         finally:
             for name in os.environ.keys() - environment.keys():
                 del os.environ[name]
             os.environ.update(environment)
 
     return run
-
-
-def _surviving(main: Callable[[ConfigT], None], config: ConfigT) -> None:
-    """Runs `main`. If its run runs out of memory, that gets the chance to save."""
-    try:
-        main(config)
-    except Exception as error:
-        if is_out_of_memory(error) and config.found.on_out_of_memory and not isinstance(error, UserError):
-            raise UserError(config.found.on_out_of_memory(error)) from None
-        raise
-    finally:
-        config.found.on_out_of_memory = None  # it holds the model
 
 
 @contextmanager
@@ -94,11 +81,10 @@ def clear_errors(trains: bool = True) -> Iterator[None]:
         if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
             stop.fail((DISK_FULL if trains else TOOL_DISK_FULL).format(error=text))
         if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
-            stop.fail(f"{text}. Check that path{', or choose another --output_dir or --cache_dir' * trains}.")
+            other_place = ", or choose another --output_dir or --cache_dir" if trains else ""
+            stop.fail(f"{text}. Check that path{other_place}.")
         if isinstance(error, OSError) and error.errno in (errno.ESTALE, errno.EIO):
-            stop.fail(
-                f"{text}. Check the file system{'; the same command then goes on from the last checkpoint' * trains}."
-            )
+            stop.fail(f"{text}. Check the file system, and run the same command again.")
         raise
 
 
@@ -116,8 +102,6 @@ def _prepare_process() -> None:
     _prepare_environment()
     atexit.register(workarounds.wait_for_gloo_threads)
     gc.freeze()  # spares every later collection a walk over the imported libraries
-    if not ranks.on_gpu():
-        heap.reuse_freed_tensors()
     if not os.environ.get("VERBOSE"):
         workarounds.silence_known_noise()
         if not sys.stderr.isatty():

@@ -9,6 +9,12 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
+def bundled(name: str) -> Path:
+    """Returns the folder ds_configs, examples or launch. A wheel keeps them inside our own package."""
+    installed = ROOT / "llm_recipes" / "bundled" / name
+    return installed if installed.is_dir() else ROOT / name
+
+
 def hint(*words: object) -> str:
     """Returns `llm-recipes WORDS`, quoted: by its name if that is on the user's path, and else by its file."""
     script = Path(sys.executable).with_name("llm-recipes")

@@ -14,39 +14,29 @@ import xxhash
 import yaml
 from huggingface_hub import snapshot_download
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
-from common import cleanup, released
 from common.console import Progress
 from common.errors import UserError
 from common.files import digest, read_json, write_file
-from common.flags import Flags, ModelFlags, default_cache
+from common.flags import Flags, default_cache
 from common.hints import hint
+from common.origin import ModelSource
 
 SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken")
 # Model types that transformers has under another name.
 SAME_AS = {"kimi_k2": "deepseek_v3"}
+ROPE_KEYS = {*RopeParameters.__annotations__, "type", "mscale", "mscale_all_dim", "truncate"}
 
 LITGPT_WEIGHTS = "lit_model.pth"
 LITGPT_CONFIGS = ("model_config.yaml", "lit_config.json")
 LARGE_FILE_BYTES = 2**26  # from here on, a file's hash is remembered
 SETTLED_SECONDS = 2  # a younger file could change again without a change of its time
 
-_revisions: dict[str, str] = {}
 
-
-def pin_revision(model: str, revision: str | None, again: bool = False) -> None:
-    """Makes this process read a hub model at that revision. An earlier pin stays, unless it is set `again`."""
-    if revision and Path(model).expanduser().is_dir():
-        raise UserError(f"--revision is for hub models, and {model} is a folder. Remove it.")
-    if revision and (again or model not in _revisions):
-        _revisions[model] = revision
-        cleanup.at_end(_revisions.clear)
-
-
-def commit_of(model: str) -> str | None:
+def commit_of(model: ModelSource) -> str | None:
     """Returns the commit that a hub model is read from; None for a folder."""
-    return None if Path(model).expanduser().is_dir() else model_folder(model).name
+    return None if Path(model.name).expanduser().is_dir() else model_folder(model).name
 
 
 @functools.cache
@@ -58,22 +48,25 @@ def _fetch(model: str, patterns: tuple[str, ...], revision: str | None) -> Path:
     except Exception as error:  # the hub client has no common base for network, access and name errors
         if isinstance(error, OSError) and error.errno:
             raise
+        place = f"{model} in --revision {revision}" if revision else model
         raise UserError(
-            f"No model at {model}{f' in --revision {revision}' * bool(revision)}: it is not a folder, and the "
+            f"No model at {place}: it is not a folder, and the "
             f"hub says: {str(error).splitlines()[0][:200]}. "
             "Give --model a folder or a hub id; for a gated model, run `hf auth login` first."
         ) from None
     return Path(folder)
 
 
-def model_folder(model: str) -> Path:
+def model_folder(model: ModelSource) -> Path:
     """Returns the folder with a model's config and tokenizer. Its weights may not be downloaded yet."""
-    path = Path(model).expanduser()
+    path = Path(model.name).expanduser()
+    if path.is_dir() and model.revision:
+        raise UserError(f"--revision is for hub models, and {model.name} is a folder. Remove it.")
     if path.is_dir():
         return path
-    if path.exists() or model.startswith((".", "/", "~")):
-        raise UserError(f"No model folder at {model}. Give --model the folder with config.json, or a hub id.")
-    return _fetch(model, SMALL_FILES, _revisions.get(model))
+    if path.exists() or model.name.startswith((".", "/", "~")):
+        raise UserError(f"No model folder at {model.name}. Give --model the folder with config.json, or a hub id.")
+    return _fetch(model.name, SMALL_FILES, model.revision)
 
 
 def is_litgpt(folder: Path) -> bool:
@@ -82,28 +75,28 @@ def is_litgpt(folder: Path) -> bool:
     return any((folder / name).exists() for name in LITGPT_CONFIGS) and not (folder / "config.json").exists()
 
 
-def weight_files(model: str) -> list[Path]:
+def weight_files(model: ModelSource) -> list[Path]:
     """Returns a model's weight files, and downloads them if need be."""
     folder = model_folder(model)
     if is_litgpt(folder):
         return [folder / LITGPT_WEIGHTS]
-    is_on_hub = not Path(model).expanduser().is_dir()
+    is_on_hub = not Path(model.name).expanduser().is_dir()
     for name in ("model.safetensors", "pytorch_model.bin"):
         if is_on_hub:
-            folder = _fetch(model, (*SMALL_FILES, name, f"{name}.index.json"), commit_of(model))
+            folder = _fetch(model.name, (*SMALL_FILES, name, f"{name}.index.json"), commit_of(model))
         index = folder / f"{name}.index.json"
         if (folder / name).exists():
             return [folder / name]
         if index.exists():
             shards = sorted(set(read_json(index)["weight_map"].values()))
             if is_on_hub:  # whatever their names
-                folder = _fetch(model, (*SMALL_FILES, *shards), commit_of(model))
+                folder = _fetch(model.name, (*SMALL_FILES, *shards), commit_of(model))
             files = [folder / shard for shard in shards]
             if missing := [path for path in files if not path.exists()]:
                 raise UserError(f"{missing[0]} is listed in {index.name} but is missing. Download it again.")
             return files
     raise UserError(
-        f"{model} has no model.safetensors or pytorch_model.bin. Give --model a full model, or use --dry_run."
+        f"{model.name} has no model.safetensors or pytorch_model.bin. Give --model a full model, or use --dry_run."
     )
 
 
@@ -119,21 +112,20 @@ def litgpt_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
         raise UserError(f"{path} is not a whole lit-gpt config ({error!r}). Restore it.") from None
 
 
-def vocab_size(flags: ModelFlags) -> int:
+def vocab_size(flags: Flags) -> int:
     """Returns the rows of a model's embedding. It refuses a folder that is no model."""
-    pin_revision(flags.model, flags.revision)
-    folder = model_folder(flags.model)
+    folder = model_folder(flags.base)
     if is_litgpt(folder):
         return litgpt_settings(folder)[1]["padded_vocab_size"]
     return transformers_config(flags).get_text_config().vocab_size
 
 
-def transformers_config(flags: ModelFlags) -> PreTrainedConfig:
+def transformers_config(flags: Flags) -> PreTrainedConfig:
     """Returns the config in a model's config.json, with any --rope_scaling."""
     return with_rope_scaling(_stated_config(flags), flags)
 
 
-def with_rope_scaling(config: PreTrainedConfig, flags: ModelFlags) -> PreTrainedConfig:
+def with_rope_scaling(config: PreTrainedConfig, flags: Flags) -> PreTrainedConfig:
     """Applies --rope_scaling to a config, and extends its positions by the factor."""
     if not flags.rope_scaling:
         return config
@@ -142,9 +134,17 @@ def with_rope_scaling(config: PreTrainedConfig, flags: ModelFlags) -> PreTrained
     if not rope:
         raise UserError(f"{flags.model} has no rotary positions to scale. Remove --rope_scaling.")
     rope = rope.get("full_attention", rope)  # a window never sees far positions
+    example = """Give JSON such as '{"rope_type": "yarn", "factor": 4}' or '{"rope_theta": 500000}'."""
     try:
         scaling = dict(**json.loads(flags.rope_scaling))
-        kind = scaling.pop("type", None) or scaling["rope_type"]
+        if unknown := sorted(scaling.keys() - ROPE_KEYS - rope.keys()):
+            raise UserError(f"--rope_scaling does not know the key {unknown[0]}. {example}")
+        kind = scaling.pop("type", None) or scaling.get("rope_type")
+        if kind in (None, "default") and scaling.keys() - {"rope_type", "rope_theta"}:
+            raise UserError(f"--rope_scaling needs a rope_type that scales. {example}")
+        if kind is None:  # only the base changes
+            rope.update(scaling)
+            return config
         original = scaling.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")
         original = original or text.max_position_embeddings
         kept = {key: rope[key] for key in rope if key.startswith(("rope_theta", "partial_", "mrope_"))}
@@ -153,16 +153,16 @@ def with_rope_scaling(config: PreTrainedConfig, flags: ModelFlags) -> PreTrained
         if kind in ("yarn", "longrope", "llama3"):
             rope["original_max_position_embeddings"] = original
             text.max_position_embeddings = int(original * scaling["factor"])
-        ROPE_INIT_FUNCTIONS[kind](text, **{"layer_type": "full_attention"} if rope is not text.rope_parameters else {})
+        if kind != "default":  # computing the frequencies checks the settings
+            layer_type = {} if rope is text.rope_parameters else {"layer_type": "full_attention"}
+            ROPE_INIT_FUNCTIONS[kind](text, **layer_type)
     except (ValueError, TypeError, KeyError) as error:
-        example = '{"rope_type": "yarn", "factor": 4}'
-        raise UserError(f"--rope_scaling cannot be used ({error!r}). Give JSON such as '{example}'.") from None
+        raise UserError(f"--rope_scaling cannot be used ({error!r}). {example}") from None
     return config
 
 
-def _stated_config(flags: ModelFlags) -> PreTrainedConfig:
-    pin_revision(flags.model, flags.revision)
-    folder = model_folder(flags.model)
+def _stated_config(flags: Flags) -> PreTrainedConfig:
+    folder = model_folder(flags.base)
     if not (folder / "config.json").exists():
         fix = "Give --model the folder that holds it."
         if any(folder.glob("adapter_*")) or (folder / "run.json").exists() or (folder / "checkpoint.json").exists():
@@ -183,13 +183,13 @@ def _stated_config(flags: ModelFlags) -> PreTrainedConfig:
         raise UserError(f"Cannot use {folder / 'config.json'}: {error}") from None
 
 
-def model_files(model: str) -> list[Path]:
+def model_files(model: ModelSource) -> list[Path]:
     """Returns a model's config and weight files."""
     configs = [model_folder(model) / name for name in ("config.json", *LITGPT_CONFIGS)]
     return [path for path in configs if path.exists()] + weight_files(model)
 
 
-def model_fingerprint(model: str, cache: Path | None = None) -> str:
+def model_fingerprint(model: ModelSource, cache: Path | None = None) -> str:
     """Returns a digest of every byte of the config and the weights. It is the same after a move, and for a hub model
     and its copy. The hashes of large files are remembered in the `cache` folder."""
     files = model_files(model)
@@ -224,15 +224,8 @@ def _sha256(path: Path, memory: Path) -> str:
     return found
 
 
-def is_same_model(model: str, recorded: str, cache: Path | None = None) -> bool:
-    """Whether this is the model of a fingerprint that any release has recorded."""
-    return recorded == model_fingerprint(model, cache) or recorded == released.load("weights").sampled_fingerprint(
-        model
-    )
-
-
 def has_weights(flags: Flags) -> bool:
     """Whether the model's weights can be read. A dry run downloads none."""
-    folder = model_folder(flags.model)
+    folder = model_folder(flags.base)
     on_disk = any(any(folder.glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
-    return not flags.dry_run and (on_disk or commit_of(flags.model) is not None)
+    return not flags.dry_run and (on_disk or commit_of(flags.base) is not None)

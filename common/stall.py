@@ -23,57 +23,55 @@ STEPS = 3  # the limit is never below this many of the run's longest step
 SETUP_SECONDS = 2 * 3600  # loading, and by default the first step, whose length nobody knows
 SECONDS_TO_ANSWER = 8
 
-_limit: float | None = None
-_quiet = _beats = 0.0
 
+class Watchdog:
+    """Ends this rank when it has seen no sign of work for the allowed time."""
 
-def allow(seconds: float | None) -> None:
-    """Starts the count anew, with this limit; None is no limit."""
-    global _limit
-    _limit = seconds
-    beat()
+    def __init__(self, run_folder: Path) -> None:
+        """Starts the thread, with the limit for loading."""
+        self.folder = run_folder / ".partial-stall"
+        self.limit: float | None = SETUP_SECONDS
+        self.beats = 0
+        self._ended = threading.Event()
+        cleanup.at_end(self._ended.set)
+        threading.Thread(target=self._watch, args=(ranks.rank(), ranks.world_size()), daemon=True).start()
 
+    def allow(self, seconds: float | None) -> None:
+        """Restarts the count with this limit; None is no limit."""
+        self.limit = seconds
+        self.beat()
 
-def beat() -> None:
-    """Notes a sign of work."""
-    global _quiet, _beats
-    _quiet, _beats = 0, _beats + 1
+    def beat(self, *_: object) -> None:
+        """Notes a sign of work. Any progress bar that advances is one too."""
+        self.beats += 1
 
+    def _watch(self, rank: int, world_size: int) -> None:
+        last_pulse = None
+        quiet_seconds = 0.0
+        while True:
+            limit = self.limit
+            pulse = f"{limit:.0f} {self.beats + Progress.advances}" if limit else ""
+            if pulse != last_pulse:
+                stop.tell_launcher("pulse", pulse)
+                last_pulse = pulse
+                quiet_seconds = 0.0
+            is_called = quiet_seconds > 2 and os.path.isdir(self.folder)  # by a rank that has reached its limit
+            if limit and (quiet_seconds >= limit or is_called):
+                break
+            before = time.monotonic()
+            if self._ended.wait(0.5):
+                return
+            quiet_seconds += min(time.monotonic() - before, 5)  # the time of a suspended job does not count
 
-def watch(run_folder: Path) -> None:
-    """Starts this rank's watch, with the limit for loading."""
-    allow(SETUP_SECONDS)
-    ended = threading.Event()
-    cleanup.at_end(ended.set)
-    Progress.listeners.append(beat)
-    cleanup.at_end(Progress.listeners.remove, beat)
-    arguments = run_folder / ".partial-stall", ranks.rank(), ranks.world_size(), ended
-    threading.Thread(target=_watch, args=arguments, daemon=True).start()
-
-
-def _watch(folder: Path, rank: int, world_size: int, ended: threading.Event) -> None:
-    global _quiet
-    told = None
-    is_called = False
-    while _limit is None or (_quiet < _limit and not is_called):
-        pulse = f"{_limit:.0f} {_beats}" if _limit else ""
-        if pulse != told:
-            stop.tell_launcher("pulse", pulse)
-            told = pulse
-        before = time.monotonic()
-        if ended.wait(0.5):
-            return
-        _quiet += min(time.monotonic() - before, 5)  # the time of a suspended job does not count
-        is_called = _quiet > 2 and os.path.isdir(folder)
-    stop.tell_launcher(f"answered-{os.getpid()}")
-    message, first = _verdict(_reports(folder, rank, world_size), world_size)
-    if stop.tell_launcher("stalled", message):
-        time.sleep(15)
-    elif rank == first:
-        print(message, file=sys.stderr, flush=True)
-    else:
-        time.sleep(2)
-    os._exit(1)
+        stop.tell_launcher(f"answered-{os.getpid()}")
+        message, first = _verdict(_reports(self.folder, rank, world_size), world_size, limit)
+        if stop.tell_launcher("stalled", message):
+            time.sleep(15)
+        elif rank == first:
+            print(message, file=sys.stderr, flush=True)
+        else:
+            time.sleep(2)
+        os._exit(1)
 
 
 def _reports(folder: Path, rank: int, world_size: int) -> dict[int, Any]:
@@ -90,7 +88,7 @@ def _reports(folder: Path, rank: int, world_size: int) -> dict[int, Any]:
     return reports
 
 
-def _verdict(reports: dict[int, Any], world_size: int) -> tuple[str, int]:
+def _verdict(reports: dict[int, Any], world_size: int, limit: float) -> tuple[str, int]:
     """Returns the message, and the rank that is to print it."""
     fewest = min(report["collectives"] for report in reports.values())
     behind = sorted(rank for rank, report in reports.items() if report["collectives"] == fewest)
@@ -102,6 +100,6 @@ def _verdict(reports: dict[int, Any], world_size: int) -> tuple[str, int]:
         cause, behind = "All ranks have come equally far, so check the network and the file system.", behind[:1]
     stacks = "".join(f"\nThe stack of rank {rank}:\n{reports[rank]['stack'].rstrip()}" for rank in behind[:4])
     return (
-        f"error: The run stalled: no step finished for {(_limit or 0) / 60:.3g} minutes. {cause} The same command goes "
-        f"on from the last checkpoint; if this was only slow, raise --stall_minutes.{stacks}"
+        f"error: The run stalled: no step finished for {limit / 60:.3g} minutes. {cause} The same command "
+        f"resumes from the last checkpoint; if this was only slow, raise --stall_minutes.{stacks}"
     ), min(reports)

@@ -1,4 +1,4 @@
-"""Carries out a peft `LoraConfig` with our layers, or goes on with the adapters of --init_adapter."""
+"""Carries out a peft `LoraConfig` with our layers, or continues the adapters of --init_adapter."""
 
 import copy
 import re
@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from common.console import say, warn
 from common.errors import UserError
 from common.flags import Flags
-from fast_lm.export.opening import first_stage_layers
+from fast_lm.export.opening import initial_layers
 from fast_lm.model.experts import Experts
 from fast_lm.model.layers import Layers, warn_of_whole_modules
 from fast_lm.model.linear import Lora
@@ -34,10 +34,11 @@ def add_adapters(model: PreTrainedModel, flags: Flags, config: "LoraConfig") -> 
     targets = _targets(model, config)
     loras = _settings_of(model, config, targets)
     whole = _modules_to_save(model, config.modules_to_save or [])
-    if flags.found.first_stage:
-        _refuse_edits(flags, config, loras)
+    if flags.found.initial_adapter:
+        initial = initial_layers(flags)
+        _refuse_edits(flags, config, loras, initial)
         usual = Lora(config.r, config.lora_alpha, config.lora_dropout, config.use_rslora)
-        go_on_from_first_stage(model, flags, targets, usual)
+        _continue_adapters(model, flags, targets, usual, initial)
         if "modules_to_save" not in flags.given:
             return
     else:
@@ -144,45 +145,45 @@ def _modules_to_save(model: PreTrainedModel, entries: list[str]) -> list[tuple[s
     return found
 
 
-def _refuse_edits(flags: Flags, config: "LoraConfig", loras: dict[str, Lora]) -> None:
+def _refuse_edits(flags: Flags, config: "LoraConfig", loras: dict[str, Lora], initial: Layers) -> None:
     """Refuses what a copy has written into its `LoraConfig`, unless --init_adapter has just those adapters."""
     options = ("rank_pattern", "alpha_pattern", "exclude_modules", "layers_to_transform")
     edited = [name for name in options if getattr(config, name) not in (None, {})]
-    edited += ["init_lora_weights"] * (config.init_lora_weights is not True)
+    if config.init_lora_weights is not True:
+        edited.append("init_lora_weights")
     for option, setting in (("r", "rank"), ("lora_alpha", "alpha"), ("use_rslora", "rslora")):
         if getattr(config, option) not in [getattr(flags, name, None) for name in LORA_FLAGS[setting]]:
             edited.append(option)
     if not edited:
         return
-    shapes = [
-        {name: (x.rank, x.scale) for name, x in each.items()} for each in (loras, first_stage_layers(flags).loras)
-    ]
+    shapes = [{name: (x.rank, x.scale) for name, x in each.items()} for each in (loras, initial.loras)]
     if shapes[0] != shapes[1]:
         raise UserError(
             f"--init_adapter has other adapters than the recipe's {edited[0]} asks for. Remove one of them."
         )
 
 
-def go_on_from_first_stage(model: PreTrainedModel, flags: Flags, targets: list[str], lora: Lora) -> None:
+def _continue_adapters(model: PreTrainedModel, flags: Flags, targets: list[str], lora: Lora, initial: Layers) -> None:
     """Gives the model the adapters of --init_adapter. A given flag that asks for other `targets` or another `lora` is
     an error."""
-    first: Layers = first_stage_layers(flags)
     for setting, names in LORA_FLAGS.items():
-        has = {getattr(own, setting) for own in first.loras.values()}
+        has = {getattr(own, setting) for own in initial.loras.values()}
         given = flags.given & names
         if given and getattr(lora, setting) not in has:
             raise UserError(f"--init_adapter has {setting} {min(has)}, which cannot change. Remove --{min(given)}.")
     given = flags.given.intersection(TARGET_FLAGS)
-    others = set(targets) ^ first.loras.keys()
+    others = set(targets) ^ initial.loras.keys()
     if given and others:
         raise UserError(f"--{min(given)} and --init_adapter disagree on {min(others)}. Remove the first.")
     no_whole = getattr(flags, "only_optimize_lora", False) or getattr(flags, "modules_to_save", "").lower() == "none"
-    if first.whole and no_whole:
+    if initial.whole and no_whole:
         raise UserError(
-            f"--init_adapter also trains {first.whole[0]}, which cannot be left out. Remove --modules_to_save none or "
-            "--only_optimize_lora; or merge it, and give that as --model."
+            f"--init_adapter also trains {initial.whole[0]}, which cannot be left out. Remove --modules_to_save none "
+            "or --only_optimize_lora; or merge it, and give that as --model."
         )
-    if first.quantization and first.quantization != model.base_quantization:
-        warn(f"--init_adapter was trained on a base in {first.quantization.bits} bits, which this run holds otherwise.")
-    first.apply(model, lora.dropout)
-    say(f"Going on with the {len(first.loras):,} adapters of {flags.init_adapter}")
+    if initial.quantization and initial.quantization != model.base_quantization:
+        warn(
+            f"--init_adapter was trained on a base in {initial.quantization.bits} bits, which this run holds otherwise."
+        )
+    initial.apply(model, lora.dropout)
+    say(f"Continuing the {len(initial.loras):,} adapters of {flags.init_adapter}")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,14 +15,16 @@ from common.checkpoint.state import split_ranges, trained_parameters
 from common.console import say, warn
 from common.data.batches import Batch, BatchSampler
 from common.data.prepare import Data
+from common.data.rows import Row
+from common.data.tokenizer import stop_tokens
 from common.errors import UserError
 from common.flags import Flags
+from common.run.engine import Sharding
 from common.run.folder import RunFolder
-from common.run.start import Sharding
 from common.run.training import TrainingRun
 from fast_lm.export.adapter import beyond_peft
-from fast_lm.export.result import result_writer
-from fast_lm.inference.samples import SCORED_TOKENS, answer_rows
+from fast_lm.export.result import save_result
+from fast_lm.inference.samples import SCORED_TOKENS, answer_rows, exact_match
 from fast_lm.inference.scores import Scorer
 from fast_lm.model.blocks import GatedMLP
 from fast_lm.model.build import blocks_of
@@ -38,9 +41,12 @@ from fast_lm.model.precision import set_precision
 from fast_lm.model.reference import Reference
 from fast_lm.model.router import logits_and_choices
 from fast_lm.model.untrained import warn_of_untrained_stop
+from fast_lm.ops import fallbacks, heap
 from fast_lm.ops.host import Streamer
 from fast_lm.plan.fitting import Fitter
 from fast_lm.plan.memory import OPTIONAL, Plan, make_plan
+
+PROMPTS_AT_A_TIME = 8  # on each rank
 
 
 class FastLM(PackedLM):
@@ -56,9 +62,10 @@ class FastLM(PackedLM):
         self._reference: Reference | None = None
         self._has_precision = False
         self._has_old_reference = False
+        self._scorer: Scorer | None = None  # of --eval_score
         self._restored: set[str] = set()
         self._frozen: FrozenWeights | None = None
-        self.offloads_activations = flags.offload_activations
+        self.offloads_activations = bool(flags.offload_activations)
         self.set_tiles(flags.mlp_tiles)
         allow_direct_calls(self)
 
@@ -99,12 +106,12 @@ class FastLM(PackedLM):
         if self._reference is None or self._has_old_reference:
             return False
         trained = trained_parameters(self.lm)
-        return bool(self.flags.found.first_stage) or not all("lora_" in name for name in trained)
+        return bool(self.flags.found.initial_adapter) or not all("lora_" in name for name in trained)
 
     def note_trained_weights(self) -> None:
         super().note_trained_weights()
         if vars(self).get("_frozen") and self._reference and self._needs_copies():
-            self._reference.copy_weights(has_new_adapters=not self.flags.found.first_stage)
+            self._reference.copy_weights(has_new_adapters=not self.flags.found.initial_adapter)
 
     def _set_precision(self) -> None:
         """Gives each weight its dtype. That waits until `build_model` has returned, and so has said all that trains."""
@@ -149,18 +156,30 @@ class FastLM(PackedLM):
 
     # ---- what a run calls
 
-    def answer_rows(self, *arguments: Any) -> list[dict[str, Any]]:
-        is_exact = self.flags.eval_score in (None, "none", "exact")
-        return answer_rows(*arguments, max_new_tokens=None if is_exact else SCORED_TOKENS)  # type: ignore[misc]
+    def answer_samples(
+        self, engine: nn.Module, rows: list[Row], run: TrainingRun
+    ) -> tuple[list[dict[str, Any]], dict[str, float]]:
+        """Answers the rows' prompts. Returns the samples, and their scores as metrics."""
+        limits = replace(run.sampler.limits, rows=PROMPTS_AT_A_TIME)
+        stops = stop_tokens(self.flags.base, run.tokenizer)
+        max_new_tokens = None if self.flags.eval_score in (None, "none", "exact") else SCORED_TOKENS
+        samples = answer_rows(engine, rows, run.tokenizer, stops, limits, max_new_tokens)
+        metrics = {"eval/exact_match": exact_match(samples)}
+        if self._scorer:
+            metrics["eval/score"] = self._scorer(samples)
+        return samples, metrics
+
+    def fallbacks(self) -> list[str]:
+        return fallbacks.taken
 
     def fit(self, folder: RunFolder, data: Data, engine: Any, build: Any) -> tuple[Self, BatchSampler, Plan]:
         require_whole_base(self.lm)
-        return Fitter(folder, data, build).settle(self, engine)
+        return Fitter(folder, data, build, (self, engine)).fit()
 
-    def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding) -> Plan:
+    def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding, device_bytes: int) -> Plan:
         self._refuse_long_row_flags(config, sharding)
         self._set_precision()
-        plan = make_plan(config, self.lm, data, sampler, sharding)
+        plan = make_plan(config, self.lm, data, sampler, sharding, device_bytes)
         for mlp in (module for module in self.lm.modules() if isinstance(module, GatedMLP)):
             mlp.recomputes = not (self.checkpointing or OPTIONAL in plan.per_rank)
         if self._needs_copies():
@@ -187,6 +206,9 @@ class FastLM(PackedLM):
             if math.gcd(*heads) % config.sp_size:
                 raise UserError(f"--sp_size must divide the {math.gcd(*heads)} heads of this model. Lower it.")
 
+    def before_saving(self) -> None:
+        heap.trim()  # else the copies that saving makes come on top of the step's holes
+
     def untrained_state(self) -> list[str]:
         """Names what a checkpoint needs beside the trained weights: frozen adapters, the recipe's own modules, and
         what it has changed in the base. Call it on every rank."""
@@ -200,10 +222,8 @@ class FastLM(PackedLM):
     def before_training(self, run: TrainingRun) -> None:
         flags = self.flags
         if flags.eval_score and flags.eval_score != "none":
-            data = (
-                [(flags.eval_data, True)] if flags.eval_data else [(x, False) for x in flags.mix or [str(flags.data)]]
-            )
-            run.scorer = Scorer(flags.eval_score, flags, run.tokenizer, data)
+            data = [(name, bool(flags.eval_sources)) for name in flags.eval_sources or flags.train_sources]
+            self._scorer = Scorer(flags.eval_score, flags, run.tokenizer, data)
         self._restored = set(run.checkpoint.fields if run.checkpoint else ())
         if self._reference:
             self._has_old_reference = bool(
@@ -220,7 +240,7 @@ class FastLM(PackedLM):
             warn(f"--init_adapter also holds {lost[0]}, which this recipe does not have, and leaves out.")
         if any(module.lora for module in adaptable(self.lm).values()) and (name := beyond_peft(self.lm)):
             say(f"peft's format cannot hold {name} beside the adapters, so the result will be a merged model.")
-        warn_of_untrained_stop(self.lm, flags, run.tokenizer, run.data.tally.stop_tokens, flags.stop_token_advice)
+        warn_of_untrained_stop(self.lm, flags, run.tokenizer, run.data.tally.stop_tokens, run.config.stop_token_advice)
 
     def write_result(self, folder: Path, checkpoint: Checkpoint, run: TrainingRun, as_adapter: bool) -> None:
-        result_writer(self.lm, self.flags, run.tokenizer, as_adapter)(folder, checkpoint)
+        save_result(folder, checkpoint, self.lm, self.flags, run.tokenizer, as_adapter)

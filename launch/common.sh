@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by the launchers. It settles NODES, GPUS, NODE_RANK, MASTER_ADDR and MASTER_PORT, and defines `supervise`.
+# Sourced by the launchers. It works out NODES, GPUS, NODE_RANK, MASTER_ADDR and MASTER_PORT, and defines `supervise`.
 #
 # The engines' launchers turn every exit status into 1, pass signals on badly and kill ranks after 30 seconds. So they
 # run in a process group of their own with signals blocked, and the ranks talk to this script through a folder (see
@@ -126,7 +126,7 @@ fi
 NODE_RANK=${NODE_RANK:-0}
 ((NODE_RANK < NODES)) || refuse "NODE_RANK=$NODE_RANK must be below NODES=$NODES."
 
-export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+if [[ -d $root/common ]]; then export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}; fi # in a clone
 
 if [[ ${DEVICE:-} != cpu ]]; then
   present=$("$python" -W ignore -c 'import torch; print(torch.cuda.device_count())')

@@ -12,7 +12,6 @@ from common.masking.chat import Chat, Message
 from common.masking.template import Template
 from fast_lm.export.opening import Result, open_result
 from fast_lm.inference.generate import generate
-from llm_recipes import cli
 
 
 def opening_of(result: Result) -> Chat | None:
@@ -59,11 +58,3 @@ def run(arguments: Namespace) -> None:
             histories[name].append(template.read_answer(chat, tokenizer.decode(answer if is_cut else answer[:-1])))
             if is_cut:
                 print(f"(cut at --max_new_tokens {arguments.max_new_tokens})")
-
-
-def main() -> None:
-    cli.main(["chat", *sys.argv[1:]])
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,5 @@
 """Plots the curves of several runs together, and lists the settings in which they differ."""
 
-import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from common.run.curves import plot_curves
 from common.run.metrics import read_metrics
 from common.run.record import read_record
 from common.run.result import final_step
-from llm_recipes import cli
 
 
 def loss_of_result(folder: Path) -> str:
@@ -36,7 +34,9 @@ def run(arguments: Namespace) -> None:
     for name, (folder, record) in zip(titles, records.items(), strict=True):
         curves[name] = read_metrics(folder)
         columns[name] = {"recipe": record["recipe"], "ranks": record["world_size"], "steps": record["steps"]}
-        columns[name] |= record["settings"] | record["identity"] | {"output_dir": None, "run_name": None}
+        columns[name] |= (
+            record["settings"] | record["identity"] | {"rows_per_rank": None, "output_dir": None, "run_name": None}
+        )
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[name, *(str(column.get(name, "-")) for column in columns.values())] for name in names]
     held_out = [
@@ -61,11 +61,3 @@ def run(arguments: Namespace) -> None:
         labels[name] = f"{name} ({settings})" if settings and not record["settings"].get("run_name") else name
     plot_curves({labels[name]: lines for name, lines in curves.items()}, arguments.output, arguments.metric)
     print(f"The curves are in {arguments.output}")
-
-
-def main() -> None:
-    cli.main(["compare", *sys.argv[1:]])
-
-
-if __name__ == "__main__":
-    main()

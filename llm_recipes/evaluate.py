@@ -19,7 +19,7 @@ from common.errors import UserError
 from common.files import check_output, write_json
 from common.flags import Flags
 from common.hub import model_folder
-from common.run.evaluate import held_out_loss
+from common.run.evaluate import held_out_metrics
 from fast_lm.export.opening import Result, open_result
 from fast_lm.inference.samples import SCORED_TOKENS, Question, answer_rows, exact_match
 from fast_lm.inference.scores import Sample, Scorer, score_interval, student_interval
@@ -69,7 +69,7 @@ def evaluate(arguments: Namespace, result: Result) -> dict[str, dict[str, Any]]:
             rows, asked = rows_of(arguments, flags, tokenizer)
         model.family.admit_rows(max(map(len, rows)))
         with active():
-            found[name] = {"loss": held_out_loss(model, rows, limits), "samples": []}
+            found[name] = {"loss": held_out_metrics(model, rows, limits)["eval/loss"], "samples": []}
             if arguments.score != "none":
                 found[name]["samples"] = answer_rows(model, asked, tokenizer, result.stops, limits, limit)
     return found
@@ -87,7 +87,9 @@ def summarise(name: str, loss: float | None, samples: list[Sample], scorer: Scor
         return {"loss": loss, "exact_match": None, "score": None, "score_interval": None, "samples": []}
     share, score = exact_match(samples), scorer(samples)
     interval = score_interval([sample["score"] for sample in samples], [sample["origin"] for sample in samples])
-    text += f"{', ' * bool(text)}exact_match {share:.3f} ({round(share * len(samples))} of {len(samples)})"
+    if text:
+        text += ", "
+    text += f"exact_match {share:.3f} ({round(share * len(samples))} of {len(samples)})"
     say(f"{name:<5}  {text}, score {_shown(score, interval)}")
     if with_calls := [sample["score"] for sample in samples if sample.get("expected_calls")]:
         say(f"       {sum(with_calls):.0f} of the {len(with_calls)} turns that should call a tool are right")
@@ -129,7 +131,7 @@ def run(arguments: Namespace) -> None:
         raise UserError("--max_new_tokens must be above 0.")
     if arguments.output:
         inputs = [*find_source(arguments.data, True, result.flags).files, *result.folder.glob("*")]
-        inputs += [result.folder.parent / "run.json", *model_folder(result.flags.model).glob("*")]
+        inputs += [result.folder.parent / "run.json", *model_folder(result.flags.base).glob("*")]
         check_output(Path(arguments.output), [path for path in inputs if not _holds_scores(path)])
     data = [(arguments.data, True)]
     scorer = None if arguments.score == "none" else Scorer(arguments.score, result.flags, result.tokenizer, data)

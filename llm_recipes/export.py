@@ -68,7 +68,7 @@ def describe(folder: Path, result: Result) -> None:
             write_json(path, config | names)
     record = record | {"settings": settings, "id": None}
     if result.layers.tensors:  # on the base as it is now, which --model may have named
-        fingerprint, commit = model_fingerprint(flags.model, flags.cache), commit_of(flags.model)
+        fingerprint, commit = model_fingerprint(flags.base, flags.cache), commit_of(flags.base)
         record["identity"] = record.get("identity", {}) | {MODEL: fingerprint}
         record["layers"] = Layers(quantization=result.layers.quantization).as_json()
         record["model_commit"] = commit
@@ -86,7 +86,7 @@ def outcome_of(result: Result) -> str:
     run_folder = result.folder.resolve().parent
     if result.folder.name.startswith("weights-") and "outcome" in (final := record_of(run_folder / "final")):
         return str(final["outcome"])
-    lines = read_metrics(run_folder) if "id" in result.record else []
+    lines = read_metrics(run_folder) if result.is_in_run else []
     if not lines:
         return f"exported from `{public_name(str(result.folder))}`."
     set_aside = re.fullmatch(r"final-(\d+)_*", result.folder.name)
@@ -127,8 +127,10 @@ def export(
         raise UserError("--quantize and --llama_cpp are for --format gguf. Remove them.")
     if layout in ("peft", "vllm") and dtype not in (None, "fp32"):
         raise UserError("An adapter is always written in fp32. Remove --dtype.")
-    for program in [gguf.CONVERTER] * (layout == "gguf") + [gguf.QUANTIZER] * bool(quantize):
-        gguf.find_program(program, llama_cpp)
+    if layout == "gguf":
+        gguf.find_program(gguf.CONVERTER, llama_cpp)
+    if quantize:
+        gguf.find_program(gguf.QUANTIZER, llama_cpp)
     with _claim(target), staged(target) as staging:
         if layout == "gguf":
             (merged := staging / target.name).mkdir()  # the converter names the model after it

@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from common.errors import UserError
-from common.hints import ROOT
+from common.hints import ROOT, bundled
 
 LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "slurm")
 USUAL = {"qlora_moe": "accelerate", "eagle_draft": "deepspeed", "coder_sft": "deepspeed", "zero_lora": "deepspeed"}
@@ -27,6 +27,6 @@ def run(arguments: Namespace) -> None:
     program = "sbatch" if launcher == "slurm" else "bash"
     if not shutil.which(program):
         raise UserError(f"{program} is not on the path. Run this on a machine that has it.")
-    script = ROOT / "launch" / f"{launcher or USUAL.get(name, 'torchrun')}.sh"
-    environment = {"PYTHON": sys.executable, "RECIPES_ROOT": str(ROOT)} | dict(os.environ)
+    script = bundled("launch") / f"{launcher or USUAL.get(name, 'torchrun')}.sh"
+    environment = {"PYTHON": sys.executable, "RECIPES_ROOT": str(script.parents[1])} | dict(os.environ)
     os.execvpe(program, [program, *options, str(script), recipe, *flags], environment)

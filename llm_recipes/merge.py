@@ -1,12 +1,10 @@
 """Folds an adapter into its base model: `export --format merged`, with a default folder."""
 
-import sys
 from argparse import Namespace
 from pathlib import Path
 
 from common.errors import UserError
 from fast_lm.export.opening import open_result
-from llm_recipes import cli
 from llm_recipes.export import export
 
 
@@ -19,11 +17,3 @@ def run(arguments: Namespace) -> None:
     name = {"final": "merged"}.get(result.folder.name, f"merged-{result.step or result.folder.name}")
     usual = result.folder.with_name(name) if Path(arguments.path).expanduser().exists() else Path("merged")  # a hub id
     export(result, Path(arguments.output_dir or usual).expanduser().resolve(), "merged", arguments.dtype)
-
-
-def main() -> None:
-    cli.main(["merge", *sys.argv[1:]])
-
-
-if __name__ == "__main__":
-    main()

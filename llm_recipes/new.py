@@ -7,10 +7,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from common.errors import UserError
-from common.hints import hint
+from common.hints import bundled, hint
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-EXAMPLES = RECIPES.with_name("examples")
+EXAMPLES = bundled("examples")
 # `new` may run before these are installed.
 LIBRARIES = "common fast_lm torch numpy transformers peft datasets accelerate bitsandbytes deepspeed lightning".split()
 
@@ -25,16 +25,9 @@ def apply_diff(source: str, diff: str) -> str:
     return source
 
 
-def edits_of(recipe: Path) -> dict[str, str]:
-    """Returns the example edits of a recipe, each as its diff or as a whole script. One file may hold the diffs of
-    several recipes."""
-    scripts = {path.stem: path.read_text("utf-8") for path in EXAMPLES.glob("*.py")}
-    edits = {name: text for name, text in scripts.items() if f"It is an edit of {recipe.stem}." in text}
-    for path in sorted(EXAMPLES.glob("*.diff")):
-        for diff in re.split(r"(?m)^(?=--- a/)", path.read_text("utf-8")):
-            if diff.startswith(f"--- a/recipes/{recipe.name}"):
-                edits[path.stem] = diff
-    return edits
+def edits_of(recipe: Path) -> dict[str, Path]:
+    """Returns the example edits of a recipe by name. Each is a diff, or a complete script."""
+    return {path.stem: path for path in sorted((EXAMPLES / recipe.stem).glob("*")) if path.suffix in (".diff", ".py")}
 
 
 def is_module(name: str) -> bool:
@@ -44,44 +37,45 @@ def is_module(name: str) -> bool:
     return bool(is_installed) or name in {*sys.stdlib_module_names, *LIBRARIES}
 
 
-def main(source: str, name: str, edit: str | None = None) -> str | None:
-    """Copies the recipe `source` to NAME.py. Returns what is wrong, if anything."""
+def check_name(target: Path) -> None:
+    """Refuses a copy that would replace a file, hide a module, or have one of our packages hidden from it."""
+    if target.exists():
+        raise UserError(f"{target} exists. Choose another name.")
+    if not re.fullmatch(r"\w[\w-]*", target.stem) or is_module(target.stem):
+        raise UserError(f"'{target.stem}' must be a file name that no Python module has, such as my_experiment.")
+    if target.parent.resolve() == RECIPES.parent:
+        return
+    for package in ("common", "fast_lm"):
+        for path in (target.parent / package / "__init__.py", target.parent / f"{package}.py"):
+            if path.exists():
+                inner = target.parent / "experiments" / target.stem
+                raise UserError(
+                    f"{path} would hide our package `{package}` from the copy. Give it a folder of its own: {inner}."
+                )
+
+
+def copy_recipe(source: str, name: str, edit: str | None = None) -> Path:
+    """Copies the recipe `source` to NAME.py, and returns that path."""
     recipes = {path.stem: path for path in sorted(RECIPES.glob("*.py"))}
     recipe = recipes.get(Path(source).stem.replace("-", "_"))
     if recipe is None:
-        return f"'{source}' is not a recipe. Choose from: {', '.join(recipes)}."
+        raise UserError(f"'{source}' is not a recipe. Choose from: {', '.join(recipes)}.")
     edits = edits_of(recipe)
     if edit and edit not in edits:
         known = "; ".join(f"{stem} has {', '.join(edits_of(path))}" for stem, path in recipes.items() if edits_of(path))
-        return f"'{edit}' is not an edit of {recipe.stem}. Choose one: {known}."
+        raise UserError(f"'{edit}' is not an edit of {recipe.stem}. Choose one: {known}.")
     target = Path(name.removesuffix(".py") + ".py")
-    if target.exists():
-        return f"{target} exists. Choose another name."
-    if not re.fullmatch(r"\w[\w-]*", target.stem) or is_module(target.stem):
-        return f"'{name}' must be a file name that no Python module has, such as my_experiment."
-    for package in ("common", "fast_lm"):
-        theirs = [
-            path for path in (target.parent / package / "__init__.py", target.parent / f"{package}.py") if path.exists()
-        ]
-        if theirs and target.parent.resolve() != RECIPES.parent:
-            inner = target.parent / "experiments" / target.stem
-            return (
-                f"{theirs[0]} would hide our package `{package}` from the copy. Give it a folder of its own: {inner}."
-            )
-    change = edits[edit] if edit else "--- "
-    text = apply_diff(recipe.read_text("utf-8"), change) if change.startswith("--- ") else change
+    check_name(target)
+
+    text = recipe.read_text("utf-8")
+    if edit:
+        change = edits[edit].read_text("utf-8")
+        text = apply_diff(text, change) if edits[edit].suffix == ".diff" else change
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(text, "utf-8")
-    print(f"Wrote {target}; the places to change are marked EDIT.\nNext: {hint('launch', target)}")
-    return None
+    return target
 
 
 def run(arguments: Namespace) -> None:
-    if problem := main(arguments.recipe, arguments.name, arguments.edit):
-        raise UserError(problem)
-
-
-if __name__ == "__main__":
-    from llm_recipes import cli
-
-    cli.main(["new", *sys.argv[1:]])
+    target = copy_recipe(arguments.recipe, arguments.name, arguments.edit)
+    print(f"Wrote {target}; the places to change are marked EDIT.\nNext: {hint('launch', target)}")

@@ -6,7 +6,7 @@
         ARGS='--deepspeed ds_configs/zero3_offload.json --learning_rate 2e-5'
 
 Besides the flags below it takes those of TrainingArguments, such as --optim, --weight_decay, --warmup_steps,
---lr_scheduler_type and --max_grad_norm (or --grad_clip). The result is a whole model, or a peft adapter.
+--lr_scheduler_type and --max_grad_norm (or --grad_clip). The result is a full model, or a peft adapter.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from common import LanguageModelFlags, UserError, entry_point, flag, ranks, start
+from common import Auto, LanguageModelFlags, UserError, entry_point, flag, ranks, start
 from common.data import Batch, load_tokenizer, prepare_data, show_rows
 from common.engines import (
     CheckpointingTrainer,
@@ -38,41 +38,41 @@ from fast_lm import FastLM, add_adapters, empty_model, find_targets
 
 # ---- config
 
-ALL_PROJECTIONS = "q_proj,v_proj,k_proj,o_proj,gate_proj,down_proj,up_proj"
+ALL_PROJECTIONS = "q_proj,v_proj,k_proj,o_proj,gate_proj,down_proj,up_proj"  # stands for any family's own names
 EMBEDDINGS = "embed_tokens,lm_head"
 
 
 @dataclass
 class Config(LanguageModelFlags):
-    model: str = flag("HuggingFaceTB/SmolLM2-135M-Instruct", aliases="--model_name_or_path")
+    model: str | None = flag(None, auto="HuggingFaceTB/SmolLM2-135M-Instruct", aliases="--model_name_or_path")
     data: str | None = flag(None, aliases="--data_path")
-    max_length: int = flag(512, aliases="--model_max_length")
-    learning_rate: float = flag(5e-5)
-    num_epochs: float = flag(3.0, aliases="--num_train_epochs")
+    max_length: int | None = flag(None, auto=512, aliases="--model_max_length")
+    learning_rate: float | None = flag(None, auto=5e-5)
+    micro_batch_size: int | None = flag(None, auto=8)
+    num_epochs: float | None = flag(None, auto=3.0, aliases="--num_train_epochs")
     keep_checkpoints: int = flag(3, aliases="--save_total_limit")
-    gradient_checkpointing: bool | None = flag(False, aliases="--activation_checkpointing")
+    gradient_checkpointing: bool | None = flag(None, aliases="--activation_checkpointing")
 
     prompt_format: Literal["chat", "instruction"] | None = flag(None, "chat if there is a template; or instruction")
     use_lora: bool = flag(False, "train adapters instead of all weights")
-    trainable: str = flag(ALL_PROJECTIONS, "modules to adapt; the default follows the family's names", "--lora_targets")
-    lora_rank: int = flag(8, "rank of each adapter", "--lora_r", positive=True)
-    lora_alpha: float = flag(32.0, "adapters are scaled by alpha / rank", positive=True)
-    lora_dropout: float = flag(0.1, "dropout on the adapters' input", share=True)
-    modules_to_save: str = flag(EMBEDDINGS, "trained in full beside the adapters; or none")
+    trainable: str | Auto = flag(None, "modules to adapt", "--lora_targets", auto=ALL_PROJECTIONS)
+    lora_rank: int | None = flag(None, "rank of each adapter", "--lora_r", auto=8, positive=True)
+    lora_alpha: float | None = flag(None, "adapters are scaled by alpha / rank", auto=32.0, positive=True)
+    lora_dropout: float | None = flag(None, "dropout on the adapters' input", auto=0.1, share=True)
+    modules_to_save: str | Auto = flag(None, "trained in full beside the adapters; or none", auto=EMBEDDINGS)
     bits: Literal[4, 8, 16, 32] = flag(16, "4 or 8 quantise the base, 16 does not, 32 also computes in fp32")
     quant_type: Literal["nf4", "fp4"] = flag("nf4", "nf4 or fp4, for --bits 4")
     double_quant: bool = flag(True, "quantise the 4-bit scales too")
     attn_implementation: str | None = flag(None, "a stock attention on padded rows, instead of ours", free=True)
-    per_device_train_batch_size: int = flag(8, "rows in a forward pass on one rank", positive=True, free=True)
-    gradient_accumulation_steps: int = flag(
-        1, "such passes in a step, or --global_batch_size", positive=True, free=True
-    )
+    per_device_train_batch_size: int | None = flag(None, "rows in a forward pass; else 8", positive=True, free=True)
+    gradient_accumulation_steps: int | None = flag(None, "such passes in a step; else 1", positive=True, free=True)
     eval_strategy: Literal["no", "steps", "epoch"] | None = flag(
         None, "no (hold nothing out), steps or epoch", "--evaluation_strategy", free=True
     )
     warmup_ratio: float | None = flag(None, "warm-up as a share of the run", not_negative=True)
     deepspeed: str | None = flag(None, "DeepSpeed file, such as ds_configs/zero2.json", free=True)
 
+    rows_per_rank: ClassVar = 8
     sample: ClassVar = "code.jsonl"
     sample_settings: ClassVar = {"num_epochs": 2.0, "eval_fraction": 0.125}
     engine_aliases: ClassVar = {"--grad_clip": "--max_grad_norm"}
@@ -92,14 +92,20 @@ class Config(LanguageModelFlags):
         self.use_lora |= bool(self.init_adapter)
         if self.bits < 16 and not self.use_lora:
             raise UserError(f"Weights in {self.bits} bits cannot be trained. Add --use_lora, or remove --bits.")
-        self.micro_batch_size = self.micro_batch_size or self.per_device_train_batch_size
-        if self.bits == 32 and self.dtype == "auto":
-            self.dtype = "fp32"
+        self.choose(micro_batch_size=self.per_device_train_batch_size)
+        if self.bits == 32:
+            self.choose(dtype="fp32")
         if self.eval_strategy == "no":
             self.eval_fraction = 0
-            self.eval_data = None
+            self.eval_data = self.eval_split = None
         elif self.eval_strategy and (self.eval_strategy == "steps") != bool(self.eval_steps):
             raise UserError("--eval_strategy steps needs --eval_steps, and epoch excludes it. Add or remove that flag.")
+
+    def requested_rows_per_rank(self) -> int | None:
+        """Returns a rank's rows in a step, if a flag decides them."""
+        if self.per_device_train_batch_size is None and self.gradient_accumulation_steps is None:
+            return None
+        return (self.per_device_train_batch_size or self.rows_per_rank) * (self.gradient_accumulation_steps or 1)
 
 
 # ---- model
@@ -249,8 +255,7 @@ def main(config: Config) -> None:
     # With several GPUs and no group, Trainer would fall back on DataParallel.
     ranks.connect(even_alone=bool(config.deepspeed) or torch.cuda.device_count() > 1)
     zero = settle_trainer_flags(config, config.deepspeed)
-    rows_per_rank = config.per_device_train_batch_size * config.gradient_accumulation_steps
-    folder = RunFolder(config, __file__, zero.rows_per_rank(rows_per_rank))
+    folder = RunFolder(config, __file__, zero.rows_per_rank(config.requested_rows_per_rank()))
     tokenizer = load_tokenizer(config, config.prompt_format, fallback="instruction")
     data = prepare_data(config, tokenizer)
     run = folder.start(build_model, data, tokenizer, trainer_engine)

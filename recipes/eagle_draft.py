@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, LlamaConfig, PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
-from common import RecipeFlags, UserError, entry_point, flag, ranks, say, start
+from common import Auto, RecipeFlags, UserError, entry_point, flag, ranks, say, start
 from common.data import IGNORE, Batch
 from common.engines import DeepSpeedSetup
 from common.run import RunFolder, TrainingRun, evaluation_batches
@@ -32,30 +32,27 @@ from fast_lm.drafts import NORMS, TAPS, DraftPair, RowBounds, StoredDraft, Targe
 
 # ---- config
 
-ROWS_PER_RANK = 2
 STEP_WEIGHT = 0.8  # unroll step i counts STEP_WEIGHT ** i
 
 
 @dataclass
 class Config(RecipeFlags):
-    model: str = flag(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "the target: hub id, folder, or a run with its adapter", "--basepath"
-    )
+    model: str | None = flag(None, "the target: hub id, folder, or a run with its adapter", "--basepath")
     data: str | None = flag(None, aliases="--trainpath")
     eval_data: str | None = flag(None, aliases="--testpath")
     output_dir: str | None = flag(None, aliases="--savedir")
-    max_length: int = flag(1536, "tokens in a row; longer rows are dropped and counted")
-    num_epochs: float = flag(15.0)
-    global_batch_size: int | None = flag(None, f"rows in an optimiser step; without it, {ROWS_PER_RANK} for each rank")
-    micro_batch_size: int | None = flag(None, f"rows in a forward pass; without it, {ROWS_PER_RANK}")
-    save_steps: float | None = flag(None, "steps between checkpoints (below 1: share of the run); else each epoch")
+    max_length: int | Auto = flag(None, "tokens in a row; longer rows are dropped and counted", auto=1536)
+    num_epochs: float | None = flag(None, auto=15.0)
+    global_batch_size: int | None = flag(None, "rows in an optimiser step; without it, 2 for each rank")
+    micro_batch_size: int | None = flag(None, auto=2)
+    save_steps: float | None = flag(None, "steps between checkpoints (below 1: a fraction); else each epoch")
 
     model_type: Literal["llama", "qwen3"] | None = flag(None, "only checked against the target's own type", free=True)
     bits: Literal[4, 8, 16] | None = flag(None, "4 or 8 quantise the target; without it, as a run has trained it")
     init_draft: str | None = flag(None, "start from this draft: ours, the EAGLE authors', SpecForge's or speculators'")
     deepspeed_config: str = flag("ds_configs/eagle.json", "DeepSpeed file; its numbers win over flags", free=True)
     draft_config: str | None = flag(None, "JSON file that overrides the config derived from the target", free=True)
-    draft_vocab_size: int = flag(32000, "most frequent trained tokens that the draft can propose", positive=True)
+    draft_vocab_size: int | None = flag(None, "most frequent tokens, which it can propose", auto=32000, positive=True)
     draft_norms: str | None = flag(None, f"further norms, with commas: {', '.join(NORMS)}")
     ttt_steps: int = flag(7, "unroll steps in training", positive=True)
     loss: Literal["ce", "lk"] = flag("ce", "ce, cross-entropy to the target; or lk, which aims at acceptance")
@@ -69,6 +66,7 @@ class Config(RecipeFlags):
     measure: str | None = flag(None, "do not train: decode --data speculatively with this draft folder")
     chain: int = flag(3, "tokens drafted at a time, when acceptance is measured", positive=True, free=True)
 
+    rows_per_rank: ClassVar = 2
     sample_settings: ClassVar = {
         "learning_rate": 1e-3, "draft_vocab_size": 2048, "num_epochs": 4.0, "global_batch_size": 4,
     }  # fmt: skip
@@ -119,7 +117,8 @@ def derive_draft_config(
     source = config.init_draft or config.draft_config
     given = first.settings if first else StoredDraft.read_settings(source) if source else {}
     fixed = {key: draft[key] for key in ("hidden_size", "vocab_size", "num_hidden_layers", "attention_bias")}
-    fixed |= {"draft_vocab_size": config.draft_vocab_size} if "draft_vocab_size" in config.given else {}
+    if "draft_vocab_size" in config.given:
+        fixed["draft_vocab_size"] = config.draft_vocab_size
     for key, value in fixed.items():
         if given.get(key, value) != value:
             raise UserError(f"{source} has {key} {given[key]}, but this run needs {value}. Remove that key or flag.")
@@ -540,11 +539,10 @@ def main(config: Config) -> None:
         target = open_target(config)
         return measure(config, target, load_draft(config, target), target.tokenizer)
     zero = set_up_deepspeed(config)
-    folder = RunFolder(config, __file__, zero.rows_per_rank(ROWS_PER_RANK))
-    config.micro_batch_size = config.micro_batch_size or ROWS_PER_RANK
+    folder = RunFolder(config, __file__, zero.rows_per_rank())
     target = open_target(config)
     first = target.first_draft(config.init_draft)  # None once the run has a checkpoint
-    if config.found.is_resumed and not config.draft_config:  # it goes on as it began
+    if config.found.is_resumed and not config.draft_config:  # it keeps the shapes that it began with
         settings = folder.stored_identity["draft"]
     else:
         settings = derive_draft_config(config, target.sizes, target.vocabulary_digest, first)
@@ -554,7 +552,7 @@ def main(config: Config) -> None:
     run = folder.start(build, data, target.tokenizer, set_up_deepspeed, {"draft": settings} | target.identity)
     if run is None:  # it was a dry run, or is finished
         return
-    config.save_steps = config.save_steps or run.sampler.steps_per_epoch
+    config.choose(save_steps=run.sampler.steps_per_epoch)
     train(config, run, new_draft(config, run, settings, first), target, zero)
     run.finish(then=target.measure_command(__file__, run))
 

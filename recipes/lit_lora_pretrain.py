@@ -5,7 +5,7 @@
     .venv/bin/python recipes/lit_lora_pretrain.py --devices 8 --checkpoint_dir tiiuae/falcon-7b --data_dir DIR
 
 The data is a folder that Lit-Claire prepared, or raw corpora: a file or a folder each. The base model is a hub id,
-a transformers folder or a lit-gpt folder. The result is a peft adapter, or a whole model.
+a transformers folder or a lit-gpt folder. The result is a peft adapter, or a full model.
 """
 
 import json
@@ -25,7 +25,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from common import LanguageModelFlags, Optim, Schedule, UserError, entry_point, flag, ranks, say, start
+from common import Auto, LanguageModelFlags, Optim, Schedule, UserError, entry_point, flag, ranks, say, start
 from common.checkpoint import LossScale, TorchState
 from common.data import Batch, load_tokenizer, prepare_corpora, show_rows
 from common.run import Engine, RunFolder, TrainingRun, adamw, learning_rates, warmup_of
@@ -42,11 +42,13 @@ SWITCHES = ("query", "key", "value", "projection", "mlp", "head")
 
 @dataclass
 class Config(LanguageModelFlags):
-    model: str = flag("HuggingFaceTB/SmolLM2-135M", "hub id, transformers folder or lit-gpt folder", "--checkpoint_dir")
+    model: str | None = flag(
+        None, "hub id, or a folder; lit-gpt's too", "--checkpoint_dir", auto="HuggingFaceTB/SmolLM2-135M"
+    )
     data: str | None = flag(None, "raw corpora, or a folder of Lit-Claire's; without it, a sample", "--data_dir")
     output_dir: str | None = flag(None, aliases="--out_dir")
-    max_length: int = flag(2048, "tokens in a row of raw corpora")
-    micro_batch_size: int | None = flag(12)
+    max_length: int | None = flag(None, "tokens in a row of raw corpora", auto=2048)
+    micro_batch_size: int | None = flag(None, auto=12)
     seed: int = flag(1337)
     gradient_checkpointing: bool | None = flag(None, "recompute activations; without it, on with FSDP")
     save_steps: float | None = flag(None, "steps between checkpoints, instead of --save_interval")
@@ -59,23 +61,23 @@ class Config(LanguageModelFlags):
     num_nodes: int = flag(1, "nodes, when no launcher says", positive=True, free=True)
     precision: str | None = flag(None, "Fabric's name for --dtype, such as bf16-true", free=True)
     force_fsdp: bool = flag(False, "shard even on one device", free=True)
-    batch_size: int = flag(132, "rows on each rank in a step, or --global_batch_size", positive=True, free=True)
+    batch_size: int | None = flag(None, "rows on each rank in a step; else 132", positive=True, free=True)
     optim: Optim = flag("adamw_torch", "on one device also adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
     lr_scheduler_type: Schedule | None = flag(None, "as in transformers; without it, constant after the warm-up")
-    warmup_steps: float = flag(50, "warm-up steps; below 1, a share of the run", not_negative=True)
+    warmup_steps: float | Auto = flag(None, "warm-up; below 1, a fraction of the run", auto=50, not_negative=True)
     weight_decay: float = flag(0.01, "AdamW's decay", not_negative=True)
     grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping", not_negative=True)
     use_lora: bool = flag(True, "train adapters instead of all weights")
-    lora_r: int = flag(8, "rank of each adapter", positive=True)
-    lora_alpha: float = flag(16.0, "adapters are scaled by alpha / rank", positive=True)
-    lora_dropout: float = flag(0.05, "dropout on the adapters' input", share=True)
+    lora_r: int | None = flag(None, "rank of each adapter", auto=8, positive=True)
+    lora_alpha: float | None = flag(None, "adapters are scaled by alpha / rank", auto=16.0, positive=True)
+    lora_dropout: float | None = flag(None, "dropout on the adapters' input", auto=0.05, share=True)
     lora_targets: str | None = flag(None, "modules to adapt instead, such as q_proj,v_proj; or all-linear")
-    lora_query: bool = flag(True, "adapt the queries")
-    lora_key: bool = flag(True, "adapt the keys")
-    lora_value: bool = flag(True, "adapt the values")
-    lora_projection: bool = flag(True, "adapt attention's output")
-    lora_mlp: bool = flag(True, "adapt the MLPs, and any experts")
-    lora_head: bool = flag(True, "adapt the output layer")
+    lora_query: bool | None = flag(None, "adapt the queries", auto=True)
+    lora_key: bool | None = flag(None, "adapt the keys", auto=True)
+    lora_value: bool | None = flag(None, "adapt the values", auto=True)
+    lora_projection: bool | None = flag(None, "adapt attention's output", auto=True)
+    lora_mlp: bool | None = flag(None, "adapt the MLPs, and any experts", auto=True)
+    lora_head: bool | None = flag(None, "adapt the output layer", auto=True)
     enable_validation: bool = flag(True, "evaluate on held-out rows")
     save_interval: float = flag(3540.0, "between checkpoints, in --interval_unit", positive=True, free=True)
     eval_interval: float = flag(3540.0, "between evaluations, in --interval_unit", positive=True, free=True)
@@ -86,19 +88,21 @@ class Config(LanguageModelFlags):
     try_small: bool = flag(False, "a two-step trial of everything")
     debug: bool = flag(False, "print decoded rows of the first step", free=True)
 
+    rows_per_rank: ClassVar = 132
     sample: ClassVar = "corpora"
     sample_settings: ClassVar = {
-        "max_length": 128, "batch_size": 4, "learning_rate": 1e-3, "warmup_steps": 2, "num_epochs": 2.0,
+        "max_length": 128, "global_batch_size": 4, "learning_rate": 1e-3, "warmup_steps": 2, "num_epochs": 2.0,
     }  # fmt: skip
     memory_savers: ClassVar = [{"use_lora": True}]
     stop_token_advice: ClassVar = "Use --use_lora false."
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.warmup_steps % 1 == 0:  # as runs record it
-            self.warmup_steps = int(self.warmup_steps)
+        switches = [name for name in SWITCHES if getattr(self, f"lora_{name}") is not None]
+        if self.lora_targets and switches:
+            raise UserError(f"--lora_targets and --lora_{switches[0]} both choose the modules. Keep one.")
         if self.init_adapter and not self.use_lora:
-            raise UserError("--init_adapter goes on with adapters. Remove --use_lora false.")
+            raise UserError("--init_adapter continues adapters. Remove --use_lora false.")
         if self.precision:
             if self.precision not in PRECISIONS or self.dtype not in ("auto", PRECISIONS[self.precision]):
                 raise UserError(f"--precision must be one of {', '.join(PRECISIONS)}, and agree with any --dtype.")
@@ -108,7 +112,15 @@ class Config(LanguageModelFlags):
             self.eval_steps = self.eval_steps or self.eval_interval
         if self.try_small:
             self.max_steps = 2
-            self.batch_size = min(self.batch_size, 2 * (self.micro_batch_size or 1))
+            self.batch_size = min(self.batch_size or self.rows_per_rank, 2 * (self.micro_batch_size or 12))
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.planned_ranks > 1 or self.force_fsdp
+
+    @property
+    def scales_loss(self) -> bool:
+        return not self.is_sharded
 
 
 # ---- model
@@ -116,11 +128,9 @@ class Config(LanguageModelFlags):
 
 def lora_targets(config: Config, lm: PreTrainedModel) -> list[str]:
     if config.lora_targets:
-        if switches := sorted(config.given & {f"lora_{name}" for name in SWITCHES}):
-            raise UserError(f"--lora_targets and --{switches[0]} both choose the modules. Keep one.")
         return find_targets(lm, config.lora_targets)
     targets = []
-    for name in find_targets(lm, None, experts=config.lora_mlp):
+    for name in find_targets(lm, None, experts=bool(config.lora_mlp)):
         roles = lm.family.roles_of(name)  # such as query and key
         wanted = {getattr(config, f"lora_{role}") for role in roles}
         if len(wanted) > 1:
@@ -178,8 +188,7 @@ def launch_fabric(config: Config) -> Fabric:
     devices, nodes, started_by = ranks.layout(config.devices, config.num_nodes)
     strategy: Any = "auto"
     if devices * nodes > 1 or config.force_fsdp:
-        config.found.may_use_fp16 = False
-        if config.compute_dtype == torch.float16:
+        if config.dtype == "fp16":
             raise UserError("fp16 is not supported with FSDP. Use --precision bf16-true or 32-true.")
         strategy = ModelParallelStrategy(shard, data_parallel_size=devices * nodes, tensor_parallel_size=1)
     plugins = {"torchrun": [TorchElasticEnvironment()], "launcher": [LightningEnvironment()], None: []}[started_by]
@@ -197,7 +206,7 @@ def launch_fabric(config: Config) -> Fabric:
 
 
 def describe_engine(config: Config) -> Engine:
-    return Engine.fsdp(config.optim) if config.planned_ranks > 1 or config.force_fsdp else Engine()
+    return Engine.fsdp(config.optim) if config.is_sharded else Engine()
 
 
 def log_csv(config: Config, logger: CSVLogger, line: dict[str, Any]) -> None:
@@ -241,8 +250,9 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: FastLM, held_
     run.restore(TorchState(model.lm, optimizer, scale))
 
     logger = CSVLogger(run.folder, name=None, version="")
-    for line in run.metrics.lines() if ranks.is_main() else []:  # the logger starts its file anew
-        log_csv(config, logger, line)
+    if ranks.is_main():  # the logger starts its file anew
+        for line in run.metrics.lines():
+            log_csv(config, logger, line)
     last_evaluation = time.monotonic()
     if run.evaluation_due(0):
         run.evaluate_corpora(engine, held_out)
@@ -304,19 +314,15 @@ def write_settings(config: Config, run: TrainingRun) -> None:
 @entry_point
 def main(config: Config) -> None:
     fabric = launch_fabric(config)
-    is_sharded = describe_engine(config).sharding.stage > 0
-    if config.gradient_checkpointing is None:
-        config.gradient_checkpointing = is_sharded
+    if config.is_sharded:
+        config.choose(gradient_checkpointing=True)
     folder = RunFolder(config, __file__, config.batch_size)
     tokenizer = load_tokenizer(config)
-    most_held_out = 2 * config.batch_size if config.try_small else MAX_HELD_OUT
+    most_held_out = 2 * (config.batch_size or 1) if config.try_small else MAX_HELD_OUT
+    if not config.enable_validation:
+        most_held_out = 0
     data, held_out = prepare_corpora(
-        config,
-        tokenizer,
-        config.language,
-        config.weights,
-        config.metadata_csv,
-        most_held_out * config.enable_validation,
+        config, tokenizer, config.language, config.weights, config.metadata_csv, most_held_out
     )
     if config.early_stopping and tokenizer and not held_out:
         raise UserError("--early_stopping needs held-out rows. Turn on --enable_validation, or give --eval_data.")

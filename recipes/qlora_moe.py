@@ -4,9 +4,9 @@
     make qlora-moe DATA=chats.jsonl ARGS=--dry_run  # check the masks and the memory plan first
     make qlora-moe GPUS=8 MODEL=deepseek-ai/DeepSeek-V3-Base DATA=chats.jsonl ARGS='--prompt_format plain'
 
-The base weights are NF4, routed experts included. If they do not fit one card, each rank holds a share of the experts
+The base weights are NF4, routed experts included. If they do not fit one GPU, each rank holds a share of the experts
 and tokens travel to them; all else is replicated. The result is a peft adapter. After an interruption, the same command
-goes on from the newest checkpoint.
+resumes from the newest checkpoint.
 """
 
 import functools
@@ -35,25 +35,24 @@ from fast_lm import FastLM, add_adapters, count_experts, empty_model, find_targe
 
 # ---- config
 
-ROWS_PER_RANK = 16
 BETAS = (0.9, 0.999)
 
 
 @dataclass
 class Config(LanguageModelFlags):
     """This recipe's flags. It inherits the common ones, such as --data and --learning_rate: see --help.
-    A `share` lies from 0 to below 1, and a `free` flag may change when a run is resumed."""
+    A default of None leaves the value to the run, which takes `auto` unless it has a reason not to."""
 
-    model: str = flag("ibm-granite/granite-3.1-1b-a400m-instruct")
-    gradient_checkpointing: bool | None = flag(True)
-    global_batch_size: int | None = flag(None, f"rows in an optimiser step; without it, {ROWS_PER_RANK} for each rank")
+    model: str | None = flag(None, auto="ibm-granite/granite-3.1-1b-a400m-instruct")
+    gradient_checkpointing: bool | None = flag(None, auto=True)
+    global_batch_size: int | None = flag(None, "rows in an optimiser step; without it, 16 for each rank")
     micro_batch_size: int | None = flag(None, "rows in a forward pass; without it, as many tokens as fit")
 
     prompt_format: Literal["chat", "plain"] | None = flag(None, "plain suits a base model; chat if there is a template")
-    lora_r: int = flag(16, "rank of each adapter", positive=True)
-    lora_alpha: float = flag(16.0, "adapters are scaled by alpha / rank", positive=True)
+    lora_r: int | None = flag(None, "rank of each adapter", auto=16, positive=True)
+    lora_alpha: float | None = flag(None, "adapters are scaled by alpha / rank", auto=16.0, positive=True)
     lora_dropout: float = flag(0.0, "dropout on the adapters' input", share=True)
-    lora_experts: bool = flag(True, "adapt the routed experts")
+    lora_experts: bool | None = flag(None, "adapt the routed experts; without it, unless --lora_targets omits them")
     lora_targets: str | None = flag(None, "such as q_proj,experts; else every linear layer but routers and head")
     router_aux_loss_coef: float = flag(0.0, "weight of the load-balancing loss", not_negative=True)
     optim: Optim = flag("adamw_torch", "or adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
@@ -62,10 +61,11 @@ class Config(LanguageModelFlags):
     weight_decay: float = flag(0.01, "AdamW's decay", not_negative=True)
     grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping", not_negative=True)
     ep_size: int | None = flag(None, "ranks that split the experts; else as few as fit", positive=True, free=True)
-    offload_weights: bool = flag(False, "the 4-bit weights wait in host memory, and visit the GPU in turn", free=True)
+    offload_weights: bool | None = flag(None, "keep the 4-bit weights in host memory", auto=False, free=True)
     deepspeed: str | None = flag(None, "DeepSpeed file to use, such as ds_configs/zero3_offload.json", free=True)
 
-    # Without --data, the run trains on a bundled sample with these settings.
+    rows_per_rank: ClassVar = 16
+    # Without --data, the run trains on a bundled sample, and flags that are None get these values.
     sample_settings: ClassVar = {"global_batch_size": 8, "learning_rate": 3e-4, "eval_fraction": 0.125}
     # A run that does not fit in memory is advised to try these.
     memory_savers: ClassVar = [{"optim": "adamw_8bit"}, {"lora_r": 8}, {"lora_r": 4}, {"lora_experts": False}]
@@ -82,7 +82,7 @@ class Config(LanguageModelFlags):
 
 
 def build_model(config: Config) -> FastLM:
-    """Builds this rank's model on the meta device; `load_weights` fills it."""
+    """Builds this rank's model on the meta device; `load_weights` fills it. The memory plan may call it again."""
     quantization = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -97,8 +97,8 @@ def build_model(config: Config) -> FastLM:
         )
     lm = empty_model(config, quantization, expert_share=(ranks.rank() % ep_size, ep_size))  # share i of n
 
-    # EDIT: what is trained. With --lora_targets, experts are adapted only if it lists them or --lora_experts is given.
-    experts = config.lora_experts and (not config.lora_targets or "lora_experts" in config.given)
+    # EDIT: what is trained
+    experts = not config.lora_targets if config.lora_experts is None else config.lora_experts
     adapters = LoraConfig(
         r=config.lora_r,
         lora_alpha=config.lora_alpha,
@@ -125,7 +125,7 @@ def exchange_tokens(group: dist.ProcessGroup, experts: Any, tokens: Tensor, gate
     dist.all_to_all_single(received_counts, sent_counts, group=group)
     sent, received = torch.stack([sent_counts.sum(1), received_counts.sum(1)]).tolist()
 
-    # Tokens arrive sorted by sender and then by expert; the grouped products need them by expert alone.
+    # Tokens arrive sorted by sender and then by expert; the grouped matmuls need them by expert alone.
     expert_of_part = torch.arange(counts.numel(), device=counts.device) % len(experts.owned)
     order = expert_of_part.repeat_interleave(received_counts.flatten(), output_size=sum(received)).argsort(stable=True)
     # A rank that receives nothing still runs all of this on empty tensors, and so stays in step in backward.
@@ -187,8 +187,9 @@ def compute_loss(config: Config, engine: torch.nn.Module, model: FastLM, batch: 
     `engine` is the model, or DeepSpeed's wrapper of it."""
     routed: dict[Any, Any] = {}  # each router's outputs
     with ExitStack() as hooks:
-        for router in model.routers() if config.router_aux_loss_coef else ():
-            hooks.enter_context(router.register_forward_hook(lambda module, _, out: routed.update({module: out})))
+        if config.router_aux_loss_coef:
+            for router in model.routers():
+                hooks.enter_context(router.register_forward_hook(lambda module, _, out: routed.update({module: out})))
         token_losses = engine(batch)
     # EDIT: the loss. `token_losses[i]` is the cross-entropy of `batch.targets[i]`, a token of an answer.
     # For a loss on logits, call `engine(batch, function)`. To evaluate with your loss, give it to `run.evaluate`.
@@ -294,7 +295,7 @@ def set_up_deepspeed(config: Config) -> DeepSpeedSetup:
 def main(config: Config) -> None:
     ranks.connect(even_alone=bool(config.deepspeed))
     zero = set_up_deepspeed(config)
-    folder = RunFolder(config, __file__, zero.rows_per_rank(ROWS_PER_RANK))
+    folder = RunFolder(config, __file__, zero.rows_per_rank())  # fills in the config's Nones
     tokenizer = load_tokenizer(config, config.prompt_format)
     data = prepare_data(config, tokenizer)
     # This builds the model, plans its memory, and writes what it chooses to fit, such as ep_size, into the config.

@@ -5,7 +5,7 @@
     make zero-lora GPUS=8 MODEL=openlm-research/open_llama_13b DATA=chats.jsonl ARGS='--zero_stage 3 --offload'
 
 Raw data becomes a partitioned parquet cache, of which one partition is in memory at a time; a cache that jllm wrote
-is read as it is. The result is a whole model, with any LoRA merged in.
+is read as it is. The result is a full model, with any LoRA merged in.
 """
 
 import math
@@ -16,7 +16,7 @@ import torch
 from peft import LoraConfig
 from transformers import PreTrainedModel, get_scheduler
 
-from common import LanguageModelFlags, Optim, Schedule, UserError, entry_point, flag, ranks, say, start
+from common import Auto, LanguageModelFlags, Optim, Schedule, UserError, entry_point, flag, ranks, say, start
 from common.data import Batch, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup
 from common.run import RunFolder, TrainingRun, adamw, require_plain_adamw, warmup_of, with_warmup
@@ -30,22 +30,21 @@ BETAS = (0.9, 0.95)
 @dataclass
 class Config(LanguageModelFlags):
     data: str | None = flag(None, "raw data in any form, or a cache folder; without it, a sample", "--train_data")
-    max_length: int = flag(2048, aliases="--seq_length")
-    num_epochs: float = flag(1.0, aliases="--num_train_epochs")
+    max_length: int | None = flag(None, auto=2048, aliases="--seq_length")
+    micro_batch_size: int | None = flag(None, auto=1)
+    num_epochs: float | None = flag(None, aliases="--num_train_epochs")
     seed: int = flag(1234)
     gradient_checkpointing: bool | None = flag(None, "recompute activations; by default, unless only LoRA is trained")
 
-    per_device_train_batch_size: int = flag(1, "rows in a forward pass on one rank", positive=True, free=True)
-    gradient_accumulation_steps: int = flag(
-        1, "such passes in a step, or --global_batch_size", positive=True, free=True
-    )
+    per_device_train_batch_size: int | None = flag(None, "rows in a forward pass; else 1", positive=True, free=True)
+    gradient_accumulation_steps: int | None = flag(None, "such passes in a step; else 1", positive=True, free=True)
     zero_stage: int | None = flag(None, "0 to 3; without it, 0, or 2 with --offload", free=True)
     offload: bool = flag(False, "keep the optimiser, and at stage 3 the weights, in host memory", free=True)
     deepspeed_config: str | None = flag(None, "DeepSpeed file to use instead of those two flags", free=True)
-    lora_dim: int = flag(0, "rank of each adapter; 0 is full tuning", "--lora_r", not_negative=True)
-    lora_alpha: float = flag(1.0, "adapters are scaled by alpha / rank", positive=True)
-    lora_dropout: float = flag(0.0, "dropout on the adapters' input", share=True)
-    lora_module_name: str = flag("self_attn,mlp", "parts of the names of the modules to adapt")
+    lora_dim: int | None = flag(None, "rank of each adapter; 0 is full tuning", "--lora_r", auto=0, not_negative=True)
+    lora_alpha: float | None = flag(None, "adapters are scaled by alpha / rank", auto=1.0, positive=True)
+    lora_dropout: float | None = flag(None, "dropout on the adapters' input", auto=0.0, share=True)
+    lora_module_name: str | Auto = flag(None, "parts of the names of the modules to adapt", auto="self_attn,mlp")
     lora_targets: str | None = flag(None, "their last names instead, such as q_proj,v_proj; or all-linear")
     only_optimize_lora: bool = flag(False, "freeze the embeddings, norms and head too")
     weight_decay: float = flag(0.01, "AdamW's decay; not on norms and biases", not_negative=True)
@@ -73,9 +72,17 @@ class Config(LanguageModelFlags):
             raise UserError(f"--zero_stage is {self.zero_stage}; it must be 0, 1, 2 or 3.")
         if self.only_optimize_lora and not (self.lora_dim or self.init_adapter):
             raise UserError("--only_optimize_lora leaves nothing to train without --lora_dim. Add --lora_dim 8.")
-        if self.gradient_checkpointing is None:
-            self.gradient_checkpointing = not self.only_optimize_lora
-        self.micro_batch_size = self.micro_batch_size or self.per_device_train_batch_size
+        if self.lora_targets and self.lora_module_name:
+            raise UserError("--lora_targets and --lora_module_name both choose the modules. Keep one.")
+        if not self.only_optimize_lora:
+            self.choose(gradient_checkpointing=True)
+        self.choose(micro_batch_size=self.per_device_train_batch_size)
+
+    def requested_rows_per_rank(self) -> int | None:
+        """Returns a rank's rows in a step, if a flag decides them."""
+        if self.per_device_train_batch_size is None and self.gradient_accumulation_steps is None:
+            return None
+        return (self.per_device_train_batch_size or self.rows_per_rank) * (self.gradient_accumulation_steps or 1)
 
 
 def set_up_deepspeed(config: Config) -> DeepSpeedSetup:
@@ -102,10 +109,7 @@ def set_up_deepspeed(config: Config) -> DeepSpeedSetup:
 
 
 def lora_targets(config: Config, lm: PreTrainedModel) -> list[str]:
-    by_part = "lora_module_name" in config.given
-    if config.lora_targets and by_part:
-        raise UserError("--lora_targets and --lora_module_name both choose the modules. Keep one.")
-    if config.lora_targets or (config.init_adapter and not by_part):
+    if config.lora_targets or (config.init_adapter and "lora_module_name" not in config.given):
         return find_targets(lm, config.lora_targets or "all-linear")
     return find_targets(lm, config.lora_module_name, flag="--lora_module_name", by_part=True)
 
@@ -217,8 +221,7 @@ def train(config: Config, run: TrainingRun, model: FastLM, zero: DeepSpeedSetup)
 def main(config: Config) -> None:
     ranks.connect(even_alone=True)
     zero = set_up_deepspeed(config)
-    rows_per_rank = config.per_device_train_batch_size * config.gradient_accumulation_steps
-    folder = RunFolder(config, __file__, zero.rows_per_rank(rows_per_rank))
+    folder = RunFolder(config, __file__, zero.rows_per_rank(config.requested_rows_per_rank()))
     if zero.sharding.stage or config.compute_dtype != torch.float32 or "optimizer" in zero.config:
         require_plain_adamw(config.optim, "ZeRO", "Remove it, or use stage 0 with --dtype fp32, or coder_sft.")
     tokenizer = load_tokenizer(config)

@@ -24,7 +24,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("unit", "compat"):
+        if item.path.parent.name in ("unit",):
             item.add_marker("quick")
 
 

@@ -18,19 +18,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.preload"])
 
 
-def _forbid_compat():
-    """So that every run of today's recipes proves that it needs nothing from llm_recipes/compat/."""
-    from common import released
-
-    def refuse(part):
-        # Only a model that has changed is also held against the fingerprint of earlier releases.
-        assert part == "weights", f"compat/{part}.py was asked for"
-        return load(part)
-
-    load, released.load = released.load, refuse
-
-
-def _rank(path, arguments, environment, log, cwd, before, released):
+def _rank(path, arguments, environment, log, cwd, before):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
@@ -39,8 +27,6 @@ def _rank(path, arguments, environment, log, cwd, before, released):
         os.dup2(file.fileno(), 2)
     sys.argv, status = [path, *arguments], 0
     try:
-        if not released:
-            _forbid_compat()
         exec(before, {})
         runpy.run_path(path, run_name="__main__")
     except SystemExit as stopped:
@@ -82,9 +68,9 @@ class Result:
 
 
 class Job:
-    """`before` is Python that each rank runs first. A `released` recipe or run may need the compatibility code."""
+    """`before` is Python that each rank runs first."""
 
-    def __init__(self, recipe, *words, ranks=1, env=None, before="", cwd=ROOT, released=False, **flags):
+    def __init__(self, recipe, *words, ranks=1, env=None, before="", cwd=ROOT, **flags):
         path = str(recipe if isinstance(recipe, Path) else ROOT / "recipes" / f"{recipe}.py")
         self.folder = Path(flags.get("output_dir") or cwd)
         self.log = tempfile.NamedTemporaryFile("r")
@@ -100,9 +86,7 @@ class Job:
                 environment |= {name: str(value) for name, value in place.items()}
             arguments = [*map(str, words), *as_arguments(flags)]
             self.processes.append(
-                FORKS.Process(
-                    target=_rank, args=(path, arguments, environment, self.log.name, str(cwd), before, released)
-                )
+                FORKS.Process(target=_rank, args=(path, arguments, environment, self.log.name, str(cwd), before))
             )
             self.processes[-1].start()
 
@@ -149,10 +133,6 @@ def refused(recipe, *words, **flags):
     return run(recipe, *words, expect=2, **flags).output
 
 
-def tool(name):
-    return ROOT / "llm_recipes" / f"{name}.py"
-
-
 def command(*words, expect=0, **flags):
     """The output of `llm-recipes WORDS`."""
-    return run(tool("__main__"), *words, expect=expect, **flags).output
+    return run(ROOT / "llm_recipes" / "__main__.py", *words, expect=expect, **flags).output

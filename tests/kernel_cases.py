@@ -10,8 +10,9 @@ from fast_lm.ops.cross_entropy import softmax_losses
 from fast_lm.ops.gated import swiglu, swiglu_backward
 from fast_lm.ops.grouped import grouped_matmul, grouped_outer, packed_matmul, sum_rows
 from fast_lm.ops.kernels import Kernel
+from fast_lm.ops.layouts import join_sections
 from fast_lm.ops.published import E2M1, INT4, PublishedCodec, decode_published
-from fast_lm.ops.quantized import Codec, Quantization, decode_blocks, join_sections
+from fast_lm.ops.quantized import Codec, Quantization, decode_blocks
 from fast_lm.ops.rope import rotate
 
 

@@ -111,3 +111,13 @@ def make_fp8(source, fp8_folder, twin_folder, block=(32, 32)):
         save_file(shard, fp8_folder / name)
     index = {"weight_map": {key: name for name, shard in shards.items() for key in shard}}
     (fp8_folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def tuning_flags(**flags):
+    """The config of a recipe that tunes a language model, as it is once a new run has made its choices."""
+    from common import LanguageModelFlags
+    from common.run.start import resolve
+
+    config = LanguageModelFlags(**flags)
+    resolve(config)
+    return config

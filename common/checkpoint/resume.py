@@ -19,8 +19,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from common import ranks, stall
-from common.console import warn
+from common import ranks
+from common.console import Progress, warn
 from common.errors import UserError
 from common.files import check_format, discard, file_digest, publish, read_json, set_aside, stage, write_json
 
@@ -119,18 +119,20 @@ def _write_checkpoint(
         save_file(pending, staging / name)
         files[name] = file_digest(staging / name)
         pending.clear()
-        stall.beat()
+        progress.advance()
 
-    for key, first, tensor in state.own_tensors():
-        if not tensor.isfinite().all():
-            broken.append(key)
-        pending[key] = tensor.detach().cpu().contiguous()
-        places.append((key, [first, len(tensor) if tensor.dim() else 1, file_name()]))
-        if (size := size + tensor.nbytes) >= FILE_BYTES:
+    with Progress("saving", None, "files") as progress:
+        for key, first, tensor in state.own_tensors():
+            if not tensor.isfinite().all():
+                broken.append(key)
+            pending[key] = tensor.detach().cpu().contiguous()
+            places.append((key, [first, len(tensor) if tensor.dim() else 1, file_name()]))
+            size += tensor.nbytes
+            if size >= FILE_BYTES:
+                flush()
+                size = 0
+        if pending:
             flush()
-            size = 0
-    if pending:
-        flush()
     written = ranks.all_gather((places, files, broken))
     scalars = state.scalars()
 
@@ -183,7 +185,7 @@ def damaged_file(folder: Path) -> str | None:
         raise UserError(f"Cannot read {folder} ({error}). Nothing was changed; run the same command again.") from None
 
 
-def find_whole(run_folder: Path, trusted: Path | None = None) -> tuple[Path | None, dict[Path, str]]:
+def find_complete(run_folder: Path, trusted: Path | None = None) -> tuple[Path | None, dict[Path, str]]:
     """Returns the newest checkpoint whose checksums hold, and the damaged file of each newer one. A `trusted` one has
     just been checked."""
     damaged: dict[Path, str] = {}
@@ -195,13 +197,13 @@ def find_whole(run_folder: Path, trusted: Path | None = None) -> tuple[Path | No
     return None, damaged
 
 
-def newest_whole(run_folder: Path, trusted: Path | None = None) -> Path | None:
-    """As `find_whole`, but it renames and reports the damaged checkpoints."""
-    whole, damaged = find_whole(run_folder, trusted)
+def newest_complete(run_folder: Path, trusted: Path | None = None) -> Path | None:
+    """As `find_complete`, but it renames and reports the damaged checkpoints."""
+    complete, damaged = find_complete(run_folder, trusted)
     for folder, name in damaged.items():
         moved = set_aside(folder, f"damaged-{folder.name}")
         warn(f"{folder} is damaged ({name}). It is now {moved.name}; going on from the state before it.")
-    return whole
+    return complete
 
 
 def rewind_advice(run_folder: Path) -> str:

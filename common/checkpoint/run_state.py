@@ -22,10 +22,6 @@ class RunState:
         self.untrained = untrained
         self.split = split_ranges(engine.model)
 
-    def __getattr__(self, name: str) -> Any:
-        """`run.state` also answers for the state that the recipe gave to `run.restore`."""
-        return getattr(self.engine, name)
-
     def _tensor(self, name: str) -> Any:
         path, _, leaf = name.rpartition(".")
         return getattr(self.engine.model.get_submodule(path), leaf)

@@ -10,14 +10,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from common import ranks, released
+from common import ranks
 from common.data.rows import IGNORE, Row, Rows, trained_tokens
 
 DUMMY_ROW = Row.of(np.zeros(2), np.zeros(2), "dummy")
 MAX_SCANNED_ROWS = 200_000
 
 
-@released.attributes("offsets")
 class RowBounds:
     """Where rows begin and end: `lengths` on the host and `cu_seqlens` on the device, so that neither waits."""
 
@@ -27,7 +26,6 @@ class RowBounds:
         self.cu_seqlens = cu_seqlens.to(device, non_blocking=True)
 
 
-@released.attributes("weight", "trained", "shared")
 class Batch:
     """One micro-batch: rows end to end, on the device. `loss_weight` is what one trained token counts for, which is 1 /
     the trained tokens of the whole step; `row_weight` is 1 / its rows, where a group is one. A dummy batch has 0."""
@@ -121,10 +119,9 @@ def _dummy_like(row: Row) -> Row:
     return replace(Row.group([DUMMY_ROW] * len(row.members())), columns=row.columns)
 
 
-def make_micro_batches(rows: list[Row], micro_batch_size: int | Limits, count: int | None = None) -> Iterator[Batch]:
+def make_micro_batches(rows: list[Row], limits: Limits, count: int | None = None) -> Iterator[Batch]:
     """Yields this rank's micro-batches, at least `count`. Every rank gets equally many, with dummy batches where the
     rows run out."""
-    limits = Limits(micro_batch_size) if isinstance(micro_batch_size, int) else micro_batch_size
     weight = 1 / trained_tokens(rows)
     for members in limits.split(rows, ranks.world_size(), count or 1)[ranks.rank()]:
         counts = bool(members) and ranks.rank() % limits.sp_size == 0
@@ -135,7 +132,6 @@ def make_micro_batches(rows: list[Row], micro_batch_size: int | Limits, count: i
 
 
 @dataclass
-@released.attributes("fullest")
 class BatchSampler:
     """Chooses each step's rows, from nothing but the data, the seed and the global batch size. Steps count from 1."""
 

@@ -88,14 +88,12 @@ def reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-_loaded: dict[Path, pa.Table] = {}
-
-
 class ParquetPartition:
-    """Reads rows from one parquet file, which stays in memory until another of its folder is read."""
+    """Reads rows from one parquet file, which stays in memory until another that shares `loaded` is read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, loaded: dict[Path, pa.Table]) -> None:
         self.path = path
+        self.loaded = loaded
         with reading(path):
             footer = pq.read_metadata(path)
         self.bounds = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
@@ -110,12 +108,11 @@ class ParquetPartition:
         return pq.ParquetFile(self.path, page_checksum_verification=True)
 
     def row(self, index: int) -> Row:
-        if self.path not in _loaded:
-            for path in [path for path in _loaded if path.parent == self.path.parent]:  # a mixture reads several caches
-                del _loaded[path]
+        if self.path not in self.loaded:
+            self.loaded.clear()
             with reading(self.path):
-                _loaded[self.path] = pa.Table.from_batches(self.open().iter_batches(256, use_threads=False))
-        return self.decode(_loaded[self.path], index, index)
+                self.loaded[self.path] = pa.Table.from_batches(self.open().iter_batches(256, use_threads=False))
+        return self.decode(self.loaded[self.path], index, index)
 
     def few_rows(self, indices: np.ndarray) -> list[Row]:
         with reading(self.path):
@@ -129,7 +126,7 @@ class ParquetPartition:
 
 
 def damage_of(folder: Path) -> str | None:
-    """Says what is wrong with a cache, if anything is. The first release wrote sizes, but no checksums."""
+    """Says what is wrong with a cache, if anything is."""
     try:
         manifest = json.loads((folder / "cache.json").read_bytes())
         check_format(manifest["format_version"], FORMAT_VERSION, folder)
@@ -172,21 +169,22 @@ def cached_rows(
         say(f"Wrote the token cache {folder}")
 
     ranks.on_main(build)
-    return open_whole_cache(folder)
+    return open_complete_cache(folder)
 
 
 def open_cache(folder: Path) -> tuple[Rows, Tally]:
     """Returns a cache's rows, and the tally of what happened when it was built. Call it on every rank."""
     if damage := ranks.on_main(lambda: damage_of(folder)):
         raise UserError(f"The token cache {folder} is damaged: {damage}. Restore it, or give the raw data again.")
-    return open_whole_cache(folder)
+    return open_complete_cache(folder)
 
 
-def open_whole_cache(folder: Path) -> tuple[Rows, Tally]:
+def open_complete_cache(folder: Path) -> tuple[Rows, Tally]:
     """As `open_cache`, for a cache in which `damage_of` has found nothing."""
     manifest = read_json(folder / "cache.json")
+    loaded: dict[Path, pa.Table] = {}
     partitions: list[Partition] = [
-        (ArrowPartition if name.endswith(".arrow") else ParquetPartition)(folder / name)
+        ArrowPartition(folder / name) if name.endswith(".arrow") else ParquetPartition(folder / name, loaded)
         for name in manifest["partitions"]
     ]
     return Rows(partitions), Tally.from_json(manifest)

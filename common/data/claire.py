@@ -19,6 +19,7 @@ from common.data.tables import read_table
 from common.errors import BadRow, UserError
 from common.files import digest, file_digest, read_json
 from common.hub import model_folder
+from common.origin import ModelSource
 
 HEADER = struct.Struct("<7sQBQ")
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -146,7 +147,7 @@ def open_prepared(
     )
 
 
-def check_tokenizer(folder: Path, model: str, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> None:
+def check_tokenizer(folder: Path, model: ModelSource, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> None:
     """Refuses data that was prepared with another tokenizer, judging by the files that Lit-Claire leaves beside it."""
 
     def stated(path: Path) -> dict[str, Any]:
@@ -172,7 +173,7 @@ def check_tokenizer(folder: Path, model: str, tokenizer: PreTrainedTokenizerFast
         differences.append(f"the vocabulary has {max(sizes)} tokens, not {vocab_size}")
     if differences:
         raise UserError(
-            f"{folder} was prepared with another tokenizer than that of {model}: there {differences[0]}. "
+            f"{folder} was prepared with another tokenizer than that of {model.name}: there {differences[0]}. "
             "Give the model that it was prepared for, or the raw corpora."
         )
 

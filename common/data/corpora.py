@@ -1,20 +1,30 @@
 """Several corpora, raw or prepared, drawn by weight."""
 
+import copy
 import itertools
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
-from common import ranks, released
+from common import ranks
 from common.console import say, warn
 from common.data import claire
 from common.data.data_sets import asked_split
 from common.data.mixture import Mixture
-from common.data.prepare import Data, encoding_of, prepare_data, report, sample_together, warn_of_overlap
+from common.data.prepare import (
+    Data,
+    encoding_of,
+    files_key,
+    prepare_data,
+    report,
+    sample_together,
+    stored_files,
+    warn_of_overlap,
+)
 from common.data.rows import Row, Rows
 from common.data.sources import HELD_OUT_SPLITS, Source, find_all_splits, find_source
 from common.data.splits import SPLITS, without_split
@@ -25,15 +35,24 @@ from common.files import digest
 from common.flags import Flags
 
 MAX_HELD_OUT = 4000
+Roles = dict[str, Any]  # a file's name inside its folder -> [its corpus, whether it is held out]; None if it is unread
 
 
 @dataclass
 class Corpus:
     name: str
-    train: Rows
-    held_out: Rows
-    fingerprint: str
+    train: Rows = field(default_factory=lambda: Rows([]))
+    held_out: Rows = field(default_factory=lambda: Rows([]))
+    fingerprint: str = ""
     weight: float | None = None
+
+    def add(self, rows: Rows, fingerprint: str, is_held_out: bool) -> None:
+        """Takes its training rows, and then its held-out ones."""
+        self.fingerprint += fingerprint
+        if is_held_out:
+            self.held_out = rows
+        else:
+            self.train = rows
 
 
 def _in_language(names: list[str], language: str | None, place: str) -> list[str]:
@@ -53,22 +72,22 @@ def _prepared(
     folder: Path, flags: Flags, tokenizer: PreTrainedTokenizerFast, language: str | None, tally: Tally
 ) -> list[Corpus]:
     vocab_size = encoding_of(flags).vocab_size
-    claire.check_tokenizer(folder, flags.model, tokenizer, vocab_size)
+    claire.check_tokenizer(folder, flags.base, tokenizer, vocab_size)
     if ignored := sorted(flags.given & {*flags.names_with("shapes_rows"), "max_length", "chat_template"}):
         warn(f"{folder} holds tokens already, which --{' and --'.join(ignored)} cannot change.")
-    splits: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    prefixes: dict[str, dict[bool, list[str]]] = defaultdict(lambda: defaultdict(list))
     for prefix in claire.prefixes(folder):
-        name, held_out = claire.corpus_name(prefix)
-        splits[name][held_out].append(prefix)
-    corpora = []
-    for name in _in_language(list(splits), language, str(folder)):
-        train, held = (
-            claire.open_prepared(folder, own, vocab_size, tokenizer.eos_token_id) if own else (Rows([]), 0, "", None)
-            for own in splits[name]
-        )
-        if empty := train[1] + held[1]:
-            tally.dropped["only padding"] += empty
-        corpora.append(Corpus(name, train[0], held[0], train[2] + held[2], train[3]))
+        name, is_held_out = claire.corpus_name(prefix)
+        prefixes[name][is_held_out].append(prefix)
+    corpora = [Corpus(name) for name in _in_language(list(prefixes), language, str(folder))]
+    for corpus in corpora:
+        for is_held_out, names in sorted(prefixes[corpus.name].items()):
+            rows, empty, fingerprint, weight = claire.open_prepared(folder, names, vocab_size, tokenizer.eos_token_id)
+            corpus.add(rows, fingerprint, is_held_out)
+            if empty:
+                tally.dropped["only padding"] += empty
+            if not is_held_out:
+                corpus.weight = weight
     if tally.dropped:
         say(f"{folder}: ignored {tally.dropped['only padding']:,} rows that are only padding")
     return corpora
@@ -78,28 +97,29 @@ def _is_metadata(path: Path) -> bool:
     return bool(re.fullmatch(r"(.*metadata.*|weights)\.csv|claire_data_groups\.json", path.name, re.IGNORECASE))
 
 
-def _raw_splits(name: str, flags: Flags, held_out: bool) -> dict[str, tuple[list[Path], list[Path]]] | Source:
-    """Returns each corpus's training and held-out files, or the source itself if it is one corpus."""
+def _raw_sources(name: str, flags: Flags, held_out: bool) -> tuple[dict[str, dict[bool, Source]], Roles]:
+    """Returns each corpus's training and held-out source, and the role of each file."""
     root = Path(name).expanduser()
     if (root / "cache.json").is_file():
         raise UserError(f"{root} is a token cache, which holds no corpora to weight. Give the raw data instead.")
-    find_files, corpus_of = (_find_files, _corpus_of) if flags.found.reading > 1 else released.load("reading").CORPORA
-    source = find_files(name, flags, held_out)
+    source = _find_files(name, flags, held_out)
     if not source.files or root.is_file():
-        return source
+        return {Path(name).name.split(".")[0]: {False: source}}, {}
     source.leave_out(list(filter(_is_metadata, source.files)), "the corpora's weights")
     with_train = {path.parent for path in source.files if path.name.startswith("train")}
-    whole = [path for path in source.files if path.name.split(".")[0] == "full" and path.parent in with_train]
-    source.leave_out(whole, "not read, since the folder has a train file")
+    unsplit = [path for path in source.files if path.name.split(".")[0] == "full" and path.parent in with_train]
+    source.leave_out(unsplit, "not read, since the folder has a train file")
+    stored = stored_files(name, flags, held_out)
+    source.keep_choice(stored)
     source.show()
 
-    splits: dict[str, tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
+    sources: dict[str, dict[bool, Source]] = defaultdict(dict)
+    roles: Roles = dict.fromkeys(source.every_file())
+    names = {path: inner_name for inner_name, path in source.every_file().items()}
     for path in source.files:
-        folders = path.parent.relative_to(root).parts if root.is_dir() else ()
-        corpus, split = corpus_of(source, path, folders)
-        corpus = corpus or (root if root.is_dir() else path.parent).resolve().name
-        splits[corpus][split in HELD_OUT_SPLITS].append(path)
-    return splits
+        corpus, is_held_out = roles[names[path]] = stored.get(names[path]) or _role_of(source, path)
+        sources[corpus].setdefault(is_held_out, Source(corpus, [])).files.append(path)
+    return sources, roles
 
 
 def _find_files(name: str, flags: Flags, held_out: bool) -> Source:
@@ -113,33 +133,44 @@ def _find_files(name: str, flags: Flags, held_out: bool) -> Source:
     return source
 
 
-def _corpus_of(source: Source, path: Path, folders: tuple[str, ...]) -> tuple[str, str | None]:
-    """Returns a file's corpus and its split. A folder is a corpus, and so is each loose file at the top: FR/test/a.txt
-    is held out from FR, and news_test.txt from news."""
+def _role_of(source: Source, path: Path) -> tuple[str, bool]:
+    """Returns a file's corpus, and whether it is held out. A folder is a corpus, and so is each loose file at the top:
+    FR/test/a.txt is held out from FR, and news_test.txt from news."""
+    root = Path(source.name).expanduser()
     split = source.splits[path]
+    folders = path.parent.relative_to(root).parts if root.is_dir() else ()
     named = [folder for folder in folders if not split or folder.lower() not in SPLITS]
     stem = path.name.split(".")[0]
-    if stem == "full" or len(named) + 1 < len(path.parts) - len(Path(source.name).expanduser().parts):
+    if stem == "full" or len(named) + 1 < len(path.parts) - len(root.parts):
         stem = ""
-    return "/".join(named) or (without_split(stem) if split else stem), split
+    if split:
+        stem = without_split(stem)
+    corpus = "/".join(named) or stem or (root if root.is_dir() else path.parent).resolve().name
+    return corpus, split in HELD_OUT_SPLITS
 
 
-def _raw(name: str, caches: TokenCaches, language: str | None, tally: Tally, held_out: bool = False) -> list[Corpus]:
-    found, corpora = _raw_splits(name, caches.flags, held_out), []
-    if isinstance(found, Source):
-        sources: dict[str, list[Any]] = {Path(name).name.split(".")[0]: [found, None]}
-    else:
-        sources = {corpus: [files and Source(corpus, files) for files in both] for corpus, both in found.items()}
-    for corpus in _in_language(list(sources), language, name):
-        parts = [(Rows([]), ""), (Rows([]), "")]
-        for index, source in enumerate(sources[corpus]):
-            if source:
-                rows, own_tally, key = caches.rows_of(source)
-                report(corpus + " (held out)" * index, rows, own_tally)
-                tally.add(own_tally)
-                parts[index] = rows, key
-        corpora.append(Corpus(corpus, parts[0][0], parts[1][0], parts[0][1] + parts[1][1]))
-    return corpora
+def _raw(
+    name: str, caches: TokenCaches, language: str | None, tally: Tally, held_out: bool = False
+) -> tuple[list[Corpus], dict[str, Roles]]:
+    """Returns the corpora of raw data, and its entry in `Data.files`."""
+    sources, roles = _raw_sources(name, caches.flags, held_out)
+    corpora = [Corpus(corpus) for corpus in _in_language(list(sources), language, name)]
+    for corpus in corpora:
+        for is_held_out, source in sorted(sources[corpus.name].items()):
+            rows, source_tally, key = caches.rows_of(source)
+            report(f"{corpus.name} (held out)" if is_held_out else corpus.name, rows, source_tally)
+            tally.add(source_tally)
+            corpus.add(rows, key, is_held_out)
+    return corpora, {files_key(name, caches.flags, held_out): roles}
+
+
+def _rows_to_evaluate(held: dict[str, Rows], most: int, seed: int) -> dict[str, list[Row]]:
+    """Returns at most `most` held-out rows, shared equally between the corpora."""
+    held = {name: rows for name, rows in held.items() if len(rows)}
+    each = max(1, most // max(len(held), 1))
+    if unused := sum(max(len(rows) - each, 0) for rows in held.values()):
+        say(f"Evaluation takes at most {each:,} rows of each corpus, which leaves out {unused:,}.")
+    return {name: rows.sample(each, seed).copies() for name, rows in held.items()}
 
 
 def _given_weights(corpora: list[Corpus], weights: str | None, csv: Path | None) -> dict[str, float]:
@@ -180,16 +211,22 @@ def prepare_corpora(
         if language or weights or metadata_csv:
             raise UserError("--language, --weights and --metadata_csv are for --data. With --mix, use --mix_weights.")
         if not held_out_rows:
-            flags.eval_fraction, flags.eval_data = 0, None
+            flags = copy.copy(flags)
+            flags.eval_fraction = 0
+            flags.eval_data = flags.eval_split = None
         data = prepare_data(flags, tokenizer)
         return data, {"all": list(data.held_out)} if len(data.held_out) else {}
+
     ranks.require_shared(flags.cache, "--cache_dir")
-    root, tally = Path(str(flags.data)).expanduser(), Tally()
-    csv, caches = Path(metadata_csv) if metadata_csv else None, TokenCaches(flags, tokenizer, encoding_of(flags))
+    root = Path(str(flags.data)).expanduser()
+    csv = Path(metadata_csv) if metadata_csv else None
+    caches = TokenCaches(flags, tokenizer, encoding_of(flags))
+    tally = Tally()
+    files: dict[str, Roles] = {}
     if claire.is_prepared(root):
         corpora = _prepared(root, flags, tokenizer, language, tally)
     else:
-        corpora = _raw(str(flags.data), caches, language, tally)
+        corpora, files = _raw(str(flags.data), caches, language, tally)
         csv = csv or next((path for path in sorted(root.glob("*.csv")) if _is_metadata(path)), None)
     trained = [corpus for corpus in corpora if len(corpus.train)]
     shares = _given_weights(trained, weights, csv)
@@ -198,28 +235,25 @@ def prepare_corpora(
         raise UserError(
             f"{flags.data} has no corpus with rows to train on and a weight above 0. Check it, and --weights."
         )
-
-    held: dict[str, Any] = {corpus.name: corpus.held_out for corpus in corpora if len(corpus.held_out)}
-    fingerprints = [corpus.fingerprint for corpus in corpora]
-    if flags.eval_data:
-        others = _raw(flags.eval_data, caches, None, Tally(), held_out=True)
-        held = {corpus.name: corpus.held_out if len(corpus.held_out) else corpus.train for corpus in others}
-        fingerprints += [corpus.fingerprint for corpus in others]
     for corpus, sampled in zip(trained, sample_together([corpus.train for corpus in trained], flags), strict=True):
         corpus.train = sampled
-        if held_out_rows and not flags.eval_data and corpus.name not in held and not claire.is_prepared(root):
-            corpus.train, held[corpus.name] = corpus.train.hold_out(flags.eval_fraction, flags.seed)
-    held = {name: rows for name, rows in held.items() if len(rows) and held_out_rows}
-    each = max(1, held_out_rows // max(len(held), 1))
-    if held_out_rows and (unused := sum(max(len(rows) - each, 0) for rows in held.values())):
-        say(f"Evaluation takes at most {each:,} rows of each corpus, which leaves out {unused:,}.")
-    held = {
-        name: rows[:each] if isinstance(rows, list) else rows.sample(each, flags.seed).copies()
-        for name, rows in held.items()
-    }
 
-    ranks.on_main(lambda: warn_of_overlap([corpus.train for corpus in trained], itertools.chain(*held.values())))
+    fingerprints = [corpus.fingerprint for corpus in corpora]
+    held = {corpus.name: corpus.held_out for corpus in corpora if len(corpus.held_out)}
+    if flags.eval_sources:
+        evaluated, evaluated_files = _raw(flags.eval_sources[0], caches, None, Tally(), held_out=True)
+        files |= evaluated_files
+        fingerprints += [corpus.fingerprint for corpus in evaluated]
+        held = {corpus.name: corpus.held_out if len(corpus.held_out) else corpus.train for corpus in evaluated}
+    elif held_out_rows and not claire.is_prepared(root):
+        for corpus in trained:
+            if corpus.name not in held:
+                corpus.train, held[corpus.name] = corpus.train.hold_out(flags.eval_fraction, flags.seed)
+    by_corpus = _rows_to_evaluate(held, held_out_rows, flags.seed) if held_out_rows else {}
+
+    held_out = list(itertools.chain(*by_corpus.values()))
+    ranks.on_main(lambda: warn_of_overlap([corpus.train for corpus in trained], held_out))
     mixture = Mixture([corpus.train for corpus in trained], [shares[corpus.name] for corpus in trained])
     sizes = mixture.show([corpus.name for corpus in trained])
     fingerprint = digest([fingerprints, mixture.shares.round(12).tolist()])
-    return Data(mixture, [row for rows in held.values() for row in rows], tally, fingerprint, sizes), held
+    return Data(mixture, held_out, tally, fingerprint, sizes, files=files, token_caches=caches.opened), by_corpus

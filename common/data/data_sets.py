@@ -18,6 +18,7 @@ from common.flags import Flags
 
 HELD_OUT_SPLITS = ("validation", "test")
 SLICE = re.compile(r"([^\[\]]+)\[(\d*)(%?):(\d*)(%?)\]")
+FILE_SUFFIX = re.compile(r"\.(jsonl?|[ct]sv|txt|parquet|xlsx|gz|bz2|xz|zst)$")
 SHUFFLED_SAMPLES = 4  # --max_samples draws from this many times its rows
 
 
@@ -64,17 +65,19 @@ def saved_split(path: Path, held_out: bool, flags: Flags) -> tuple[Any, slice | 
     return rows, bounds_of(asked_split(flags, held_out), len(rows))
 
 
-def _commit(repo: str, flags: Flags) -> str | None:
-    """Returns the commit to read: the one that the run began with, or else that of --data_revision."""
-    commits = flags.found.data_commits
+def hub_name(name: str) -> re.Match[str] | None:
+    """Matches OWNER/NAME[:SUBSET], unless the name is more likely a path."""
+    is_path = Path(name).expanduser().parent.exists() or FILE_SUFFIX.search(name)
+    return None if is_path else re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?", name)
+
+
+def look_up_commit(repo: str, flags: Flags) -> str | None:
+    """Returns the commit of a hub data set at --data_revision. Offline, `datasets` takes the newest that it has."""
     is_other_data = flags.data and repo != flags.data.partition(":")[0]  # an --eval_data from another repository
     revision = None if is_other_data else flags.data_revision
-    stored_revision = (flags.found.record or {}).get("settings", {}).get("data_revision", flags.data_revision)
-    if huggingface_hub.is_offline_mode():  # `datasets` then takes the newest that it has
-        return commits.get(repo, revision)
-    if repo not in commits or stored_revision != flags.data_revision:
-        commits[repo] = str(huggingface_hub.dataset_info(repo, revision=revision).sha)
-    return commits[repo]
+    if huggingface_hub.is_offline_mode():
+        return revision
+    return str(huggingface_hub.dataset_info(repo, revision=revision).sha)
 
 
 def hub_split(repo: str, subset: str | None, held_out: bool, flags: Flags) -> Any:
@@ -82,8 +85,9 @@ def hub_split(repo: str, subset: str | None, held_out: bool, flags: Flags) -> An
     returns the file that holds them."""
     import datasets
 
-    commit, asked = _commit(repo, flags), asked_split(flags, held_out)
-    samples = flags.max_samples if not held_out and flags.found.reading > 2 else None  # an older run drew from all
+    commit = flags.found.data_commits.get(repo) or look_up_commit(repo, flags)
+    asked = asked_split(flags, held_out)
+    samples = None if held_out or flags.found.record.get("samples_all_hub_rows") else flags.max_samples
     key = digest([repo, subset, commit, asked, held_out, samples, samples and flags.seed])
     path = flags.cache / "streamed" / f"{repo.partition('/')[2]}-{key}.jsonl"
     if path.exists() and commit:

@@ -26,8 +26,10 @@ def is_jllm_cache(folder: Path) -> bool:
 class JllmPartition(ParquetPartition):
     """Reads one of jllm's parquet files, and removes each row's padding."""
 
-    def __init__(self, path: Path, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> None:
-        super().__init__(path)
+    def __init__(
+        self, path: Path, loaded: dict[Path, pa.Table], tokenizer: PreTrainedTokenizerFast, vocab_size: int
+    ) -> None:
+        super().__init__(path, loaded)
         self.eos, self.vocab_size = tokenizer.eos_token_id, vocab_size
         self.pads = {0, tokenizer.pad_token_id, tokenizer.eos_token_id}
         self.measured: tuple[np.ndarray, np.ndarray] | None = None
@@ -60,7 +62,8 @@ class JllmPartition(ParquetPartition):
 
 def open_jllm_cache(folder: Path, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> tuple[Rows, Tally, str]:
     """Returns the rows, what was left out, and a fingerprint. Rank 0 reads every partition, so damage shows early."""
-    partitions = [JllmPartition(path, tokenizer, vocab_size) for path in sorted(folder.glob("*/*.parquet"))]
+    loaded: dict[Path, pa.Table] = {}
+    partitions = [JllmPartition(path, loaded, tokenizer, vocab_size) for path in sorted(folder.glob("*/*.parquet"))]
     _check_counts(folder, partitions)
 
     def scan() -> tuple[np.ndarray, str]:

@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerFast
 
-from common import ranks, released
+from common import ranks
 from common.console import quiet, say, warn
 from common.data.cache import open_cache
 from common.data.columns import Layout
+from common.data.data_sets import asked_split
 from common.data.encode import Encoding
 from common.data.jllm import is_jllm_cache, open_jllm_cache
 from common.data.mixture import ExactMixture, parse_weights
@@ -28,7 +29,6 @@ from common.hub import vocab_size
 
 
 @dataclass
-@released.attributes("fullest")
 class Data:
     """A run's rows to train on and to hold out, with what is known about them."""
 
@@ -38,6 +38,8 @@ class Data:
     fingerprint: str
     sizes: Sizes
     is_grouped: bool = False
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each folder or glob, what each file is to it
+    token_caches: dict[str, str] = field(default_factory=dict)  # each key -> the name of its cache
 
     def max_tokens(self, rows: int, max_length: int) -> int:
         """The most tokens that a micro-batch of this many rows can hold."""
@@ -71,26 +73,43 @@ def encoding_of(
 
 def source_of(name: str, flags: Flags, held_out: bool = False) -> Source:
     """Returns the files that this run reads for --data, or for a `held_out` --eval_data."""
-    if flags.found.reading == 1:
-        return released.load("reading").source_of(name, held_out)
     source = find_source(name, held_out, flags)
     if source.splits and not held_out and flags.eval_data and Path(flags.eval_data).expanduser().exists():
         evaluated = {path.resolve() for path in find_source(flags.eval_data, True, flags).files}
         both = [path for path in source.files if path.resolve() in evaluated]
         if len(both) < len(source.files):
             source.leave_out(both, "in --eval_data, so not trained on")
+    source.keep_choice(stored_files(name, flags, held_out))
     return source
 
 
-def check_ready_rows(name: str, flags: Flags, rows: Rows, tally: Tally, made_with: dict[str, Any]) -> None:
+def files_key(name: str, flags: Flags, held_out: bool) -> str:
+    """Returns a source's key in `Data.files`. It does not hold the name, since data may move."""
+    names = flags.eval_sources if held_out else flags.train_sources
+    return f"{'held out' if held_out else 'train'} {names.index(name) if name in names else 0}"
+
+
+def stored_files(name: str, flags: Flags, held_out: bool) -> dict[str, Any]:
+    """Returns what each file of a source was to the stored run."""
+    return flags.found.record.get("data_files", {}).get(files_key(name, flags, held_out), {})
+
+
+def check_ready_rows(
+    name: str, flags: Flags, rows: Rows, tally: Tally, made_with: dict[str, Any], held_out: bool
+) -> None:
     """Refuses the flags that rows which are tokens already cannot follow, unless they were `made_with` them."""
     made_with = made_with | made_with.get("layout", {})
     values = {name: getattr(flags, name) for name in flags.names_with("shapes_rows")}
     ignored = [name for name, value in values.items() if value not in (getattr(Flags, name), made_with.get(name))]
+    split = asked_split(flags, held_out)
+    if split and not flags.found.record:
+        raise UserError(
+            f"{name} holds tokens already, and has no split {split}. Remove the flag, or give the raw data."
+        )
     longest = max(ranks.on_main(rows.sizes).lengths, default=0)
     was_cut = any("--max_length" in what or "windows" in what for what in tally.dropped + tally.notes)
     if longest > flags.max_length + 1 or (was_cut and longest < flags.max_length != made_with.get("max_length")):
-        if "max_length" in flags.given or flags.max_length != type(flags).max_length:
+        if "max_length" not in flags.found.chosen:
             ignored.append("max_length")
         else:
             say(f"{name}: its rows keep their lengths of up to {longest:,} tokens.")
@@ -102,9 +121,19 @@ def check_ready_rows(name: str, flags: Flags, rows: Rows, tally: Tally, made_wit
     warn(message)
 
 
+class Opened(NamedTuple):
+    """The rows of one source."""
+
+    rows: Rows
+    tally: Tally
+    fingerprint: str
+    files: dict[str, dict[str, Any]]  # its entry in `Data.files`
+
+
 def _open(
     name: str, caches: TokenCaches, partition_tokens: int | None, held_out: bool, transform: Transform | None = None
-) -> tuple[Rows, Tally, str]:
+) -> Opened:
+    files = {}
     path, flags = Path(name).expanduser(), caches.flags
     if (transform or caches.encoding.columns) and ((path / "cache.json").is_file() or is_jllm_cache(path)):
         raise UserError(f"{name} holds tokens already, and this recipe reads the raw rows. Give the raw data.")
@@ -113,23 +142,22 @@ def _open(
         if manifest.get("tokenizer") != caches.tokenizer_fingerprint:
             raise UserError(f"{path} was made with another tokenizer or template. Give the raw data instead.")
         (rows, tally), fingerprint = open_cache(path), manifest["key"]
-        check_ready_rows(name, flags, rows, tally, manifest.get("encoding", {}))
+        check_ready_rows(name, flags, rows, tally, manifest.get("encoding", {}), held_out)
     elif is_jllm_cache(path):
         rows, tally, fingerprint = open_jllm_cache(path, caches.encoder.tokenizer, caches.encoding.vocab_size)
-        check_ready_rows(name, flags, rows, tally, {})
+        check_ready_rows(name, flags, rows, tally, {}, held_out)
     else:
         if not path.exists():
-            # One rank downloads, and the others take its commit.
-            commits = flags.found.data_commits
-            with quiet():
-                commits |= ranks.on_main(lambda: commits if source_of(name, flags, held_out) else {})
+            with quiet():  # one rank downloads, and the others wait
+                ranks.on_main(lambda: source_of(name, flags, held_out).name)
         source = source_of(name, flags, held_out)
         source.show()
+        files = {files_key(name, flags, held_out): source.choice()}
         if transform:
             source = Transformed(source, transform, caches.encoding.layout)
         rows, tally, fingerprint = caches.rows_of(source, partition_tokens)
     report(name, rows, tally)
-    return rows, tally, fingerprint
+    return Opened(rows, tally, fingerprint, files)
 
 
 def report(name: str, rows: Rows, tally: Tally) -> None:
@@ -173,31 +201,37 @@ def prepare_data(
     columns = (columns,) if isinstance(columns, str) else tuple(columns)
     ranks.require_shared(flags.cache, "--cache_dir")
     caches = TokenCaches(flags, tokenizer, replace(encoding_of(flags, drop_long, group=group), columns=columns))
-    names = flags.mix or [str(flags.data)]
+    names = flags.train_sources
     if flags.data_revision and all(Path(name).expanduser().exists() for name in names):
         raise UserError(f"--data_revision is for data sets on the hub, and {names[0]} is a local path. Remove it.")
     weights = parse_weights(flags.mix_weights, len(names)) if flags.mix_weights else None
     opened = [_open(name, caches, partition_tokens, False, transform) for name in names]
-    sets = sample_together([rows for rows, _, _ in opened], flags)
-    fingerprint = "".join(key for _, _, key in opened)
+    evaluated = [_open(name, caches, None, True, transform) for name in flags.eval_sources]
+    sets = sample_together([source.rows for source in opened], flags)
     tally = Tally()
-    for _, own_tally, _ in opened:
-        tally.add(own_tally)
+    for source in opened:
+        tally.add(source.tally)
 
     held_out: Rows | list[Row]
-    if flags.eval_data:
-        held_out, _, key = _open(flags.eval_data, caches, None, True, transform)
-        fingerprint += key
+    if len(evaluated) == 1:
+        held_out = evaluated[0].rows
+    elif evaluated:
+        held_out = [row for source in evaluated for row in source.rows]
     else:
         splits = [rows.hold_out(flags.eval_fraction, flags.seed) for rows in sets]
         sets = [rest for rest, _ in splits]
-        held_out = [row for _, held in splits for row in held]
+        held_out = [row for _, held in splits for row in held.copies()]
     ranks.on_main(lambda: warn_of_overlap(sets, held_out))
 
+    train: Rows | ExactMixture
     if len(sets) == 1:
-        return Data(sets[0], held_out, tally, fingerprint, ranks.on_main(sets[0].sizes), bool(group))
-    mixture = ExactMixture(sets, weights or [len(rows) for rows in sets])
-    return Data(mixture, held_out, tally, fingerprint, ranks.on_main(lambda: mixture.show(names)), bool(group))
+        train, sizes = sets[0], ranks.on_main(sets[0].sizes)
+    else:
+        train = mixture = ExactMixture(sets, weights or [len(rows) for rows in sets])
+        sizes = ranks.on_main(lambda: mixture.show(names))
+    fingerprint = "".join(source.fingerprint for source in opened + evaluated)
+    files = {key: choice for source in opened + evaluated for key, choice in source.files.items()}
+    return Data(train, held_out, tally, fingerprint, sizes, bool(group), files, caches.opened)
 
 
 def sample_together(sets: list[Rows], flags: Flags) -> list[Rows]:
@@ -210,5 +244,5 @@ def sample_together(sets: list[Rows], flags: Flags) -> list[Rows]:
 
 def held_out_rows(name: str, flags: Flags, tokenizer: PreTrainedTokenizerFast) -> Rows:
     """Reads a file as --eval_data is read, and keeps --max_samples of its rows."""
-    rows = _open(name, TokenCaches(flags, tokenizer, encoding_of(flags)), None, held_out=True)[0]
+    rows = _open(name, TokenCaches(flags, tokenizer, encoding_of(flags)), None, held_out=True).rows
     return rows.sample(flags.max_samples, flags.seed)

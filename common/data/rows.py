@@ -128,12 +128,12 @@ class Rows:
         """Returns `count` rows chosen by the seed, or all if there are no more."""
         return self if count is None or count >= len(self) else Rows(self.partitions, self._pick(count, seed, 3))
 
-    def hold_out(self, fraction: float, seed: int) -> tuple["Rows", list[Row]]:
+    def hold_out(self, fraction: float, seed: int) -> tuple["Rows", "Rows"]:
         """Splits off a share of the rows for evaluation, and returns the rest and those."""
         count = min(max(round(fraction * len(self)), 1), MAX_HELD_OUT, len(self) - 1) if fraction else 0
         held = self._pick(count, seed, 4)
         rest = Rows(self.partitions, self.only, np.union1d(self.without, held))
-        return rest, Rows(self.partitions, held).copies()
+        return rest, Rows(self.partitions, held)
 
     def copies(self) -> list[Row]:
         """Returns all the rows as a list in memory."""

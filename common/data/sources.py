@@ -12,7 +12,15 @@ from typing import Any
 
 from common.console import say, warn
 from common.data.columns import Layout
-from common.data.data_sets import HELD_OUT_SPLITS, asked_split, bounds_of, choose_split, hub_split, saved_split
+from common.data.data_sets import (
+    HELD_OUT_SPLITS,
+    asked_split,
+    bounds_of,
+    choose_split,
+    hub_name,
+    hub_split,
+    saved_split,
+)
 from common.data.file_formats import COMPRESSED, format_of, read_file, without_nulls
 from common.data.opening import Record, Warn
 from common.data.splits import has_held_out_word, splits_of
@@ -48,7 +56,7 @@ class Source:
     def fingerprint(self) -> list[str]:
         """Returns digests of the content, so data can be moved but not edited unnoticed."""
         digests = [file_digest(path) for path in self._paths()]
-        return digests + [self.part] * bool(self.part)
+        return [*digests, self.part] if self.part else digests
 
     def times(self) -> list[int]:
         return [path.stat().st_mtime_ns for path in self._paths()]
@@ -68,13 +76,33 @@ class Source:
         self.left_out[reason] += [path for path in self.files if path in gone]
         self.files = [path for path in self.files if path not in gone]
 
+    def every_file(self) -> dict[str, Path]:
+        """Returns the files of a folder or a glob, read or not, by their names inside it."""
+        if not self.splits:
+            return {}
+        paths = sorted({*self.files, *itertools.chain(*self.left_out.values())})
+        return {name_inside(path, self.name): path for path in paths}
+
+    def choice(self) -> dict[str, bool]:
+        """Returns whether each of `every_file` is read."""
+        read = set(self.files)
+        return {name: path in read for name, path in self.every_file().items()}
+
+    def keep_choice(self, stored: dict[str, Any]) -> None:
+        """Reads the files that a stored run has read. A file that has come since is treated as in a new run."""
+        paths, choice = self.every_file(), self.choice()
+        if all(choice[name] == bool(stored[name]) for name in choice.keys() & stored.keys()):
+            return
+        self.files = [path for name, path in paths.items() if stored.get(name, choice[name])]
+        self.left_out = defaultdict(list, {"not read by this run": sorted(set(paths.values()) - set(self.files))})
+
     def show(self) -> None:
         """Lists which of a folder's or a glob's files are read, and which are not."""
         if not self.splits:
             return
         for title, paths in {"reading": self.files, **self.left_out}.items():
-            names = [str(_inside(path, self.name)) for path in paths]
-            more = f" and {len(names) - 40:,} more" * (len(names) > 40)
+            names = [name_inside(path, self.name) for path in paths]
+            more = f" and {len(names) - 40:,} more" if len(names) > 40 else ""
             if names:
                 say(f"{self.name}: {title}: {', '.join(names[:40])}{more}")
         unsure = [path for path in self.files if not self.splits[path] and has_held_out_word(_stem(path, self.name))]
@@ -88,6 +116,10 @@ def _inside(path: Path, name: str) -> PurePath:
     while not root.is_dir():
         root = root.parent
     return PurePath(os.path.relpath(path, root))
+
+
+def name_inside(path: Path, name: str) -> str:
+    return str(_inside(path, name))
 
 
 def _stem(path: Path, name: str) -> PurePath:
@@ -139,8 +171,8 @@ def find_all_splits(name: str, held_out: bool = False, flags: Flags | None = Non
     if matches := sorted(Path(match) for match in glob.glob(str(path), recursive=True) if Path(match).is_file()):
         return _data_among(name, matches)
     missing = f"No data at {name}: no such file or folder, and no file matches it."
-    hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?", name)
-    if not hub or path.parent.exists() or re.search(r"\.(jsonl?|[ct]sv|txt|parquet|xlsx|gz|bz2|xz|zst)$", name):
+    hub = hub_name(name)
+    if not hub:
         raise UserError(f"{missing} Check the path given to --data or --eval_data.")
     try:
         found = hub_split(hub[1], hub[2], held_out, flags)

@@ -15,6 +15,7 @@ from common.files import digest, read_json, write_json
 from common.flags import Flags
 from common.hub import model_folder, vocab_size
 from common.masking.template import Template
+from common.origin import ModelSource
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "tiktoken.model")
 TOKENIZER_PATTERNS = """tokenizer.json tokenizer_config.json tokenization_*.py special_tokens_map.json added_tokens.json
@@ -24,14 +25,14 @@ TOKENIZER_PATTERNS = """tokenizer.json tokenizer_config.json tokenization_*.py s
 TAGS_IN_TEXT = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>".split()
 
 
-def has_tokenizer(model: str) -> bool:
-    return any((model_folder(model) / name).exists() for name in TOKENIZER_FILES)
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in TOKENIZER_FILES)
 
 
 def open_tokenizer(folder: Path, trust_remote_code: bool = False, config: Any = None) -> PreTrainedTokenizerFast:
     """Loads the tokenizer in a folder, and checks that training can use it. The model's `config` chooses its class
     in a folder that has none, as an adapter's."""
-    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+    if not has_tokenizer(folder):
         raise UserError(f"{folder} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
     try:
         if (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
@@ -55,11 +56,11 @@ def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str
     """Loads the model's tokenizer with the template to train in. `prompt_format` is "chat", a built-in format, or None
     for the model's template and else `fallback`. A dry run on a folder without a tokenizer gets None."""
     vocab_size(flags)  # a folder that is no model should say so first
-    if flags.dry_run and not has_tokenizer(flags.model):
+    if flags.dry_run and not has_tokenizer(model_folder(flags.base)):
         say(f"{flags.model} has no tokenizer, so the data is not checked and the plan assumes rows of --max_length.")
         return None
-    tokenizer = open_tokenizer(model_folder(flags.model), flags.trust_remote_code)
-    first_stage = flags.found.first_stage
+    tokenizer = open_tokenizer(model_folder(flags.base), flags.trust_remote_code)
+    adapter = flags.found.initial_adapter
     if flags.chat_template:
         if prompt_format not in (None, "chat"):
             raise UserError(f"--chat_template and --prompt_format {prompt_format} both set the format. Remove one.")
@@ -72,20 +73,20 @@ def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str
             raise UserError(f"Cannot read --chat_template: {error}. Give the path of a Jinja file in UTF-8.") from None
     elif prompt_format not in (None, "chat"):
         tokenizer.chat_template = built_in_template(str(prompt_format), tokenizer)
-    elif not prompt_format and first_stage and first_stage.chat_template:
-        tokenizer.chat_template = first_stage.chat_template
+    elif not prompt_format and adapter and adapter.chat_template:
+        tokenizer.chat_template = adapter.chat_template
     elif not tokenizer.chat_template:
         if prompt_format == "chat":
             raise UserError(f"{flags.model} has no chat template. Give --chat_template, or --prompt_format {fallback}.")
         say(f"{flags.model} has no chat template; any chats are written in the '{fallback}' format.")
         tokenizer.chat_template = built_in_template(fallback, tokenizer)
-    if first_stage and first_stage.chat_template not in (None, tokenizer.chat_template):
+    if adapter and adapter.chat_template not in (None, tokenizer.chat_template):
         warn("--init_adapter was trained in another chat template. Remove --prompt_format or --chat_template.")
-    earlier = first_stage.tokens if first_stage else []
-    asked = [word.strip() for word in (flags.add_tokens or "").split(",") if word.strip()]
+    earlier = adapter.tokens if adapter else []
+    asked = asked_tokens(flags)
     if known := [word for word in asked if word not in earlier and word in tokenizer.get_vocab()]:
         raise UserError(f"--add_tokens: {known[0]!r} is a token of {flags.model} already. Remove it from the list.")
-    add_tokens(flags, tokenizer, [*earlier, *asked])
+    add_tokens(tokenizer, [*earlier, *asked], flags.found.record.get("control_tokens"))
     for word in asked:
         if (decoded := tokenizer.decode([tokenizer.convert_tokens_to_ids(word)])) != word:
             problem = f"--add_tokens: this tokenizer would decode {word!r} as {decoded!r}."
@@ -95,17 +96,24 @@ def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str
     return tokenizer
 
 
-def add_tokens(flags: Flags, tokenizer: PreTrainedTokenizerFast, tokens: list[str]) -> None:
-    """Adds tokens, and notes them in the flags, from which the model gets its rows. Those that the template writes are
-    control tokens, and any text may spell the others."""
+def asked_tokens(flags: Flags) -> list[str]:
+    """Returns the tokens of --add_tokens."""
+    return [word.strip() for word in (flags.add_tokens or "").split(",") if word.strip()]
+
+
+def add_tokens(
+    tokenizer: PreTrainedTokenizerFast, tokens: list[str], control: list[str] | None = None
+) -> dict[int, list[int]]:
+    """Adds tokens, and returns each new id with the ids that used to spell it. Unless `control` lists the control
+    tokens, they are those that the template writes. Any text may spell the others."""
+    if not tokens:
+        return {}
     pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens}
-    control: set[str] = set()
-    if pieces and tokenizer.chat_template and flags.found.reading > 2:  # an older run is known by its tokenizer
+    if control is None and tokenizer.chat_template:
         with contextlib.suppress(UserError):  # a run on plain text needs no working template
-            control = set(filter(Template(tokenizer).writes, pieces)) - set(TAGS_IN_TEXT)
-    if pieces:
-        tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in control) for token in pieces])
-    flags.found.added_tokens = {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}
+            control = [token for token in filter(Template(tokenizer).writes, pieces) if token not in TAGS_IN_TEXT]
+    tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in (control or ())) for token in pieces])
+    return {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}
 
 
 def adds_bos(tokenizer: PreTrainedTokenizerFast) -> bool:
@@ -148,7 +156,7 @@ def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerFast) -> str:
     return digest([rules, tokenizer.special_tokens_map, tokenizer.chat_template])
 
 
-def stop_tokens(model: str, tokenizer: PreTrainedTokenizerFast) -> list[int]:
+def stop_tokens(model: ModelSource, tokenizer: PreTrainedTokenizerFast) -> list[int]:
     """Returns the tokens that end generation: the tokenizer's EOS, the generation config's, and the template's."""
     path = model_folder(model) / "generation_config.json"
     stated = read_json(path).get("eos_token_id") if path.exists() else None
@@ -161,7 +169,7 @@ def stop_tokens(model: str, tokenizer: PreTrainedTokenizerFast) -> list[int]:
 def save_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerFast, flags: Flags) -> None:
     """Copies the base's tokenizer and processor files, and changes only what the run did: the template, and the tokens
     at which generation stops."""
-    source = model_folder(flags.model)
+    source = model_folder(flags.base)
     for path in (path for pattern in TOKENIZER_PATTERNS for path in source.glob(pattern)):
         (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
     base = open_tokenizer(source, flags.trust_remote_code)
@@ -176,7 +184,7 @@ def save_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerFast, flags: Flag
         tokenizer.save_pretrained(folder)
 
     generation = read_json(path) if (path := source / "generation_config.json").exists() else {}
-    stops, stated = stop_tokens(flags.model, tokenizer), generation.get("eos_token_id")
+    stops, stated = stop_tokens(flags.base, tokenizer), generation.get("eos_token_id")
     if set(stops) != set(stated if isinstance(stated, list) else [stated]):
         generation["eos_token_id"] = stops
     write_json(folder / "generation_config.json", generation)

@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from common import released
 from common.engines.ds_config import DeepSpeedSetup, read_ds_file
 from common.engines.step import guard_optimizer_step, step_was_skipped
 from common.engines.zero import engine_state
@@ -19,6 +18,6 @@ __all__ += ["CheckpointingTrainer", "settle_trainer_flags", "trainer_engine", "t
 def __getattr__(name: str) -> Any:
     """Imports Trainer's helpers on first use, since Trainer is slow to import."""
     if name not in __all__:
-        return released.old_name(__name__, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = "trainer" if name == "CheckpointingTrainer" else "trainer_flags"
     return getattr(importlib.import_module(f"common.engines.{module}"), name)

@@ -12,19 +12,21 @@ from torch import nn
 from common import ranks, workarounds
 from common.console import say
 from common.data.batches import BatchSampler
+from common.declare import declared
 from common.engines.step import guard_optimizer_step, step_was_skipped
 from common.engines.zero import engine_state, partitioner
 from common.errors import UserError
 from common.files import read_json
-from common.flags import Flags
+from common.flags import DTYPE_NAMES, Flags
+from common.hints import bundled
+from common.run.engine import Engine, Sharding
 from common.run.optimizers import require_plain_adamw
-from common.run.start import Sharding
 from common.run.training import TrainingRun
 
-BUNDLED = Path(__file__).parents[2] / "ds_configs"
+BUNDLED = bundled("ds_configs")
 
 
-class DeepSpeedSetup:
+class DeepSpeedSetup(Engine):
     """A recipe's DeepSpeed config, from the file to the dict that the engine takes. It is false without a file."""
 
     def __init__(
@@ -65,10 +67,13 @@ class DeepSpeedSetup:
         blocks = ("optimizer", "scheduler", "gradient_clipping")
         return {block: self.config[block] for block in blocks if self.config.get(block, "auto") != "auto"}
 
-    def rows_per_rank(self, default: int) -> int:
+    def rows_per_rank(self, default: int | None = None) -> int | None:
         """Returns a rank's rows in a step: by the file's gradient accumulation, if it states one."""
         accumulation = self.config.get("gradient_accumulation_steps", "auto")
-        return default if accumulation == "auto" else accumulation * (self.flags.micro_batch_size or 1)
+        if accumulation == "auto":
+            return default
+        micro_batch_size = self.flags.micro_batch_size or declared(type(self.flags), "micro_batch_size", "auto")
+        return int(accumulation * (micro_batch_size or 1))
 
     def partitioner(self) -> Callable[[nn.Parameter], None] | None:
         """Returns the `partition` for `load_weights`, which is None below ZeRO-3."""
@@ -99,8 +104,8 @@ def read_ds_file(name: str, dtype: torch.dtype) -> dict[str, Any]:
     if not path.exists() and path.parent.name in ("", "ds_configs"):
         path = BUNDLED / path.name
     if not path.is_file():
-        bundled = ", ".join(f"ds_configs/{path.name}" for path in sorted(BUNDLED.glob("*.json")))
-        raise UserError(f"No DeepSpeed config at {name}. The bundled ones are {bundled}.")
+        names = ", ".join(f"ds_configs/{path.name}" for path in sorted(BUNDLED.glob("*.json")))
+        raise UserError(f"No DeepSpeed config at {name}. The bundled ones are {names}.")
     config = read_json(path)
     zero = config.setdefault("zero_optimization", {})
     zero.setdefault("stage", 0)
@@ -120,21 +125,20 @@ def stated_dtype(config: dict[str, Any]) -> torch.dtype | None:
 
 def override_flag(flags: Flags | argparse.Namespace, name: str, stated: Any) -> None:
     """Sets the flag `name` to a value that the DeepSpeed file states, and says so."""
-    if stated not in (None, "auto") and stated != getattr(flags, name):
+    if stated in (None, "auto"):
+        return
+    if getattr(flags, name) not in (None, "auto", stated):
         say(
             f'The DeepSpeed file overrides --{name}: {stated}, not {getattr(flags, name)}. Write "auto" there '
             "to use the flag."
         )
-        setattr(flags, name, stated)
+    setattr(flags, name, stated)
 
 
 def override_flags(flags: Flags, config: dict[str, Any]) -> None:
     """Sets the dtype, learning rate and batch sizes to those that the file states."""
-    if (dtype := stated_dtype(config)) and dtype != flags.compute_dtype:
-        override_flag(flags, "dtype", {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[dtype])
-    flags.found.auto_dtype = dtype or flags.found.auto_dtype
-    if config.get("train_micro_batch_size_per_gpu", "auto") != "auto":
-        flags.given.add("micro_batch_size")
+    if dtype := stated_dtype(config):
+        override_flag(flags, "dtype", DTYPE_NAMES[dtype])
     peak = config.get("scheduler", {}).get("params", {}).get("warmup_max_lr")
     rates = peak, config.get("optimizer", {}).get("params", {}).get("lr")
     override_flag(flags, "learning_rate", next((rate for rate in rates if rate not in (None, "auto", 0)), None))
@@ -157,7 +161,7 @@ def fill_ds_config(
     config["train_micro_batch_size_per_gpu"] = schedule.micro_batch_size
     config["gradient_accumulation_steps"] = schedule.micro_batches
     config["train_batch_size"] = schedule.micro_batch_size * schedule.micro_batches * ranks.world_size()
-    if dtype != torch.float32:  # `read_ds_file` comes before a stored run or an old GPU has settled the dtype
+    if dtype != torch.float32:  # `read_ds_file` comes before a stored run or an old GPU has decided the dtype
         config["zero_optimization"]["stage"] = config["zero_optimization"]["stage"] or 1
     config.setdefault("gradient_clipping", "auto")
     config.setdefault("bf16", {})["enabled"] = dtype == torch.bfloat16

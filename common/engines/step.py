@@ -33,12 +33,12 @@ def gradient_norm_reader(engine: "DeepSpeedEngine") -> Callable[[], float]:
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         if not engine.zero_optimization():
             latest[0] = torch.nn.utils.clip_grad_norm_(weights, clip or math.inf).item()
-        for weight in () if math.isfinite(norm()) else weights:
-            weight.grad = None
+        if not math.isfinite(norm()):
+            for weight in weights:
+                weight.grad = None
 
-    (engine.optimizer.optimizer if engine.zero_optimization() else engine.optimizer).register_step_pre_hook(
-        before_update
-    )
+    inner = engine.optimizer.optimizer if engine.zero_optimization() else engine.optimizer
+    inner.register_step_pre_hook(before_update)
     return norm
 
 

@@ -1,6 +1,7 @@
 """transformers' Trainer with our checkpoints. Every override of its private methods is here."""
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Callable
@@ -28,7 +29,6 @@ class CheckpointingTrainer(Trainer):
     def __init__(self, run: TrainingRun, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.run = run
-        run.save_now = lambda: self._save_checkpoint(self.model, None)
         self.grad_norm: torch.Tensor | float = math.nan  # of the last step, before clipping
         self.engine_norm: Callable[[], float] | None = None
 
@@ -57,16 +57,17 @@ class CheckpointingTrainer(Trainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
+        save = functools.partial(self._save_checkpoint, self.model, None)
         if self.is_deepspeed_enabled:
             engine = self.model_wrapped
             self.engine_norm = guard_optimizer_step(engine)
-            self.run.restore(engine_state(self.model.lm, engine), engine.lr_scheduler or self.lr_scheduler)
+            self.run.restore(engine_state(self.model.lm, engine), engine.lr_scheduler or self.lr_scheduler, save)
         else:
             if hasattr(self.model, "require_engine"):
                 self.model.require_engine(self.model_wrapped)
             state = TorchState(self.model.lm, self.optimizer.optimizer, self.accelerator.scaler)
             state.is_wrapped = ranks.world_size() > 1
-            self.run.restore(state, self.lr_scheduler)
+            self.run.restore(state, self.lr_scheduler, save)
         return prepared
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:

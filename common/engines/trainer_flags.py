@@ -14,15 +14,16 @@ from common.console import say
 from common.data.batches import BatchSampler
 from common.engines.ds_config import DeepSpeedSetup, fill_ds_config, override_flag
 from common.errors import UserError
-from common.flags import Flags
+from common.flags import Flags, LanguageModelFlags, RecipeFlags
+from common.run.engine import Engine, Sharding
 from common.run.optimizers import require_plain_adamw, warmup_of, with_warmup
-from common.run.start import Engine, Sharding
 from common.run.training import TrainingRun
 
 # These would change which rows make a step, the loss, or what a checkpoint holds.
 NOT_SUPPORTED = """auto_find_batch_size average_tokens_across_devices data_seed dataloader_drop_last
     enable_jit_checkpoint fsdp ignore_data_skip label_smoothing_factor neftune_noise_alpha parallelism_config
     push_to_hub save_on_each_node save_only_model train_sampling_strategy use_liger_kernel""".split()
+READ_BY_RECIPE = ("per_device_train_batch_size", "gradient_accumulation_steps", "eval_strategy", "deepspeed")
 OUR_DEFAULTS = {
     "optim": "adamw_torch", "logging_steps": 1, "disable_tqdm": True, "logging_nan_inf_filter": False,
     "ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False, "load_best_model_at_end": False,
@@ -50,16 +51,32 @@ def trainer_sharding(flags: Flags, setup: DeepSpeedSetup) -> Sharding:
     optim = flags.passed_on.get("optim", OUR_DEFAULTS["optim"])
     state = next((size for part, size in STATE_BYTES.items() if part in optim), 8)
     # On a GPU, torch's AdamW updates all weights at once through a temporary. DDP's buckets copy the gradients.
-    scratch = 4 * (optim == "adamw_torch" and flags.plans_for_gpu) + 4 * (flags.planned_ranks > 1)
-    return Sharding(state_bytes=state + scratch)
+    if optim == "adamw_torch" and flags.plans_for_gpu:
+        state += 4
+    if flags.planned_ranks > 1:
+        state += 4
+    return Sharding(state_bytes=state)
 
 
 def _default(name: str) -> Any:
     return next(field.default for field in dataclasses.fields(TrainingArguments) if field.name == name)
 
 
-def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
-    """Refuses the Trainer flags that cannot be honoured, settles the dtype, and reads any DeepSpeed file."""
+def _pass_on_declared_flags(flags: RecipeFlags) -> None:
+    """Hands Trainer those of its flags that a recipe declares too, as a copy does to change their default."""
+    known = {field.name for field in dataclasses.fields(TrainingArguments)}
+    if unknown := sorted(flags.passed_on.keys() - known):
+        raise UserError(f"Unknown flag --{unknown[0]}. See --help.")
+    for name, value in flags.values().items():
+        trainers_name = flags.engine_aliases.get(f"--{name}", name).removeprefix("--")
+        is_ours = name in LanguageModelFlags.__dataclass_fields__ or name in READ_BY_RECIPE
+        if trainers_name in known and not is_ours and value is not None:
+            flags.passed_on.setdefault(trainers_name, value)
+
+
+def settle_trainer_flags(flags: RecipeFlags, deepspeed: str | None) -> DeepSpeedSetup:
+    """Refuses the Trainer flags that cannot be honoured, decides the dtype, and reads any DeepSpeed file."""
+    _pass_on_declared_flags(flags)
     given = flags.passed_on
     if warmup_ratio := getattr(flags, "warmup_ratio", None):
         if given.setdefault("warmup_steps", warmup_ratio) != warmup_ratio:
@@ -71,7 +88,6 @@ def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
         raise UserError("Schedules and saves cannot follow the held-out loss here. Use --load_best_model_at_end.")
     if given.get("use_cpu") and ranks.on_gpu():
         raise UserError("To train on the CPU, set DEVICE=cpu instead of --use_cpu.")
-    flags.found.asked_checkpoint = given.pop("resume_from_checkpoint", None)
 
     asked: set[Any] = {name for name in ("bf16", "fp16") if given.get(name)} | ({flags.dtype} - {"auto"})
     if len(asked) > 1:
@@ -83,8 +99,6 @@ def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
         raise UserError("Trainer has no fp16 loss scaling on the CPU. Use --dtype bf16 or fp32.")
     if flags.compute_dtype == torch.float16 and "fused" in given.get("optim", ""):
         raise UserError("A fused --optim hides the steps that fp16's loss scaling skips. Use --optim adamw_torch.")
-
-    flags.found.may_use_fp16 &= "fused" not in given.get("optim", "")
 
     setup = DeepSpeedSetup(flags, deepspeed)
     ds_config = setup.config
@@ -101,25 +115,27 @@ def settle_trainer_flags(flags: Flags, deepspeed: str | None) -> DeepSpeedSetup:
 
 
 def _agree_with_deepspeed(
-    own: argparse.Namespace, flags: Flags, schedule: BatchSampler, ds_config: dict[str, Any], width: int
+    arguments: argparse.Namespace, flags: Flags, schedule: BatchSampler, ds_config: dict[str, Any], width: int
 ) -> dict[str, Any]:
-    """Returns the filled config, and sets `own` to what it states: Trainer refuses a file that differs from it."""
+    """Returns the filled config, and sets `arguments` to what it states, since Trainer refuses any difference."""
     optimizer, scheduler = (ds_config.get(block, {}).get("params", {}) for block in ("optimizer", "scheduler"))
     stated = ds_config | optimizer | scheduler
     if isinstance(stated.get("betas"), list):
         stated["beta1"], stated["beta2"] = stated["betas"]
     for name, key in IN_DEEPSPEED.items():
-        override_flag(own, name, stated.get(key))
-    own.warmup_steps = max(own.warmup_steps, int("scheduler" in ds_config))  # DeepSpeed's schedules refuse 0
-    values = {key: getattr(own, name) for name, key in IN_DEEPSPEED.items()}
-    values |= {"lr": flags.learning_rate, "betas": [own.adam_beta1, own.adam_beta2]}
+        override_flag(arguments, name, stated.get(key))
+    arguments.warmup_steps = max(
+        arguments.warmup_steps, int("scheduler" in ds_config)
+    )  # DeepSpeed's schedules refuse 0
+    values = {key: getattr(arguments, name) for name, key in IN_DEEPSPEED.items()}
+    values |= {"lr": flags.learning_rate, "betas": [arguments.adam_beta1, arguments.adam_beta2]}
     filled = fill_ds_config(ds_config, schedule, flags.compute_dtype, width, values)
     if "lr" in optimizer:
         filled["optimizer"]["params"]["lr"] = flags.learning_rate  # files with a scheduler often say 0 here
     if not ranks.on_gpu():  # there TrainingArguments allows bf16 only with use_cpu, which by itself turns DeepSpeed off
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         PartialState(backend="gloo")
-        own.accelerator_config = {"use_configured_state": True}
+        arguments.accelerator_config = {"use_configured_state": True}
     return filled
 
 
@@ -128,17 +144,18 @@ def training_arguments(
 ) -> TrainingArguments:
     """Returns the TrainingArguments for this run's steps, dtype and engine."""
     flags = run.config
-    own = argparse.Namespace(**{name: _default(name) for name in IN_DEEPSPEED} | OUR_DEFAULTS | flags.passed_on)
-    own.warmup_steps = warmup_of(own.warmup_steps, schedule.steps)
-    own.lr_scheduler_type = with_warmup(getattr(own, "lr_scheduler_type", "linear"), own.warmup_steps)
+    arguments = argparse.Namespace(**{name: _default(name) for name in IN_DEEPSPEED} | OUR_DEFAULTS | flags.passed_on)
+    arguments.warmup_steps = warmup_of(arguments.warmup_steps, schedule.steps)
+    arguments.lr_scheduler_type = with_warmup(getattr(arguments, "lr_scheduler_type", "linear"), arguments.warmup_steps)
     if ds_config:
-        ds_config = _agree_with_deepspeed(own, flags, schedule, ds_config, width)
+        ds_config = _agree_with_deepspeed(arguments, flags, schedule, ds_config, width)
     # The run decides when to save; Trainer's own strategies only have to agree with each other.
     intervals = {"epoch": schedule.steps_per_epoch, "no": schedule.steps}
     flags.save_steps = intervals.get(flags.passed_on.get("save_strategy", ""), flags.save_steps)
     strategy = "no" if not run.evaluates else "steps" if flags.eval_steps else "epoch"
-    settings = vars(own) | {
+    settings = vars(arguments) | {
         "output_dir": str(run.folder),
+        "resume_from_checkpoint": None,
         "use_cpu": not ranks.on_gpu(),
         "deepspeed": ds_config,
         "bf16": flags.compute_dtype == torch.bfloat16,
@@ -151,7 +168,7 @@ def training_arguments(
         "eval_strategy": strategy,
         "eval_steps": flags.eval_steps,
         "eval_on_start": run.evaluation_due(0),
-        "save_strategy": strategy if own.load_best_model_at_end else "no",
+        "save_strategy": strategy if arguments.load_best_model_at_end else "no",
         "save_steps": flags.eval_steps or 1,
         "report_to": "none",  # the run does that
     }

@@ -128,38 +128,47 @@ class ZeroState:
                 raise UserError(f"The recipe has changed {name}, which ZeRO would undo. Use run.set_weights for that.")
 
     def _step(self, *args: Any, **kwargs: Any) -> Any:
-        """ZeRO's update, which moves all weights and counts its steps for all at once. Afterwards each weight is as
-        under torch's own Adam: a held one is put back, and any other counts only its own steps."""
+        """Runs ZeRO's update, and then makes each weight what torch's own Adam would have made it.
+
+        ZeRO keeps all weights in one flat tensor with one step count. So it also moves the frozen ones, which are put
+        back here. And it counts steps for a weight that the weight has missed, which `_correct_bias` makes up for."""
         self.is_updated = True
-        steps = self._steps_taken()
-        if steps and self.held:
-            self._link_moments()
-        fields = ("weight", *MOMENTS) if steps else ("weight",)
-        before = {(name, field): self._read(name, field).clone() for name in sorted(self.held) for field in fields}
+        steps_before = self._steps_taken()
+        frozen_values = self._copy_frozen(with_moments=steps_before > 0)
         result = self._zero_step(*args, **kwargs)
         self._versions = {name: weight._version for name, weight in self.parameters.items()}
-        if self._steps_taken() > steps and (self.held or self.missed):
+        was_applied = self._steps_taken() > steps_before  # fp16 may have skipped it
+        if was_applied and (self.held or self.missed):
             self._link_moments()
-            for (name, field), value in before.items():
+            for (name, field), value in frozen_values.items():
                 self._write(name, field, value)
             for name in sorted(self.missed.keys() - self.held):
-                self._correct_bias(name, steps + 1)
+                self._correct_bias(name, steps_before + 1)
             self.missed.update(self.held)
         return result
 
+    def _copy_frozen(self, with_moments: bool) -> dict[tuple[str, str], torch.Tensor]:
+        if with_moments and self.held:
+            self._link_moments()
+        fields = ("weight", *MOMENTS) if with_moments else ("weight",)
+        return {(name, field): self._read(name, field).clone() for name in sorted(self.held) for field in fields}
+
+    def _group_of(self, name: str) -> dict[str, Any]:
+        """Returns the optimiser's parameter group that holds a weight."""
+        groups = [x["params"] for x in self.zero.trainable_param_groups] if self.stage == 3 else self.zero.bit16_groups
+        index = next(i for i, weights in enumerate(groups) if any(x is self.parameters[name] for x in weights))
+        return self.inner.param_groups[index]
+
     def _correct_bias(self, name: str, steps: int) -> None:
+        """Replaces the update that Adam has made as its step number `steps` with that of the weight's own count."""
         weight, mean, square = (self._read(name, field) for field in ("weight", *MOMENTS))
-        groups = (
-            self.zero.trainable_param_groups if self.stage == 3 else [{"params": x} for x in self.zero.bit16_groups]
-        )
-        place = next(i for i, x in enumerate(groups) if any(other is self.parameters[name] for other in x["params"]))
-        group = self.inner.param_groups[place]
+        group = self._group_of(name)
 
-        def update(count: int) -> torch.Tensor:
-            first, second = (1 - beta**count for beta in group["betas"])
-            return group["lr"] * mean / first / ((square / second).sqrt() + group["eps"])
+        def update_at(step: int) -> torch.Tensor:
+            mean_correction, square_correction = (1 - beta**step for beta in group["betas"])
+            return group["lr"] * mean / mean_correction / ((square / square_correction).sqrt() + group["eps"])
 
-        self._write(name, "weight", weight + update(steps) - update(steps - self.missed[name]))
+        self._write(name, "weight", weight + update_at(steps) - update_at(steps - self.missed[name]))
 
     def _steps_taken(self) -> int:
         return max((int(state.get("step", 0)) for state in self.inner.state.values()), default=0)

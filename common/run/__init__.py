@@ -1,17 +1,16 @@
 """A run's bookkeeping: its folder and identity, its steps, its metrics and its end."""
 
+from common.run.engine import Engine, Sharding
 from common.run.evaluate import evaluation_batches, held_out_metrics
-from common.run.finish import finish_run
 from common.run.folder import RunFolder
-from common.run.identity import settings_of
 from common.run.metrics import read_metrics
 from common.run.optimizers import adamw, learning_rates, require_plain_adamw, warmup_of, with_warmup
-from common.run.origin import starts_from
 from common.run.result import locate
-from common.run.start import Engine, Sharding, start_run
+from common.run.settings import settings_of
+from common.run.start import starts_from
 from common.run.stock import StockLM
 from common.run.training import TrainingRun
 
-__all__ = ["Engine", "RunFolder", "Sharding", "StockLM", "TrainingRun", "finish_run", "start_run", "starts_from"]
+__all__ = ["Engine", "RunFolder", "Sharding", "StockLM", "TrainingRun", "starts_from"]
 __all__ += ["evaluation_batches", "held_out_metrics", "locate", "read_metrics", "settings_of"]
 __all__ += ["adamw", "learning_rates", "require_plain_adamw", "warmup_of", "with_warmup"]

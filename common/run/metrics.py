@@ -8,16 +8,22 @@ from typing import Any
 from common import ranks
 from common.console import say, warn
 from common.errors import UserError
-from common.files import sync, write_file
+from common.files import read_json, sync, write_file, write_json
 
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 
 
 def read_metrics(run_folder: Path, name: str = METRICS) -> list[dict[str, Any]]:
-    """Returns the whole lines of a run's metrics.jsonl."""
+    """Returns the complete lines of a run's metrics.jsonl."""
     path = run_folder / name
     lines = path.read_text("utf-8", "replace").split("\n")[:-1] if path.exists() else []  # a kill may cut the last line
     return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")]
+
+
+def _drop_lines_after(step: int | None, path: Path) -> None:
+    """Keeps a file's lines up to this step; without a step, none."""
+    kept = [line for line in read_metrics(path.parent, path.name) if step is not None and line["step"] <= step]
+    write_file(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in kept).encode())
 
 
 class Metrics:
@@ -30,13 +36,10 @@ class Metrics:
         self.wandb: Any = None
         self.tensorboard: Any = None
         self._written_step = resumed_step
-        for name in [METRICS] + [SAMPLES] * (run_folder / SAMPLES).exists() if ranks.is_main() else ():
-            kept = (
-                [] if resumed_step is None else [x for x in read_metrics(run_folder, name) if x["step"] <= resumed_step]
-            )
-            write_file(
-                run_folder / name, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in kept).encode()
-            )
+        if ranks.is_main():
+            _drop_lines_after(resumed_step, self.path)
+            if (run_folder / SAMPLES).exists():
+                _drop_lines_after(resumed_step, run_folder / SAMPLES)
 
     def report_to_tensorboard(self, name: str) -> None:
         """Writes every later line to runs/NAME too, and hides the steps that a resumed run makes again."""
@@ -89,13 +92,13 @@ class Metrics:
         if ranks.is_main() and line.get("step") == self._written_step:  # more about a step that has been saved
             lines = self.lines()
             earlier = lines.pop() if lines and lines[-1]["step"] == line["step"] else {}
-            write_file(self.path, "".join(json.dumps(own) + "\n" for own in [*lines, earlier | line]).encode())
+            write_file(self.path, "".join(json.dumps(entry) + "\n" for entry in [*lines, earlier | line]).encode())
         elif ranks.is_main():
             with self.path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
         self._written_step = line.get("step", -1)
-        for key, value in line.items() if self.tensorboard else ():
-            if key != "step" and isinstance(value, int | float):
+        for key, value in line.items():
+            if self.tensorboard and key != "step" and isinstance(value, int | float):
                 self.tensorboard.add_scalar(key, value, line["step"])
         try:
             if self.wandb:
@@ -125,3 +128,15 @@ class Metrics:
             self.tensorboard.close()
         if self.wandb:
             self.wandb.finish()
+
+
+def record_fallbacks(by_rank: list[list[str]], run_folder: Path) -> None:
+    """Adds the slower paths that each rank has taken to fallbacks.json, and prints those that rank 0 has not taken."""
+    path = run_folder / "fallbacks.json"
+    stored = read_json(path) if path.exists() else {}
+    for rank, messages in enumerate(by_rank):
+        for message in messages:
+            if message not in stored and message not in by_rank[0]:
+                say(f"On rank {rank}: {message}")
+            stored[message] = sorted({*stored.get(message, ()), rank})
+    write_json(path, stored)

@@ -54,7 +54,7 @@ def _fence(text: str, at_least: int) -> str:
 
 def _code(text: str) -> str:
     text = " ".join(text.splitlines())
-    space = " " * ("`" in text)
+    space = " " if "`" in text else ""
     return f"{_fence(text, 1)}{space}{text}{space}{_fence(text, 1)}"
 
 
@@ -97,16 +97,18 @@ def describe_result(folder: Path, record: dict[str, Any], flags: Flags, outcome:
     write_model_card(folder, record, outcome)
     settings = {name: getattr(flags, name) for name in flags.names_with("in_result")}
     settings |= {"model": public_name(record["settings"]["model"]), "mix": _data_names(record["settings"])}
+    if "dtype" in record.get("chosen", ()):  # it followed the hardware, and will do so again
+        settings["dtype"] = "auto"
     kept = ["recipe", "world_size", "versions", "model_commit"]
-    own = {name: record[name] for name in kept if name in record}
-    own |= {"settings": settings, "outcome": outcome, "run_id": record.get("id")}
-    own |= {"layer_rules": flags.found.layer_rules, "trained_on_chats": record.get("trained_on_chats", True)}
-    own["identity"] = {name: value for name, value in record.get("identity", {}).items() if name in (MODEL, "draft")}
-    own |= {name: _without_paths(record[name]) for name in ("command", "config_file") if record.get(name)}
+    card = {name: record[name] for name in kept if name in record}
+    card |= {"settings": settings, "outcome": outcome, "run_id": record.get("id")}
+    card |= {"kept_stock": list(flags.found.kept_stock), "trained_on_chats": record.get("trained_on_chats", True)}
+    card["identity"] = {name: value for name, value in record.get("identity", {}).items() if name in (MODEL, "draft")}
+    card |= {name: _without_paths(record[name]) for name in ("command", "config_file") if record.get(name)}
     if layers := record.get("layers"):  # its files hold the rest
-        own["layers"] = layers | {"loras": [], "whole": "", "tokens": [], "chat_template": None}
-    write_json(folder / EXPORT_RECORD, own)
+        card["layers"] = layers | {"loras": [], "whole": "", "tokens": [], "chat_template": None}
+    write_json(folder / EXPORT_RECORD, card)
 
-    if record.get("model_folder") and MODEL in own["identity"]:  # so that this machine finds the base again
+    if record.get("model_folder") and MODEL in card["identity"]:  # so that this machine finds the base again
         (flags.cache / "bases").mkdir(parents=True, exist_ok=True)
-        write_file(flags.cache / "bases" / own["identity"][MODEL], record["model_folder"].encode())
+        write_file(flags.cache / "bases" / card["identity"][MODEL], record["model_folder"].encode())

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import uuid
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,14 @@ from common import VERSION, ranks
 from common.errors import UserError
 from common.files import check_format, digest, read_json, write_file, write_json
 from common.flags import Flags
-from common.run.identity import as_command, command_line, settings_of
+from common.hub import model_fingerprint
+from common.origin import ModelSource
+from common.run.migrate import MODEL, migrate_record, sampled_fingerprint
+from common.run.settings import as_command, command_line, settings_of
 
-FORMAT_VERSION = 1
-MODEL = "model (fingerprint)"  # its key in a run's identity
+FORMAT_VERSION = 2
+# What a run decides at its first start, and every later start keeps.
+KEPT = "id date request kept_stock inputs regenerated_with control_tokens samples_all_hub_rows".split()
 LIBRARIES = ("torch", "transformers", "accelerate", "bitsandbytes", "deepspeed", "lightning", "tokenizers")
 
 
@@ -30,12 +35,15 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     if not isinstance(record, dict) or "format_version" not in record:
         raise UserError(f"{folder / 'run.json'} was not written by these recipes. Choose another --output_dir.")
     check_format(record["format_version"], FORMAT_VERSION, folder / "run.json")
-    return record
+    return migrate_record(record, folder) if record["format_version"] == 1 else record
 
 
-def first_fingerprint(record: dict[str, Any] | None) -> str | None:
-    """Returns the fingerprint that a stored run's model had when it began, under which its caches are kept."""
-    return (record.get("first_fingerprint") or record["identity"][MODEL]) if record else None
+def has_recorded_model(record: Mapping[str, Any], model: ModelSource, cache: Path) -> bool:
+    """Whether this model has the fingerprint in a record."""
+    recorded = record["identity"][MODEL]
+    if recorded == model_fingerprint(model, cache):
+        return True
+    return bool(record.get("fingerprint_may_be_sampled")) and recorded == sampled_fingerprint(model)
 
 
 def _git_commit(recipe: Path) -> str | None:
@@ -46,33 +54,43 @@ def _git_commit(recipe: Path) -> str | None:
     return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
 
 
-def write_record(
-    folder: Path, config: Flags, recipe: Path, before: dict[str, Any] | None, facts: dict[str, Any]
-) -> dict[str, Any]:
-    """Writes run.json and a copy of the recipe, and returns the record. `before` is that of an earlier start."""
+def write_record(folder: Path, config: Flags, recipe: Path, facts: dict[str, Any]) -> dict[str, Any]:
+    """Writes run.json with these `facts`, and a copy of the recipe. Returns the record."""
+    gpus = torch.cuda.device_count() if ranks.on_gpu() else 0
     record = {
         "format_version": FORMAT_VERSION,
-        "id": before["id"] if before else uuid.uuid4().hex[:16],
+        "id": uuid.uuid4().hex[:16],
         "recipe": recipe.stem,
         "command": command_line(),
+        "config_file": as_command(config.config_file),
         "settings": settings_of(config),
         "world_size": ranks.world_size(),
         "versions": {"python": sys.version.split()[0]} | {name: importlib.metadata.version(name) for name in LIBRARIES},
-        "date": (before or {}).get("date") or datetime.now(UTC).isoformat(timespec="seconds"),
+        "date": datetime.now(UTC).isoformat(timespec="seconds"),
         "version": VERSION,
         "git_commit": _git_commit(recipe),
-        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count() * ranks.on_gpu())],
-        "data_commits": config.found.data_commits,
-        "config_file": as_command(config.found.from_file),
+        "gpus": [torch.cuda.get_device_name(index) for index in range(gpus)],
         **facts,
     }
-    if before:  # `default_folder` finds the run by them
-        record["first_settings"] = before.get("first_settings") or before["settings"]
-    record["is_older"] = before.get("is_older", True) if before else False  # whether an earlier release began it
-    write_json(folder / "run.json", record)
+    record |= {key: value for key, value in config.found.record.items() if key in KEPT}
+
+    path = folder / "run.json"
+    if path.exists() and (version := read_json(path)["format_version"]) < FORMAT_VERSION:
+        write_file(folder / f"run.v{version}.json", path.read_bytes())
+    write_json(path, record)
     copy, source = folder / "src" / recipe.name, recipe.read_bytes()
     copy.parent.mkdir(exist_ok=True)
     if copy.exists() and copy.read_bytes() != source:  # edited between two starts: keep both
         copy = copy.with_stem(f"{copy.stem}-{digest(source)[:6]}")
     write_file(copy, source)
     return record
+
+
+def require_same_input(config: Flags, name: str, fingerprint: str) -> None:
+    """Records something that the run learns from, such as a teacher, and stops if the run began with another. Call it
+    on every rank, after `folder.start`."""
+    if config.found.is_resumed and config.found.record.get("inputs", {}).get(name, fingerprint) != fingerprint:
+        raise UserError(f"{name} has changed since this run began. Restore it, or choose another --output_dir.")
+    folder = config.found.folder
+    if folder and ranks.is_main() and (record := read_record(folder)):
+        write_json(folder / "run.json", record | {"inputs": record.get("inputs", {}) | {name: fingerprint}})

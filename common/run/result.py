@@ -1,7 +1,8 @@
 """Finds what a user names as a result: a run, finished or not, a checkpoint, an exported folder, or a peft adapter."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,15 @@ from huggingface_hub import snapshot_download
 
 from common.checkpoint.resume import MANIFEST, checkpoint_folders, damaged_file, weights_of_step
 from common.console import say, warn
-from common.data.tokenizer import has_tokenizer, open_tokenizer
+from common.data.tokenizer import add_tokens, has_tokenizer, open_tokenizer
 from common.errors import UserError
 from common.files import read_json
 from common.flags import Flags
-from common.hub import is_same_model, model_folder, pin_revision, transformers_config
+from common.hub import model_folder, transformers_config
+from common.origin import ModelSource
+from common.run.migrate import migrate_card
 from common.run.model_card import EXPORT_RECORD
-from common.run.record import MODEL, read_record
+from common.run.record import MODEL, has_recorded_model, read_record
 
 HUB_FILES = ["adapter_*", "*.json", "*.jinja", "*.model", "model*.safetensors", "pytorch_model*.bin"]
 
@@ -26,7 +29,8 @@ class ResultFiles:
 
     folder: Path
     record: dict[str, Any]  # empty for a stranger's
-    flags: Flags  # their `model` is the base; a whole model is its own
+    flags: Flags  # their `base` is the base model; a full model is its own
+    is_in_run: bool = False  # whether `record` is that of a run on this machine, and not of a download
 
     @property
     def is_checkpoint(self) -> bool:
@@ -40,12 +44,13 @@ class ResultFiles:
     def is_draft(self) -> bool:
         return "draft" in self.record.get("identity", {})
 
+    @cached_property
     def tokens_and_template(self) -> tuple[list[str], Any]:
-        """Returns the tokens that it adds to its base's, and its chat template if that is known."""
-        if not (self.is_adapter and has_tokenizer(str(self.folder))):
+        """The tokens that it adds to its base's, and its chat template if that is known."""
+        if not (self.is_adapter and has_tokenizer(self.folder)):
             layers = self.record.get("layers") or {}
             return layers.get("tokens", []), layers.get("chat_template")
-        base_folder = model_folder(self.flags.model)
+        base_folder = model_folder(self.flags.base)
         config = transformers_config(self.flags) if (base_folder / "config.json").exists() else None
         own = open_tokenizer(self.folder, self.flags.trust_remote_code, config)
         vocabulary = own.get_vocab()
@@ -86,6 +91,11 @@ def _result_of_run(run_folder: Path, exact: bool) -> Path:
     return weights if weights.exists() else final
 
 
+def is_tuned_model(name: str) -> bool:
+    """Whether this is a run, a checkpoint or an adapter, and not a model that transformers can load."""
+    return any((Path(name).expanduser() / file).exists() for file in ("run.json", MANIFEST, "adapter_config.json"))
+
+
 def final_step(run_folder: Path) -> int | None:
     """Returns the step of a finished run's `final/`."""
     mark = run_folder / "completed"
@@ -98,42 +108,54 @@ def is_stock(record: dict[str, Any]) -> bool:
     return bool((record.get("layers") or {}).get("stock"))
 
 
-def record_of(folder: Path) -> dict[str, Any]:
-    """Returns what a result says of itself, with the record of its run while it lies in that."""
-    own = read_json(folder / EXPORT_RECORD) if (folder / EXPORT_RECORD).exists() else {}
-    own.pop("id", None)  # only a run has one, and it is trusted more than a folder that may be a download
+def card_of(folder: Path) -> dict[str, Any]:
+    """Returns what a result says of itself."""
+    return migrate_card(read_json(folder / EXPORT_RECORD)) if (folder / EXPORT_RECORD).exists() else {}
+
+
+def run_record_of(folder: Path) -> dict[str, Any] | None:
+    """Returns the record of the run in whose folder a checkpoint or a `final/` lies, if it is that run's."""
     folder = folder.resolve()
     if not ((folder / MANIFEST).exists() or re.fullmatch(r"final(-\d+)?_*", folder.name)):
-        return own
-    run = next(filter(None, map(read_record, folder.parents[:2])), None)
-    if not run or (own and own.get("run_id") != run["id"]):
-        return own
-    settings = {name: value for name, value in run["settings"].items() if name not in run.get("own_flags", ())}
-    if not own and folder.name.startswith("final-"):  # the run's command is now that of a longer one
+        return None
+    run = next(filter(None, map(read_record, folder.parents[:2])), None)  # it may have been set aside by a rewind
+    card = card_of(folder)
+    is_another_runs = run and card and card.get("run_id") != run["id"]
+    return None if is_another_runs else run
+
+
+def record_of(folder: Path) -> dict[str, Any]:
+    """Returns all that is recorded about a result."""
+    card, run = card_of(folder), run_record_of(folder)
+    if run is None:
+        return card
+    if not card and folder.resolve().name.startswith("final-"):  # the run's command is now that of a longer one
         del run["command"]
-    card = {key: own[key] for key in ("outcome", "command", "config_file", "world_size", "versions") if key in own}
-    return run | card | {"settings": settings}
+    # The run may have been extended since, and the card describes these weights.
+    return run | {
+        key: card[key] for key in ("outcome", "command", "config_file", "world_size", "versions") if key in card
+    }
 
 
-def base_of(record: dict[str, Any], folder: Path, flags: Flags) -> str:
-    """Returns where the base model is, and checks that it has not changed."""
-    config = folder / "adapter_config.json"
-    stated = read_json(config) if config.exists() else {}
+def base_of(result: ResultFiles) -> ModelSource:
+    """Returns where a result's base model is, and checks that it has not changed."""
+    record, flags = result.record, result.flags
+    stated = read_json(result.folder / "adapter_config.json") if result.is_adapter else {}
     fingerprint = record.get("identity", {}).get(MODEL)
-    base = (
+    name = (
         stated.get("base_model_name_or_path") or record.get("model_folder") or record.get("settings", {}).get("model")
     )
-    if fingerprint and "id" not in record and not Path(base).is_absolute():  # such a record names no local path
-        base = known_place(flags, fingerprint) or base
-    if not base:
-        raise UserError(f"{folder} does not name its base model. Give it with --model, or leave out --base.")
-    if not Path(base).expanduser().is_dir():
-        pin_revision(base, record.get("model_commit") or stated.get("revision"))
-    if fingerprint and not flags.dry_run and not is_same_model(base, fingerprint, flags.cache):
+    if not name:
+        raise UserError(f"{result.folder} does not name its base model. Give it with --model, or leave out --base.")
+    if fingerprint and not result.is_in_run and not Path(name).is_absolute():  # a card names no local path
+        name = known_place(flags, fingerprint) or name
+    is_local = Path(name).expanduser().is_dir()
+    base = ModelSource(name, None if is_local else record.get("model_commit") or stated.get("revision"))
+    if fingerprint and not flags.dry_run and not has_recorded_model(record, base, flags.cache):
         raise UserError(
-            f"{base} has changed since this run. To use it all the same, give it as --model (MODEL= in make)."
+            f"{name} has changed since this run. To use it all the same, give it as --model (MODEL= in make)."
         )
-    return str(base)
+    return base
 
 
 def known_place(flags: Flags, fingerprint: str) -> str | None:
@@ -151,23 +173,39 @@ def find_result(name: str, exact: bool = False, **given: Any) -> ResultFiles:
     elif not record and (folder / "README.md").exists() and b"[llm-recipes]" in (folder / "README.md").read_bytes():
         warn(f"{name} has left its run folder, which holds its system prompt and its bits. Name that, or its export.")
 
-    settings = record.get("settings", {})
-    carried = Flags().names_with("in_result") + (["trust_remote_code", "cache_dir"] if "id" in record else [])
-    given = {key: value for key, value in given.items() if value is not None}
-    flags = Flags(**{key: settings[key] for key in carried if key in settings} | given)
-    if record:
-        flags.found.layer_rules = record.get("layer_rules", 1)
+    is_in_run = run_record_of(folder) is not None
+    carried = Flags().names_with("in_result")
+    if is_in_run:
+        carried += ["trust_remote_code", "cache_dir"]
+    if "dtype" in record.get("chosen", ()):  # then it follows this machine's hardware
+        carried.remove("dtype")
+    settings = {name: value for name, value in record.get("settings", {}).items() if name in carried}
+    given = {name: value for name, value in given.items() if value is not None}
+    flags = Flags(**settings | given)
+    result = ResultFiles(folder, record, flags, is_in_run)
 
-    result = ResultFiles(folder, record, flags)
-    if result.is_draft and record.get("target"):
-        flags.model = given.get("model") or record["target"]
-    elif result.is_checkpoint or result.is_adapter or result.is_draft:
-        flags.model = given.get("model") or base_of(record, folder, flags)
-    else:
-        flags.model = str(folder)
-        if "model" in given:  # as its base
+    if not (result.is_checkpoint or result.is_adapter or result.is_draft):
+        base = ModelSource(str(folder))
+        if "model" in given:  # as the base that it was tuned from
             record |= {"model_folder": given["model"], "identity": {}}
+    elif "model" in given:
+        base = ModelSource(given["model"], flags.revision)
+    elif record.get("target"):
+        base = ModelSource(record["target"])
+    else:
+        base = base_of(result)
+    flags.model = base.name
+    flags.found = replace(flags.found, base=base, kept_stock=tuple(record.get("kept_stock", ())))
+    if not result.is_draft:
+        flags.found = replace(flags.found, added_tokens=new_token_ids(flags, result.tokens_and_template[0]))
     return result
+
+
+def new_token_ids(flags: Flags, tokens: list[str]) -> dict[int, list[int]]:
+    """Returns the id that each of these tokens gets in the base's tokenizer, with the ids that used to spell it."""
+    if not tokens or not has_tokenizer(model_folder(flags.base)):
+        return {}
+    return add_tokens(open_tokenizer(model_folder(flags.base), flags.trust_remote_code), tokens, control=[])
 
 
 def _check_checkpoint(folder: Path, record: dict[str, Any]) -> None:

@@ -23,9 +23,9 @@ from common.errors import UserError
 from common.flags import Flags
 from common.hints import hint
 from common.hub import commit_of, model_folder, transformers_config
+from common.run.engine import Engine
 from common.run.folder import RunFolder
 from common.run.result import locate
-from common.run.start import Engine
 from common.run.training import TrainingRun
 
 NEED_FAST_LM = """add_tokens eval_samples eval_score kernels plan_gpus gpu_memory_gb host_memory_gb offload_activations
@@ -43,9 +43,9 @@ class StockLM(nn.Module):
     def __init__(self, load: Callable[[Any], nn.Module], config: Flags, *needs_fast_lm: str) -> None:
         super().__init__()
         for name in (*NEED_FAST_LM, *needs_fast_lm):
-            if name in config.given and getattr(config, name):
+            if name in config.given and getattr(config, name) and not config.is_default(name):
                 raise UserError(f"--{name} needs fast_lm, which this recipe does without. Remove the flag.")
-        if config.found.first_stage and config.found.first_stage.tokens:
+        if config.found.initial_adapter and config.found.initial_adapter.tokens:
             raise UserError("--init_adapter has new tokens, which need fast_lm. Merge it, and give that as --model.")
         self.load = load
         self.flags = config
@@ -57,7 +57,7 @@ class StockLM(nn.Module):
         """Returns the arguments of `from_pretrained` that the common flags decide."""
         return {
             **({"config": transformers_config(config)} if config.rope_scaling else {}),
-            "revision": commit_of(config.model),
+            "revision": commit_of(config.base),
             "trust_remote_code": config.trust_remote_code,
             "device_map": {"": ranks.device()},
         }
@@ -76,7 +76,7 @@ class StockLM(nn.Module):
             if name in config.given and getattr(config, name) != getattr(settings, option, None):
                 raise UserError(f"--init_adapter decides {option}, which cannot change. Remove --{name}.")
         settings.lora_dropout = config.lora_dropout
-        say(f"Going on with the adapter {config.init_adapter}, in its own settings.")
+        say(f"Continuing the adapter {config.init_adapter}, in its own settings.")
         return PeftModel.from_pretrained(lm, folder, config=settings, is_trainable=True)
 
     def load_weights(self, partition: object = None) -> None:
@@ -113,11 +113,17 @@ class StockLM(nn.Module):
     def fit(self, folder: RunFolder, data: Data, engine: Engine, build: object) -> tuple[Self, BatchSampler, "_NoPlan"]:
         """Takes micro-batches as the flags say, and else of one row."""
         sampler = folder.batch_sampler(data, self.flags.micro_batch_size or 1, SimpleNamespace(batching="padded"))
-        folder.settle_micro_batches(sampler, data, engine)
+        folder.limit_micro_batches(sampler, data, engine)
         return self, sampler, _NoPlan()
 
     def before_training(self, run: TrainingRun) -> None:
         """Does nothing: there is nothing to check before the model has loaded."""
+
+    def before_saving(self) -> None:
+        """Does nothing: a stock model has no memory to give back."""
+
+    def fallbacks(self) -> list[str]:
+        return []
 
     def write_result(self, folder: Path, checkpoint: Checkpoint, run: TrainingRun, as_adapter: bool) -> None:
         """Has peft or transformers save the model, with the checkpoint's weights."""
@@ -129,9 +135,9 @@ class StockLM(nn.Module):
             if id(weight) in names:
                 state[alias] = saved[names[id(weight)]]
         for adapter in getattr(self.lm, "peft_config", {}).values():
-            adapter.revision = commit_of(self.flags.model)
+            adapter.revision = commit_of(self.flags.base)
             if not adapter.revision:
-                adapter.base_model_name_or_path = str(model_folder(self.flags.model).resolve())
+                adapter.base_model_name_or_path = str(model_folder(self.flags.base).resolve())
         self.lm.save_pretrained(folder, state_dict=state)
         save_tokenizer(folder, run.tokenizer, self.flags)
 

@@ -1,39 +1,41 @@
 """During training: which step a run is at, and when it evaluates, saves and stops. The loop is the recipe's."""
 
+import contextlib
+import gc
 import math
 import re
 import resource
 import time
+import traceback
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
-from transformers import set_seed
+from transformers import PreTrainedTokenizerFast, set_seed
 
-from common import fallbacks, heap, ranks, released, stall, stop
-from common.checkpoint.resume import Checkpoint, State, prune, rewind_advice, save_checkpoint
+from common import cleanup, ranks, stall, stop
+from common.checkpoint.resume import Checkpoint, prune, rewind_advice, save_checkpoint
 from common.checkpoint.run_state import RunState
-from common.console import Progress
+from common.console import Progress, say, warn
 from common.data.batches import Batch, BatchSampler, sum_metrics
 from common.data.prepare import Data
 from common.data.rows import Row, Rows, trained_tokens
-from common.data.tokenizer import stop_tokens
-from common.errors import UserError
+from common.errors import UserError, is_out_of_memory
+from common.files import read_json, write_json
+from common.flags import RecipeFlags
+from common.hints import hint
 from common.run.evaluate import held_out_metrics
-from common.run.finish import finish_run
+from common.run.finish import save_later_changes, write_final
 from common.run.freezing import Freezing
-from common.run.metrics import Metrics
-
-if TYPE_CHECKING:
-    from common.run.folder import RunFolder
+from common.run.metrics import Metrics, record_fallbacks
+from common.run.out_of_memory import write_limit
+from common.run.report import ModelPlan
 
 SECONDS_BETWEEN_SAVES = 30 * 60
 MAX_SKIPPED_IN_A_ROW = 30
-PROMPTS_AT_A_TIME = 8  # on each rank
 
 
 def _peak_bytes() -> int:
@@ -44,75 +46,103 @@ def _peak_bytes() -> int:
 
 
 class Model(Protocol):
-    """What a run asks of its model. fast_lm's `FastLM` is one, and so is `StockLM`."""
+    """What a run asks of its model."""
 
-    def fit(
-        self, folder: "RunFolder", data: Data, engine: Any, build: Callable[[Any], tuple[Any, Any]]
-    ) -> tuple["Model", BatchSampler, Any]:
-        """Returns the model to train, the run's steps and its `ModelPlan`. `build` returns the model and the engine
-        that other flags would give."""
+    def before_training(self, run: "TrainingRun") -> None:
+        """Is called once, when the run is open and no weights are loaded yet."""
 
-    def before_training(self, run: "TrainingRun") -> None: ...
+    def before_saving(self) -> None:
+        """Frees what memory it can."""
 
-    def write_result(self, folder: Path, checkpoint: Checkpoint, run: "TrainingRun", as_adapter: bool) -> None: ...
+    def fallbacks(self) -> list[str]:
+        """Describes each slower path that this rank has had to take."""
+
+    def write_result(self, folder: Path, checkpoint: Checkpoint, run: "TrainingRun", as_adapter: bool) -> None:
+        """Writes the checkpoint's weights as a result."""
 
 
 class TrainingRun:
     """A run that is open for training, as `RunFolder.start` returns it. Every rank has one, and all agree."""
 
-    data: Data
-
     def __init__(
-        self, folder: "RunFolder", sampler: BatchSampler, checkpoint: Checkpoint | None, evaluates: bool
+        self,
+        config: RecipeFlags,
+        folder: Path,
+        record: dict[str, Any],
+        data: Data,
+        tokenizer: PreTrainedTokenizerFast,
+        model: Model,
+        sampler: BatchSampler,
+        plan: ModelPlan,
+        checkpoint: Checkpoint | None,
     ) -> None:
-        self.config = folder.config
-        self.folder = folder.path
-        self.record = folder.record or {}
+        self.config: Any = config  # with the recipe's own flags
+        self.folder = folder
+        self.record = record
+        self.data = data
+        self.tokenizer = tokenizer
+        self.model: Any = model  # what `build_model` has returned
         self.sampler = sampler
-        self.evaluates = evaluates
-        self.model: Any = None  # what `build_model` has returned
-        self.checkpoint = checkpoint  # the one that this start goes on from
+        self.checkpoint = checkpoint  # the one that this start resumes from
+        self.evaluates = bool(len(data.held_out))
         self.step = checkpoint.step if checkpoint else 0
-        self.notes: dict[str, Any] = checkpoint.notes if checkpoint else {}  # a recipe's own state; it is saved too
-        self.ended_early: bool = self.notes.get("ended_early", False)  # a recipe sets it to make this step the last
         self.stopping = False  # save now, and leave the run unfinished
-        self.state: State | None = None
-        self.tokenizer: Any = None
         self.kept: dict[str, dict[str, torch.Tensor]] = {}
-        self.scorer: Callable[[list[dict[str, Any]]], float] | None = None  # of --eval_score
-        self.planned_bytes = 0  # on each rank
-        self.peak_tokens_per_second: float | None = None  # of known GPUs
-        self.save_now: Callable[[], None] = lambda: self.save(self.step)  # an engine may have more to attach
-        self._saved_step = self.step
-        self._fallbacks = 0  # that are recorded
-        self._freezing: Freezing | None = None
-        self.metrics = Metrics(self.folder, self.step if checkpoint else None)
-        self.progress = Progress("training", sampler.steps, "steps", done=self.step)
-        self.print_every: int | None = None  # steps between progress lines in a log
-        self.after_first_step: Callable[[], None] | None = None  # on rank 0
         self.step_seconds = self.seconds_since_save = 0.0  # by rank 0's clock
-        self._stall_seconds = 60 * (self.config.stall_minutes or stall.MINUTES)
+
+        # A recipe may set these.
+        self.notes: dict[str, Any] = checkpoint.notes if checkpoint else {}  # its own state, which is saved too
+        self.ended_early: bool = self.notes.get("ended_early", False)  # makes this step the last
+        self.print_every: int | None = None  # steps between progress lines in a log
+
+        self._plan = plan
+        self._plan_json = plan.as_json()
+        self._state: RunState | None = None
+        self._save_with_engine: Callable[[], None] | None = None
+        self._freezing: Freezing | None = None
+        self._first_step = self.step + 1
+        self._saved_step = self.step
+        self._recorded_fallbacks = 0
+        self._stall_seconds = 60 * (config.stall_minutes or stall.MINUTES)
         self._step_started: float | None = None
         self._last_save = time.monotonic()
 
-    def restore(self, state: State, scheduler: LRScheduler | None = None) -> None:
-        """Names what checkpoints hold, and fills it from the newest one, if there is one. Call it on every rank,
-        before the first step. From then on, a signal asks for a save."""
-        if hasattr(state, "model"):  # else it is a recipe's own
-            if isinstance(self.model, torch.nn.Module):
-                self._freezing = Freezing(self.model, state, self.notes)
-            state = RunState(state, self.kept, getattr(self.model, "untrained_state", list))
-        self.state = state
+        ranks.on_main(self._prune)  # before any save, since the disk may be full
+        self._watchdog = stall.Watchdog(folder)
+        self.progress = Progress("training", sampler.steps, "steps", done=self.step)
+        self.metrics = Metrics(folder, self.step if checkpoint else None)
+        if "wandb" in config.report_to.split(","):
+            ranks.on_main(lambda: self.metrics.report_to_wandb(record["id"], record["settings"]))
+        if "tensorboard" in config.report_to.split(","):
+            ranks.on_main(lambda: self.metrics.report_to_tensorboard(config.run_name or folder.resolve().name))
+        cleanup.at_error(self._handle_out_of_memory)
+
+    def restore(self, state: Any, scheduler: LRScheduler | None = None, save: Callable[[], None] | None = None) -> None:
+        """Takes the `TorchState` or `ZeroState` that checkpoints hold, and fills it from the newest one, if there is
+        one. Call it on every rank, before the first step. From then on, a signal asks for a save.
+
+        `save` is for an engine that adds files of its own to a checkpoint. It is called after a failure."""
+        if isinstance(self.model, torch.nn.Module):
+            self._freezing = Freezing(self.model, state, self.notes)
+            self.model.register_forward_pre_hook(self._watchdog.beat)  # one step on long rows can take hours
+        self._state = RunState(state, self.kept, getattr(self.model, "untrained_state", list))
+        self._save_with_engine = save
         if self.checkpoint:
-            state.restore(self.checkpoint)
+            self._state.restore(self.checkpoint)
         for title, tensors in self.kept.items():
             self.keep(title, tensors)
         if scheduler:  # replayed, not loaded, so that an extended run follows its new length
             for _ in range(self.step - self.notes.get("skipped_steps", 0)):
                 scheduler.step()
         stop.listen()
-        stall.allow(self._stall_seconds if self.config.stall_minutes else stall.SETUP_SECONDS)
+        self._watchdog.allow(self._stall_seconds if self.config.stall_minutes else stall.SETUP_SECONDS)
         self.progress.started = self._last_save = time.monotonic()
+
+    @property
+    def state(self) -> RunState:
+        if self._state is None:
+            raise UserError("The run has no weights yet. The recipe must call run.restore or zero.attach before this.")
+        return self._state
 
     def keep(self, title: str, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Has checkpoints and the result hold this dict, as it is at the time, and fills it in a resumed run. Returns
@@ -120,29 +150,24 @@ class TrainingRun:
         if not re.fullmatch(r"\w+", title) or any("/" in name for name in tensors):
             raise UserError(f"run.keep cannot store {title!r}. Give it a plain word, and names without a slash.")
         self.kept[title] = tensors
-        if self.checkpoint and isinstance(self.state, RunState):
-            self.state.restore_kept(self.checkpoint, title)
+        if self.checkpoint and self._state:
+            self._state.restore_kept(self.checkpoint, title)
         return tensors
 
-    def _run_state(self) -> RunState:
-        if not isinstance(self.state, RunState):
-            raise UserError("The run has no weights yet. Call this after run.restore or zero.attach.")
-        return self.state
-
     def weights(self) -> dict[str, torch.Tensor]:
-        """Returns a copy of each trained weight by name, whole and in fp32 under any engine; of experts that are split
-        over ranks, this rank's. Call it on every rank."""
-        state = self._run_state()
+        """Returns a copy of each trained weight by name, unsharded and in fp32 under any engine; of experts that are
+        split over ranks, this rank's. Call it on every rank."""
+        state = self.state
         return {name: state.weight(name).to(ranks.device(), copy=True) for name in state.engine.parameters}
 
     def set_weights(self, weights: dict[str, torch.Tensor]) -> None:
         """Puts values like those of `weights` into the model and its engine. Call it on every rank."""
         for name, value in weights.items():
-            self._run_state().set_weight(name, value)
+            self.state.set_weight(name, value)
 
     def reset_optimizer(self, names: Iterable[str]) -> None:
         """Has the optimiser begin anew with these trained weights, under any engine. Call it on every rank."""
-        engine = self._run_state().engine
+        engine = self.state.engine
         for name in names:
             if name not in engine.parameters:
                 raise UserError(f"run.reset_optimizer does not know {name}. Give it names that run.weights() has.")
@@ -156,15 +181,14 @@ class TrainingRun:
 
     def start_step(self, step: int) -> None:
         """Starts the step's clock and seeds its dropout, so that a checkpoint needs no generator state."""
-        if self.state is None or self._step_started is not None:
-            missing = "run.restore before the first step" if self.state is None else "run.end_step in every step"
+        if self._state is None or self._step_started is not None:
+            missing = "run.restore before the first step" if self._state is None else "run.end_step in every step"
             raise UserError(f"The recipe must call {missing}, or the run could not be saved and resumed.")
         self.metrics.flush()
-        stall.beat()
+        self._watchdog.beat()
         if self._freezing:
             self._freezing.is_due = True
-        if isinstance(self.state, RunState):
-            self.state.engine.is_updated = False
+        self.state.engine.is_updated = False
         self.step, self._step_started = step, time.monotonic()
         set_seed(zlib.crc32(f"{self.config.seed} {step} {ranks.rank()}".encode()))
 
@@ -206,29 +230,28 @@ class TrainingRun:
             self.require_finite(step, gradient_norm=math.inf if skipped else grad_norm)
 
         now = time.monotonic()
-        own_tokens = sum(len(batch.input_ids) for batch in batches if batch.loss_weight)
-        own_clocks = now - (self._step_started or self._last_save), now - self._last_save
+        local_tokens = sum(len(batch.input_ids) for batch in batches if batch.loss_weight)
+        local_clocks = now - (self._step_started or self._last_save), now - self._last_save
         self._step_started = None
-        own = own_tokens, stop.requested(), own_clocks, _peak_bytes(), fallbacks.taken
-        counts, requests, clocks, peaks, taken = zip(*ranks.all_gather(own), strict=True)
+        local = local_tokens, stop.requested(), local_clocks, _peak_bytes(), self.model.fallbacks()
+        counts, requests, clocks, peaks, fallbacks = zip(*ranks.all_gather(local), strict=True)
         tokens = sum(counts)
-        if ranks.is_main() and sum(map(len, taken)) > self._fallbacks:
-            self._fallbacks = sum(map(len, taken))
-            fallbacks.record(list(taken), self.folder)
         self.step_seconds, self.seconds_since_save = clocks[0]
         self._stall_seconds = max(self._stall_seconds, stall.STEPS * self.step_seconds)
-        stall.allow(self._stall_seconds)
+        self._watchdog.allow(self._stall_seconds)
         self.stopping = (any(requests) or step == self.config.stop_after_steps) and step < self.sampler.steps
 
-        if self.after_first_step and ranks.is_main():
-            self.after_first_step()
-        self.after_first_step = None
+        if ranks.is_main() and sum(map(len, fallbacks)) > self._recorded_fallbacks:
+            self._recorded_fallbacks = sum(map(len, fallbacks))
+            record_fallbacks(list(fallbacks), self.folder)
+        if ranks.is_main() and step == self._first_step:  # the check in the first pass may have changed the batching
+            write_json(self.folder / "plan.json", read_json(self.folder / "plan.json") | self._plan.as_json())
 
         line = {"loss": float(loss), "grad_norm": None if skipped else float(grad_norm), "lr": learning_rate}
         line |= {"tokens": tokens, "seconds": self.step_seconds, "tokens_per_second": tokens / self.step_seconds}
         line["peak_memory_gb"] = max(peaks) / 2**30
-        if self.peak_tokens_per_second:
-            line["mfu"] = tokens / self.step_seconds / self.peak_tokens_per_second
+        if peak_rate := self._plan_json.get("peak_tokens_per_second"):
+            line["mfu"] = tokens / self.step_seconds / peak_rate
         line |= sum_metrics([batch.metrics for batch in batches if batch.loss_weight])
         if self.config.compute_dtype == torch.float16:
             line["skipped_steps"] = notes["skipped_steps"] = notes.get("skipped_steps", 0) + skipped
@@ -256,7 +279,7 @@ class TrainingRun:
         metrics = {}
         for key in next(iter(found.values())):
             metrics[key] = sum(found[name][key] * tokens[name] for name in corpora) / sum(tokens.values())
-        metrics |= {f"eval/loss/{name}": own["eval/loss"] for name, own in found.items()}
+        metrics |= {f"eval/loss/{name}": corpus["eval/loss"] for name, corpus in found.items()}
         all_rows = [row for rows in corpora.values() for row in rows]
         self.metrics.log(self.step, metrics | self.answer_samples(engine, all_rows))
 
@@ -267,13 +290,7 @@ class TrainingRun:
             return {}
         wanted = {index * len(rows) // count for index in range(count)}
         chosen = [row for index, row in enumerate(rows) if index in wanted]
-        stops = stop_tokens(self.config.model, self.tokenizer)
-        model = self.model or released.load("functions")  # an earlier release's copy gives the run no model
-        limits = replace(self.sampler.limits, rows=PROMPTS_AT_A_TIME)
-        samples = model.answer_rows(engine, chosen, self.tokenizer, stops, limits)
-        metrics = {"eval/exact_match": sum(sample["exact_match"] for sample in samples) / len(samples)}
-        if self.scorer:
-            metrics["eval/score"] = self.scorer(samples)
+        samples, metrics = self.model.answer_samples(engine, chosen, self)
         self.metrics.write_samples([{"step": self.step} | sample for sample in samples])
         return metrics
 
@@ -303,36 +320,80 @@ class TrainingRun:
     def save(self, step: int, attachments: dict[str, str] | None = None) -> None:
         """Writes checkpoint-N, with any text files in `attachments`. Call it on every rank. Old checkpoints are
         pruned, except that of `notes["best_step"]`."""
-        assert self.state, "run.restore names what is saved"
         self.metrics.sync()
         self.notes["ended_early"] = self.ended_early
-        if self.config.found.inputs:
-            self.notes["inputs"] = self.config.found.inputs
         if self._freezing:
             self._freezing.note()
-        heap.trim()  # else the copies that saving makes come on top of the step's holes
+        self.model.before_saving()
         save_checkpoint(self.folder / f"checkpoint-{step}", step, self.state, self.notes, attachments or {})
-        ranks.on_main(lambda: prune(self.folder, self.config.keep_checkpoints, self.notes.get("best_step")))
+        ranks.on_main(self._prune)
         self._last_save, self._saved_step = time.monotonic(), step
 
-    def save_last_whole_step(self) -> bool:
+    def _prune(self) -> None:
+        prune(self.folder, self.config.keep_checkpoints, self.notes.get("best_step"))
+
+    def _handle_out_of_memory(self, error: Exception) -> None:
+        """Saves what it safely can, and has the next start ask for less. Only the rank that has failed calls it."""
+        if isinstance(error, UserError) or not is_out_of_memory(error):
+            return
+        cause = (str(error).splitlines() or [type(error).__name__])[0][:160]
+        traceback.clear_frames(error.__traceback__)  # they hold the activations
+        gc.collect()
+        planned_bytes = self._plan_json.get("peak_bytes_per_rank", 0)
+        tokens, remedy = write_limit(self.folder, self.config, self.sampler, max(self.step, 1), planned_bytes)
+        place = f"on rank {ranks.rank()} at step {self.step}, with micro-batches of up to {tokens:,} tokens"
+        saved = "its last checkpoint"
+        with contextlib.suppress(Exception):  # it may be just as short of memory now
+            if self._save_last_complete_step():
+                saved = f"step {self.step}, which is saved"
+        raise UserError(
+            f"Out of memory {place} ({cause}). The same command resumes from {saved}, with {remedy}."
+        ) from None
+
+    def _save_last_complete_step(self) -> bool:
         """After a failure in a step, saves the one before it. Returns whether that is safe: the update has not begun,
         and no other rank waits in the middle of the step."""
-        is_intact = isinstance(self.state, RunState) and self._step_started and not self.state.engine.is_updated
+        is_intact = self._step_started and not self.state.engine.is_updated
         if not is_intact or ranks.world_size() > 1 or self.step - 1 <= self._saved_step:
             return False
         if self._freezing:
             self._freezing.end_step()
         self.step -= 1
         self.metrics.line = {}
-        self.save_now()
+        if self._save_with_engine:
+            self._save_with_engine()
+        else:
+            self.save(self.step)
         return True
 
     def finish(self, as_adapter: bool = False, then: str = "") -> None:
-        """Writes `final/` as an adapter or as a whole model, unless the run was stopped. Call it on every rank. `then`
-        is the command to suggest next."""
+        """Writes `final/` as an adapter or as a full model, unless the run was stopped. It holds the weights as they
+        stand, or those of `notes["best_step"]`. Call it on every rank. `then` is the command to suggest next."""
+        self._watchdog.allow(None)
+        is_measured = "eval/loss" in self.metrics.line
+        self.metrics.close()
+        self.progress.bar.close()
+        if self.stopping and not self.ended_early:
+            way = "Remove --stop_after_steps, and the" if self.config.stop_after_steps else "The"
+            say(f"Stopped and saved after step {self.step}. {way} same command resumes it.")
+            return
 
-        def write_result(folder: Path, checkpoint: Checkpoint) -> None:
+        is_changed = save_later_changes(self.folder, self.step, self.state, self.notes)
+        remark = " The recipe changed the weights after that." if is_changed and not is_measured else ""
+
+        def write(folder: Path, checkpoint: Checkpoint) -> None:
             self.model.write_result(folder, checkpoint, self, as_adapter)
 
-        finish_run(self, write_result, self.notes.get("best_step"), then)
+        ranks.on_main(lambda: write_final(self.folder, self.config, self.record, write, self._result_step(), remark))
+        say(f"The result is in {self.folder / 'final'}\nNext: {then or hint('chat', self.folder)}")
+
+    def _result_step(self) -> int:
+        best = self.notes.get("best_step") or self.step
+        if (
+            best != self.step
+            and not (self.folder / f"checkpoint-{best}").exists()
+            and not (self.folder / "final").exists()
+        ):
+            warn(f"the checkpoint of the best step, {best}, is gone, so the result is that of the last step.")
+            return self.step
+        return best

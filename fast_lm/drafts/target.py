@@ -17,11 +17,11 @@ from common.data.prepare import Data, prepare_data
 from common.data.tokenizer import load_tokenizer
 from common.files import digest
 from common.hints import hint
-from common.run.origin import starts_from
 from common.run.result import locate
+from common.run.start import resolve, starts_from
 from common.run.training import TrainingRun
 from fast_lm.export.draft import StoredDraft, flat_settings, read_draft, read_files
-from fast_lm.export.opening import open_model
+from fast_lm.export.opening import open_target
 from fast_lm.inference.generate import model_answerer
 from fast_lm.inference.regenerate import regenerate
 from fast_lm.inference.row_store import RowStore
@@ -53,7 +53,9 @@ class Target:
     def __init__(self, config: Any, quantization: BitsAndBytesConfig | None = None) -> None:
         self.name = config.model
         self.config = config
-        self.result = open_model(config)
+        if not config.found.base:  # no run folder has done this, as with --measure
+            resolve(config)
+        self.result = open_target(config)
         if quantization:
             self.result.layers.quantization = read_quantization(quantization, config)
         lm = self.result.skeleton(self.result.layers.quantization).requires_grad_(False).eval()

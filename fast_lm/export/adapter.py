@@ -96,15 +96,15 @@ def save_adapter(folder: Path, checkpoint: TrainedTensors, model: PreTrainedMode
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"} | ({"own": " ".join(own)} if own else {}))
 
     targets = {renamed(name, paths): lora for name, lora in (modules | parameters).items()}
-    base = Path(flags.model).expanduser()
+    base = Path(flags.base.name).expanduser()
     if not (rslora := all(lora.rslora for lora in targets.values())):
         targets = {name: Lora(x.rank, x.scale * x.rank, x.dropout) if x.rslora else x for name, x in targets.items()}
     usual = Counter(targets.values()).most_common(1)[0][0]
     # Whole names: a suffix such as gate_proj would match the routed experts too on reloading.
     LoraConfig(
         task_type="SEQ_CLS" if SCORE in own else "CAUSAL_LM",
-        base_model_name_or_path=str(base.resolve()) if base.is_dir() else flags.model,
-        revision=commit_of(flags.model),
+        base_model_name_or_path=str(base.resolve()) if base.is_dir() else flags.base.name,
+        revision=commit_of(flags.base),
         inference_mode=True,
         r=usual.rank,
         use_rslora=rslora,

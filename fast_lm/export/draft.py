@@ -1,7 +1,6 @@
 """Drafts on disk: writes ours, and reads the EAGLE-3 drafts of the EAGLE authors, SpecForge and speculators too."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerFast
 
 from common.checkpoint.resume import MANIFEST, Checkpoint, damaged_file
 from common.console import warn
-from common.data.tokenizer import save_tokenizer
 from common.errors import UserError
 from common.files import read_json, write_json
-from common.flags import Flags
 from common.hub import weight_files
+from common.origin import ModelSource
 from fast_lm.weights.pickled import load_pickled
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -38,18 +35,6 @@ def save_draft(folder: Path, checkpoint: Checkpoint, settings: dict[str, Any], d
     if settings.get("norm_before_residual"):
         warn("SGLang does not read norm_before_residual, and would compute something else. Serve this draft in vLLM.")
     write_json(folder / "config.json", settings | {"torch_dtype": str(dtype).removeprefix("torch.")})
-
-
-def draft_writer(
-    settings: dict[str, Any], flags: Flags, tokenizer: PreTrainedTokenizerFast
-) -> Callable[[Path, Checkpoint], None]:
-    """Returns the function that `finish_run` calls to write a draft's `final/`."""
-
-    def write(folder: Path, checkpoint: Checkpoint) -> None:
-        save_draft(folder, checkpoint, settings, flags.compute_dtype)
-        save_tokenizer(folder, tokenizer, flags)
-
-    return write
 
 
 def flat_settings(stated: dict[str, Any]) -> dict[str, Any]:
@@ -112,7 +97,7 @@ def read_files(folder: Path, cache: Path) -> tuple[dict[str, Any], dict[str, Ten
     stated, tensors = read_json(folder / "config.json"), {}
     if not re.search("draft_vocab_size|eagle3|markov_rank", str(stated).lower()):
         raise UserError(f"{folder} is not an EAGLE-3 draft, nor a DSpark one. Give the folder or the run of a draft.")
-    for path in weight_files(str(folder)):
+    for path in weight_files(ModelSource(str(folder))):
         try:
             tensors |= load_file(path) if path.suffix == ".safetensors" else load_pickled(path, cache)
         except SafetensorError as error:
@@ -134,7 +119,9 @@ def read_draft(folder: Path, ours: dict[str, Any], layers: int, cache: Path) -> 
     )
     settings[TAPS] = list(flat.get(TAPS) or [2, layers // 2, layers - 3])
     differing = [key for key, value in ours.items() if value and settings.get(key, value) != value]
-    if differing := differing + [TAPS] * (max(settings[TAPS]) >= layers):
+    if max(settings[TAPS]) >= layers:
+        differing.append(TAPS)
+    if differing:
         raise UserError(
             f"{folder} was trained for another target ({differing[0]} differs). Give that target as --model."
         )

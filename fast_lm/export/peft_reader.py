@@ -10,7 +10,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from common import released
 from common.errors import UserError
 from common.files import read_json
 from fast_lm.export.adapter import PEFT_EXPERT_PATHS, PEFT_PREFIX, PEFT_TOKEN_ROWS
@@ -30,7 +29,6 @@ PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 Factors = tuple[Tensor, Tensor, Lora]  # A, B and their settings
 
 
-@released.attributes("factors", "update")
 class Adapter:
     """An adapter's `loras`, the names of the weights that it holds `whole`, and all its tensors as a checkpoint gives
     them. `new_ids` are the tokens that its tokenizer adds."""
@@ -38,8 +36,10 @@ class Adapter:
     def __init__(self, folder: Path, weights: Weights, new_ids: list[int] | None = None) -> None:
         self.folder, self.weights, self.config = folder, weights, read_json(folder / "adapter_config.json")
         odd = [key for key in NOT_PLAIN.split() if self.config.get(key)]
-        odd += ["peft_type"] * (self.config.get("peft_type", "LORA") != "LORA")
-        odd += ["init_lora_weights"] * (self.config.get("init_lora_weights", True) not in PLAIN_STARTS)
+        if self.config.get("peft_type", "LORA") != "LORA":
+            odd.append("peft_type")
+        if self.config.get("init_lora_weights", True) not in PLAIN_STARTS:
+            odd.append("init_lora_weights")
         if odd:
             raise UserError(
                 f"{folder} has {odd[0]} {self.config[odd[0]]}, so it is no plain LoRA adapter. Merge it with peft's "

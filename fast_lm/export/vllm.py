@@ -68,7 +68,7 @@ def serving_command(folder: Path, flags: Flags, tokenizer: PreTrainedTokenizerFa
     rank = read_json(folder / "adapter_config.json")["r"]
     if rank > 16:
         words += ["--max-lora-rank", str(next((size for size in RANKS if size >= rank), rank))]
-    if tokenizer.chat_template != open_tokenizer(model_folder(flags.model), flags.trust_remote_code).chat_template:
+    if tokenizer.chat_template != open_tokenizer(model_folder(flags.base), flags.trust_remote_code).chat_template:
         words += ["--chat-template", str(folder / "chat_template.jinja")]
     return shlex.join(words)
 

@@ -16,7 +16,8 @@ from transformers import (
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from common import ranks, stall
+from common import ranks
+from common.console import Progress
 from common.data.tokenizer import stop_tokens
 from common.errors import BadRow, UserError
 from common.files import digest
@@ -50,7 +51,7 @@ class _UntilAllHaveStopped(StoppingCriteria):
         self.width, self.stops, self.together = width, torch.tensor(stops, device=ranks.device()), together
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-        stall.beat()
+        Progress.advances += 1  # each token is a sign of work for the watchdog
         running = (~torch.isin(input_ids[:, self.width :], self.stops).any(1)).sum()
         return ((ranks.all_reduce_sum(running) if self.together else running) == 0).expand(len(input_ids))
 
@@ -109,7 +110,7 @@ def model_answerer(
     temperature: float = 0.0,
 ) -> Answerer:
     """Returns a function that answers chats. `load_model` is called only when an answer is needed."""
-    template, stops = Template(tokenizer), stop_tokens(flags.model, tokenizer)
+    template, stops = Template(tokenizer), stop_tokens(flags.base, tokenizer)
 
     def answer(chats: list[Chat]) -> list[Answer]:
         prompts, model, answers = [template.prompt_ids(chat) for chat in chats], load_model(), list[Answer]()

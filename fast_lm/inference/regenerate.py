@@ -16,10 +16,9 @@ from common.data.tokenizer import tokenizer_fingerprint
 from common.errors import BadRow, UserError
 from common.files import digest, read_json, write_file, write_json
 from common.flags import Flags
-from common.hub import is_same_model, model_fingerprint
+from common.hub import model_fingerprint
 from common.masking.chat import Chat, Message, as_openai_row
 from common.masking.template import Template
-from common.run.record import first_fingerprint
 from fast_lm.inference.generate import Answerer
 from fast_lm.inference.prompts import first_prompt, read_prompts
 
@@ -63,14 +62,15 @@ def regenerate(
     ranks.require_shared(flags.cache, "--cache_dir")
     shape = [settings, batch_size, tokenizer_fingerprint(tokenizer), encoding_of(flags).hashed()]
     keeps_reasoning = Template(tokenizer).keeps_reasoning
-    shape += ["reasoning apart"] * (
-        keeps_reasoning and flags.found.reading > 1
-    )  # the first release left it in the text
+    stored = flags.found.record.get("regenerated_with", {})  # so a stored run finds its answers
+    if keeps_reasoning and stored.get("reasoning_apart", True):
+        shape.append("reasoning apart")
     if flags.dry_run:  # no weights: the masks and the plan are those of a stand-in answer
         say("A dry run rewrites nothing: every answer below is a stand-in, so real rows will be longer.")
         answer, shape = lambda chats: [("(the target's answer)", False)] * len(chats), [*shape, "dry run"]
     else:
-        shape += [ranks.on_main(lambda: _answering_model(flags)), str(flags.compute_dtype)]
+        model = stored.get("model") or ranks.on_main(lambda: model_fingerprint(flags.base, flags.cache))
+        shape += [model, str(flags.compute_dtype)]
 
     def rewritten(name: str, limit: int | None, held_out: bool) -> str:
         key = digest([shape, source_of(name, flags, held_out).fingerprint(), limit, limit and flags.seed])
@@ -84,19 +84,11 @@ def regenerate(
         return str(folder / "chats.jsonl")
 
     data = rewritten(str(flags.data), flags.max_samples, held_out=False)
-    eval_data = rewritten(flags.eval_data, None, held_out=True) if flags.eval_data else None
+    eval_data = rewritten(flags.eval_sources[0], None, held_out=True) if flags.eval_sources else None
     flags = copy.copy(flags)
     flags.data, flags.eval_data, flags.prompt_field, flags.response_field = data, eval_data, None, None
     flags.encoding = flags.data_split = flags.eval_split = flags.data_revision = None
     return flags
-
-
-def _answering_model(flags: Flags) -> str:
-    """Returns the model's fingerprint. A stored run keeps the one that it began with, and so finds its answers."""
-    began_with = first_fingerprint(flags.found.record)
-    if began_with and is_same_model(flags.model, began_with, flags.cache):
-        return began_with
-    return model_fingerprint(flags.model, flags.cache)
 
 
 def _write(folder: Path, chats: list[Chat], answer: Answerer, batch_size: int, keeps_reasoning: bool) -> None:

@@ -155,7 +155,7 @@ def replay(target: Any, draft: Any, batch: Batch, chain: int, temperature: float
 
 def measure(config: Any, target: Any, draft: Any, tokenizer: PreTrainedTokenizerFast) -> None:
     """Decodes the prompts with and without the draft, and reports acceptance length and speed-up."""
-    stops, prompts = stop_tokens(config.model, tokenizer), first_prompt_ids(config, tokenizer)
+    stops, prompts = stop_tokens(config.base, tokenizer), first_prompt_ids(config, tokenizer)
     seconds, counts, passes, differing = [0.0, 0.0], [0, 0], 0, 0
     drafting: list[float] = []
     torch.manual_seed(config.seed)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from common import fallbacks, ranks
+from common import ranks
 from common.console import say
 from common.errors import UserError
 from common.flags import Flags
@@ -27,6 +27,7 @@ from fast_lm.model.linear import Linear
 from fast_lm.model.new_tokens import grow_vocabulary
 from fast_lm.model.options import read_quantization
 from fast_lm.model.own import note_base
+from fast_lm.ops import fallbacks, heap
 from fast_lm.ops.kernels import Kernel
 from fast_lm.ops.published import PublishedCodec
 from fast_lm.ops.quantized import Codec, Quantization
@@ -42,12 +43,14 @@ def empty_model(
     """Builds the model on the meta device; `load_weights` fills it. With `expert_share` (i, n), it holds share i of n
     of the experts."""
     Kernel.enabled = flags.kernels == "auto"
+    if not ranks.on_gpu():
+        heap.reuse_freed_tensors()
     quantization = read_quantization(quantization, flags)
     model = stock_skeleton(flags)
     _compute_buffers(model)
     text_config = model.config.get_text_config()
     text_config.update({key: value for key, value in TRAINING_CONFIG.items() if hasattr(text_config, key)})
-    family = model.family = Family(model, flags.found.layer_rules)
+    family = model.family = Family(model, flags.found.kept_stock)
     _untie_different_head(model, flags)
     head = model.get_output_embeddings()
     if not _is_affine(head):
@@ -71,7 +74,7 @@ def empty_model(
                 "interface, so they cannot be quantised. Tune it unquantised, with coder_sft.py or zero_lora.py."
             )
     if flags.found.added_tokens:
-        grow_vocabulary(model, flags.found.added_tokens)
+        grow_vocabulary(model, dict(flags.found.added_tokens))
     model.base_quantization = quantization
     note_base(model)
     if names := family.read_by_kernels:

@@ -9,14 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fast_lm.model.family import expert_layout, has_plain_experts
+from fast_lm.model.hooks import is_hooked
 from fast_lm.model.linear import Lora, factor_names, in_compute_dtype, packed_parameter
+from fast_lm.ops import fallbacks
 from fast_lm.ops.function import Function
 from fast_lm.ops.gated import SwiGLU, is_silu
 from fast_lm.ops.grouped import GroupedLowRank, Route, grouped_matmul, grouped_outer, large, packed_matmul
 from fast_lm.ops.host import values_of
 from fast_lm.ops.kernels import generation_of
+from fast_lm.ops.layouts import BLOCK
 from fast_lm.ops.published import PublishedCodec
-from fast_lm.ops.quantized import BLOCK, Codec, Quantization
+from fast_lm.ops.quantized import Codec, Quantization
 from fast_lm.ops.recompute import in_tiles, is_remembering, remembered
 
 # Weights dequantised at a time. A GPU wants few, large grouped products; a CPU wants one expert, still in its cache.
@@ -146,8 +149,15 @@ class Experts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         inputs = [x.flatten(0, -2) for x in (hidden_states, top_k_index, top_k_weights)]
-        result = in_tiles(self._route, self.tiles, *inputs) if self.tiles > 1 else self._route(*inputs)
+        is_tiled = self.tiles > 1
+        if is_tiled and self._has_hook_inside():
+            fallbacks.note("Experts with a hook inside them run on all tokens at once, whatever --mlp_tiles says.")
+            is_tiled = False
+        result = in_tiles(self._route, self.tiles, *inputs) if is_tiled else self._route(*inputs)
         return result.view_as(hidden_states)
+
+    def _has_hook_inside(self) -> bool:
+        return any(map(is_hooked, self.children()))
 
     def _route(self, states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         slot_of_row, token_of_row, rows_of_token, ends = remembered(_sort, top_k_index, self.num_experts)
@@ -203,10 +213,13 @@ class Experts(nn.Module):
         elif layout.post_norm:
             rows = project(down, layout.activation(project(first, rows)))
             rows = layout.post_norm(rows, expert_of_row + self.owned.start).to(rows.dtype) * weights
-        elif self.is_swiglu:  # weighted before the down projection, so that backward needs no copy of its output
+        elif self.is_swiglu and not self._has_hook_inside():
+            # Weighted before the down projection, so that backward needs no copy of its output.
             rows = project(down, SwiGLU.apply(project(first, rows), None, weights))
         else:
-            rows = project(down, layout.activation(project(first, rows)).to(rows.dtype) * weights, weights)
+            rows = project(
+                down, layout.activation(project(first, rows)).to(rows.dtype) * weights.to(rows.dtype), weights
+            )
         return rows
 
     def _project(self, name: str, rows: Tensor, ends: Tensor, bounds: list[int] | None) -> Tensor:

@@ -15,10 +15,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from common import fallbacks, released
 from common.console import say, warn
 from common.errors import UserError
-from common.flags import LAYER_RULES
+from fast_lm.ops import fallbacks
 
 Batching = Literal["packed", "padded", "single"]
 NOTICES = {"padded": "gets padded batches", "single": "runs one row at a time"}
@@ -183,10 +182,11 @@ def _position_table(model: PreTrainedModel, context: int) -> int | None:
 class Family:
     """Describes one model, from its stock skeleton. `empty_model` keeps it as `model.family`."""
 
-    def __init__(self, stock: PreTrainedModel, layer_rules: int = LAYER_RULES) -> None:
+    def __init__(self, stock: PreTrainedModel, kept_stock: tuple[str, ...] = ()) -> None:
+        """`kept_stock` names parts that a stored run left as they are, although a new run would not."""
         config, modules = stock.config.get_text_config(), dict(stock.named_modules())
         self.name: str = stock.config.model_type
-        self.layer_rules = layer_rules
+        self.kept_stock = kept_stock
 
         # Modules, by path, that are neither quantised nor adapted.
         self.routers = list(routers(stock))
@@ -196,7 +196,8 @@ class Family:
             f"{name}.{leaf}"
             for name, mixer in modules.items()
             for leaf in ("x_proj", "dt_proj", "out_proj")
-            if hasattr(mixer, "conv1d") and hasattr(mixer, leaf) and not is_delta_net(mixer)
+            if hasattr(mixer, "conv1d") and hasattr(mixer, leaf)
+            if not is_delta_net(mixer) or "delta net outputs" in kept_stock
         ]
         self.read_by_kernels += [name for name in modules if name.endswith("_coefs")]
         self.experts_a_token = next((k for key in TOP_K_KEYS if isinstance(k := getattr(config, key, None), int)), 8)
@@ -221,8 +222,6 @@ class Family:
         )
         self.reason = why_not_packed(stock)  # why rows are not packed
         self.batching: Batching = "padded" if self.reason else "packed"
-        if layer_rules < LAYER_RULES:
-            released.load("layers").apply_first_rules(self, stock)
 
     roles_of = staticmethod(roles_of)
 
@@ -232,10 +231,15 @@ class Family:
 
     def replaces_experts(self, stock: nn.Module) -> bool:
         """Whether our `Experts` takes this module's place."""
+        if "irregular experts" in self.kept_stock:
+            return has_plain_experts(stock)
         return expert_layout(stock) is not None
 
     def untie_head(self, head: Any, model: str) -> None:
         """Gives the head a weight of its own, since the files of `model` hold one although its config ties it."""
+        if "tied head" in self.kept_stock:
+            warn(f"{model} has a head of its own, which this run has ignored since it began. Start a new run.")
+            return
         say(f"The config of {model} ties the head, but its files hold another one, which is used.")
         head.weight = nn.Parameter(head.weight.new_empty(head.weight.shape))
 

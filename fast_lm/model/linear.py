@@ -124,13 +124,9 @@ def through_each(x: torch.Tensor, *layers: Any) -> list[torch.Tensor]:
     a recipe has them, waits for their own call."""
     lora = getattr(layers[0], "lora", None)
     for layer in layers:
-        is_plain = type(layer) is Linear and "forward" not in vars(layer)
-        if (
-            not is_plain
-            or layer._forward_hooks
-            or layer._forward_pre_hooks
-            or layer._backward_hooks
-            or layer.lora != lora
-        ):
+        has_hooks = (
+            layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+        )
+        if type(layer) is not Linear or "forward" in vars(layer) or has_hooks or layer.lora != lora:
             return [layer(x) for layer in layers]
     return [layer(x) for layer in layers] if lora and lora.dropout and layers[0].training else _through(layers, x)

@@ -20,7 +20,6 @@ from common.errors import UserError
 from common.files import digest, hashed_fields, write_file
 from common.flags import Flags
 from common.hub import model_fingerprint
-from common.run.record import first_fingerprint
 from fast_lm.model.build import codec_of, is_transposed, owner_of
 from fast_lm.model.experts import Experts
 from fast_lm.model.layers import TrainedTensors
@@ -101,12 +100,8 @@ class _Loader:
     @cached_property
     def cache(self) -> Path:
         """The folder of this model's quantised matrices, named from every byte of its files."""
-        root = self.flags.cache / "quantized"
-        folder = root / f"v{QUANTIZED_FORMAT_VERSION}-{model_fingerprint(self.flags.model, self.flags.cache)}"
-        first = first_fingerprint(self.flags.found.record)
-        if first and not folder.exists() and (older := root / f"v{QUANTIZED_FORMAT_VERSION}-{first}").exists():
-            say(f"{older} may hold another model's weights, so they are quantised again. You can delete it.")
-        return folder
+        fingerprint = model_fingerprint(self.flags.base, self.flags.cache)
+        return self.flags.cache / "quantized" / f"v{QUANTIZED_FORMAT_VERSION}-{fingerprint}"
 
     def quantize_own_share(self, model: PreTrainedModel) -> None:
         """Fills this rank's part of the cache, for ranks that will each read every matrix."""
@@ -136,12 +131,13 @@ class _Loader:
         weight = owner_of(model, name)[0].weight
         names = [name for name, other in model.named_parameters(remove_duplicate=False) if other is weight]
         base = self.weights.read(next(filter(self.weights.has, names), names[0]))
-        return first_rows(base, self.flags.found.added_tokens).to(ranks.device())
+        return first_rows(base, dict(self.flags.found.added_tokens)).to(ranks.device())
 
     def with_trained(self, value: torch.Tensor, names: list[str], module: Any) -> torch.Tensor:
         """Puts what an earlier run has trained into a tensor. That run may have had fewer new tokens."""
-        for name in names if self.trained else ():
-            assert self.trained
+        if not self.trained:
+            return value
+        for name in names:
             if name in self.trained.fields:
                 trained = self.trained.read(name, rows=module.owned if isinstance(module, Experts) else None)
                 if trained.shape == value.shape and not value.dim():
@@ -163,7 +159,7 @@ class _Loader:
 
     def _tokens_of_this_stage(self, module: Any) -> dict[int, list[int]]:
         """Returns the module's new tokens that --init_adapter does not have."""
-        earlier = self.flags.found.first_stage
+        earlier = self.flags.found.initial_adapter
         return dict(list(getattr(module, "added_tokens", {}).items())[len(earlier.tokens) :]) if earlier else {}
 
     def tensor(self, name: str, module: Any, leaf: str) -> torch.Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, PreTrainedModel
 
-from common import fallbacks, ranks, released, stall
+from common import ranks
 from common.console import warn
 from common.data.batches import Batch
 from common.data.rows import IGNORE
@@ -24,11 +24,13 @@ from fast_lm.model.attention import packed_attention
 from fast_lm.model.blocks import GatedMLP, make_blocks_lean
 from fast_lm.model.experts import Experts
 from fast_lm.model.family import Family
+from fast_lm.model.hooks import is_hooked
 from fast_lm.model.linear import is_adapter, is_partitioned
 from fast_lm.model.lora import adaptable
 from fast_lm.model.own import is_own
 from fast_lm.model.rope import forget_longer_rows, fuse_rope
 from fast_lm.model.windows import measure_windows
+from fast_lm.ops import fallbacks
 from fast_lm.ops.attention import RowBounds
 from fast_lm.ops.cross_entropy import LossFunction, OwnLoss
 from fast_lm.ops.host import saving_on_host
@@ -52,7 +54,6 @@ class _HeadInput(nn.Module):
         return self.logits.repeat(*states.shape[:-1], 1)
 
 
-@released.attributes("head_checked", "check_head")
 class PackedLM(nn.Module):
     """The module that engines wrap. `lm` is an `empty_model`; `attention` names a stock one, for padded rows."""
 
@@ -151,7 +152,6 @@ class PackedLM(nn.Module):
         """Returns the loss of each trained token: cross-entropy, or `loss` of its logits. That also gets the logits of
         any `reference`, which is a frozen model, or this one with its adapters off. Call it on every rank.
         A function in place of the batch is called with this model, inside the engine."""
-        stall.beat()  # one step on long rows can take hours
         device = ranks.device() if callable(batch) else batch.input_ids.device
         with torch.autocast(device.type, self.dtype, enabled=self.autocasts):
             if not self.checked:
@@ -165,6 +165,11 @@ class PackedLM(nn.Module):
     def _cross_entropies(self, batch: Batch) -> Tensor:
         head = self.lm.get_output_embeddings()
         hidden, targets = self._trained_states(batch), batch.targets[self._own_targets(batch)]  # [trained tokens, ...]
+        if is_hooked(head):
+            fallbacks.note("The head has a hook, which needs the logits of all trained tokens at once.")
+            return self._of_all_ranks(
+                F.cross_entropy(head.final_logits(head(hidden)), targets, reduction="none"), batch
+            )
         padding = self._padding(len(hidden), hidden.device)
         if not padding:
             return self._of_all_ranks(head(hidden, targets), batch)
@@ -173,6 +178,10 @@ class PackedLM(nn.Module):
 
     def _own_losses(self, batch: Batch, loss: LossFunction, reference: "PackedLM | None") -> Tensor:
         head = self.lm.get_output_embeddings()
+        if is_hooked(head):
+            raise UserError(
+                "A hook on the head cannot see the logits of a loss function. Do its work in that function."
+            )
         own = OwnLoss(head, loss, self._logits_of(reference, batch) if reference else None)
         losses = head(self._trained_states(batch), batch.targets[self._own_targets(batch)], own)
         sums = {name: torch.stack(parts).sum() for name, parts in own.metrics.items()}

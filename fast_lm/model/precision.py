@@ -1,6 +1,7 @@
 """Gives each weight its dtype: fp32 for what is trained and for routers, and the compute dtype for the rest."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,12 +37,15 @@ def _keep_in_fp32(router: nn.Module) -> None:
         for name, weight in list(module.named_parameters(recurse=False)):
             delattr(module, name)
             module.register_buffer(name, weight.data)
-    router.forward = functools.partial(route if is_top_k_softmax(router) else _route_in_fp32, router)
+    if "forward" not in vars(router) and is_top_k_softmax(router):
+        router.forward = functools.partial(route, router)
+    else:
+        router.forward = functools.partial(_route_in_fp32, router.forward)
 
 
-def _route_in_fp32(router: nn.Module, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _route_in_fp32(forward: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(x.device.type, enabled=False):
-        return type(router).forward(router, x.float(), *args, **kwargs)
+        return forward(x.float(), *args, **kwargs)
 
 
 def _keep_vocabulary_in_bf16(model: PreTrainedModel) -> None:

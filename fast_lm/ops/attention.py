@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import fallbacks
 from common.data.batches import RowBounds
+from fast_lm.ops import fallbacks
 from fast_lm.ops.function import Function
 from fast_lm.ops.kernels import generation_of
 from fast_lm.ops.recompute import recompute

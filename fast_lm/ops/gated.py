@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fast_lm.ops.function import Function
 from fast_lm.ops.kernels import Kernel
+from fast_lm.ops.layouts import empty_gradients
 
 
 def is_silu(activation: Any) -> bool:
@@ -19,12 +20,6 @@ def swiglu(gate: Tensor, up: Tensor, weights: Tensor | None) -> Tensor:
     """Returns silu(gate) * up, with each row times its weight."""
     result = F.silu(gate).mul_(up)
     return result if weights is None else result.mul_(weights)
-
-
-def empty_gradients(gate: Tensor, joined: bool) -> tuple[Tensor, ...]:
-    """Returns one tensor for both gradients, side by side if `joined` and else stacked, and a view of each."""
-    both = gate.new_empty(len(gate), 2 * gate.shape[1]) if joined else gate.new_empty(2, *gate.shape)
-    return both, *(both.chunk(2, dim=1) if joined else both.unbind())
 
 
 @Kernel

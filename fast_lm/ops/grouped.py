@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import fallbacks
+from fast_lm.ops import fallbacks
 from fast_lm.ops.function import Function
 from fast_lm.ops.kernels import Kernel, generation_of
 from fast_lm.ops.quantized import Codec

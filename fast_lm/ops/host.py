@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from common import fallbacks
+from fast_lm.ops import fallbacks
 
 PIECE_BYTES = 2**26  # pinned memory comes in powers of two, so one large piece could waste half of itself
 _can_pin = [True]

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from common import fallbacks
 from common.errors import is_out_of_memory
+from fast_lm.ops import fallbacks
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}  # as a share of the largest value
 SLOWER, NOISE_SECONDS = 1.1, 5e-5  # a kernel loses only by more than both

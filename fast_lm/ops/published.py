@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fast_lm.ops.kernels import Kernel
-from fast_lm.ops.quantized import aligned_size, first_matrices, split_sections
+from fast_lm.ops.layouts import aligned_size, split_sections
+from fast_lm.ops.quantized import first_matrices
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 INT4 = tuple(map(float, range(-8, 8)))

@@ -14,9 +14,8 @@ import torch
 import torch.nn.functional as F
 
 from fast_lm.ops.kernels import Kernel
+from fast_lm.ops.layouts import BLOCK, SCALE_BLOCK, aligned_size, join_sections, scale_levels, split_sections
 
-BLOCK = 64  # weights that share a scale
-SCALE_BLOCK = 256  # scales that share a scale, with double quantisation
 KERNEL_ELEMENTS = 2**22  # for one call when packing: bounds its scratch memory
 MAX_ELEMENTS = 2**30  # for one call when unpacking: the CUDA kernels count in int32
 
@@ -26,29 +25,6 @@ class Quantization:
     bits: int = 4
     quant_type: str = "nf4"
     double_quant: bool = True
-
-
-def aligned_size(section_bytes: list[int]) -> int:
-    """Returns the bytes of a row. Each section starts at a multiple of 16, so that it can be viewed as floats."""
-    return sum(size + -size % 16 for size in section_bytes)
-
-
-def join_sections(sections: list[torch.Tensor]) -> torch.Tensor:
-    """Lays tensors of any dtype into one row of bytes."""
-    as_bytes = [section.flatten().view(torch.uint8) for section in sections]
-    return torch.cat([F.pad(section, (0, -len(section) % 16)) for section in as_bytes])
-
-
-def split_sections(packed: torch.Tensor, section_bytes: list[int]) -> list[torch.Tensor]:
-    """Returns a view of each section of [count, size] bytes."""
-    return [packed.narrow(1, aligned_size(section_bytes[:index]), size) for index, size in enumerate(section_bytes)]
-
-
-@functools.cache
-def scale_levels(device: torch.device) -> torch.Tensor:
-    from bitsandbytes.functional import create_dynamic_map
-
-    return create_dynamic_map().to(device)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fast_lm.ops.gated import empty_gradients
-from fast_lm.ops.quantized import BLOCK, SCALE_BLOCK, Codec, aligned_size, scale_levels
+from fast_lm.ops.layouts import BLOCK, SCALE_BLOCK, aligned_size, empty_gradients, scale_levels
 
 
 def launch(
@@ -101,7 +100,7 @@ def _table(values: str | tuple[float, ...] | torch.dtype, device: torch.device) 
 def _format(codec: Any, device: torch.device) -> tuple[Any, ...]:
     """Returns what `_runs` needs to know of a codec, from `table` on."""
     scales, *more = (aligned_size(codec.section_bytes[:index]) for index in range(1, len(codec.section_bytes)))
-    if isinstance(codec, Codec):
+    if hasattr(codec, "quantization"):  # ours, and not a published format
         tables = _table(codec.quantization.quant_type, device), scale_levels(device) if more else None
         sections = scales, tl.uint8 if more else tl.float32, *(more or (0, 0)), 0
         return *tables, BLOCK, BLOCK, SCALE_BLOCK, *sections, False, True
@@ -211,7 +210,7 @@ def _packed_matmul(
         tl.store(target, total.to(out.dtype.element_ty), is_row)
 
 
-def packed_matmul(rows: Tensor, packed: Tensor, ends: Tensor, codec: Codec, transpose: bool) -> Tensor:
+def packed_matmul(rows: Tensor, packed: Tensor, ends: Tensor, codec: Any, transpose: bool) -> Tensor:
     (count, k), n, experts = rows.shape, codec.shape[transpose], packed.shape[0]
     out, tile_m = rows.new_empty(count, n), 512 // rows.element_size()
     launch(

@@ -102,7 +102,7 @@ def activations(work: Workload) -> int:
     except Exception as error:  # an estimate must never end a run
         warn(f"the plan leaves out this model's activations, which it cannot estimate ({error!r}).")
         return 0
-    width, tiles = work.lm.get_output_embeddings().in_features, work.option("mlp_tiles")
+    width, tiles = work.lm.get_output_embeddings().in_features, work.flags.mlp_tiles
     attention, block_input = block.attention, width
     if work.autocasts:  # the states are fp32, and backward keeps each product's cast input
         attention += 4 * width
@@ -110,7 +110,7 @@ def activations(work: Workload) -> int:
     mlp = block.mlp if tiles == 1 else 2 * width
     in_mlp = block.mlp_backward if tiles == 1 else 3 * width + (block.mlp + block.mlp_backward) / tiles
     in_attention = block.attention_backward * (1 if work.device_type == "cuda" else 0.5)
-    in_attention += 2 * width * (work.option("sp_size") > 1)  # what is on its way between ranks
+    in_attention += 2 * width * (work.flags.sp_size > 1)  # what is on its way between ranks
     in_head = 7 * width
     scores = _scores(work)
 
@@ -129,7 +129,7 @@ def activations(work: Workload) -> int:
 
 def offloaded_activations(work: Workload) -> int:
     """Returns the bytes of the blocks' inputs that wait on the host."""
-    if not (work.option("offload_activations") and work.flags.gradient_checkpointing and work.device_type == "cuda"):
+    if not (work.flags.offload_activations and work.flags.gradient_checkpointing and work.device_type == "cuda"):
         return 0
     size = 4 if work.autocasts else work.dtype.itemsize
     return work.own_tokens * len(blocks_of(work.lm)) * work.lm.get_output_embeddings().in_features * size
@@ -137,6 +137,6 @@ def offloaded_activations(work: Workload) -> int:
 
 def mlp_results(work: Workload) -> int:
     """Returns the further bytes with which dense MLPs would not have to compute their activation twice."""
-    if work.draft or work.flags.gradient_checkpointing or work.option("mlp_tiles") > 1:
+    if work.draft or work.flags.gradient_checkpointing or work.flags.mlp_tiles > 1:
         return 0
     return int(work.own_tokens * len(blocks_of(work.lm)) * widths_of(work.lm).mlp_results * work.dtype.itemsize)

@@ -9,7 +9,7 @@ from common.data.batches import BatchSampler
 from common.flags import Flags
 
 USUAL_SHARE = 0.35  # of a card's peak rate, for estimates
-SIZE_FLAGS = {"micro_batch_size", "per_device_train_batch_size", "micro_batch_tokens"}
+SIZE_FLAGS = {"micro_batch_size", "micro_batch_tokens"}
 
 
 class Card(NamedTuple):
@@ -43,7 +43,7 @@ def card_of(flags: Flags) -> Card | None:
 def wait_for_host(config: Flags, sampler: BatchSampler) -> str:
     """Names the flag that would make micro-batches large enough to hide the host; none, if memory is the limit."""
     is_whole_step = sampler.micro_batches == 1 and not sampler.micro_batch_tokens
-    flag = "global_batch_size" if is_whole_step else max(config.given & SIZE_FLAGS, default=None)
+    flag = "global_batch_size" if is_whole_step else max(SIZE_FLAGS - config.found.chosen, default=None)
     if flag is None:
         return ""
     return f"A micro-batch is so small that the GPU will wait for the host. A larger --{flag} would help."

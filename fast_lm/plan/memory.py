@@ -10,12 +10,12 @@ import psutil
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from common import ranks, released
+from common import ranks
 from common.console import gib, say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.flags import Flags
-from common.run.start import Replan, Sharding
+from common.run.engine import Sharding
 from fast_lm.model.build import blocks_of, parameter_counts
 from fast_lm.model.family import Family
 from fast_lm.model.layers import Layers
@@ -78,11 +78,8 @@ class Plan:
             most = min(most, self.tokens * (1 + (self.host_limit - self.host_bytes) / self.host_activations))
         return max(1, int(most))
 
-    def review(self, config: Flags, data: Data, sampler: BatchSampler, replan: Replan | None) -> None:
+    def review(self, config: Flags, data: Data, sampler: BatchSampler) -> None:
         """Holds the longest row against the model's positions, and estimates the run's speed."""
-        if not (self.fits or self.advice) and ranks.is_main():  # a copy of an earlier release has asked for none
-            older = released.load("advice" if replan else "functions").advice
-            self.advice = older(config, sampler, replan) if replan else older(config, self)
         if self.family and len(data.train):
             longest = max([*data.sizes.lengths, *map(len, data.held_out)])
             self.family.admit_rows(min(longest, config.max_length) if data.is_grouped else longest)
@@ -178,6 +175,7 @@ def make_plan(
     data: Data,
     schedule: BatchSampler,
     sharding: Sharding | None = None,
+    device_bytes: int | None = None,
     draft: torch.nn.Module | None = None,
     draft_bytes_a_token: int = 0,
 ) -> Plan:
@@ -207,7 +205,7 @@ def make_plan(
     else:
         host_bytes = _ranks_on_a_node(flags) * sum(sizes.values())
 
-    device_bytes = flags.found.device_bytes or free_device_bytes(flags)
+    device_bytes = device_bytes or free_device_bytes(flags)
     if work.device_type == "cuda" and (spared := mlp_results(work)):
         if sum(per_rank.values()) + spared <= USABLE_SHARE["cuda"] * device_bytes:
             per_rank[OPTIONAL] = spared

@@ -45,7 +45,7 @@ def working_memory(work: Workload) -> int:
     """A chunk of logits or of decoded weights, with a kernel's trial, or else a save; the weights that ZeRO-3 has
     gathered; and autocast's copies."""
     decoded = min(max(work.quantized, default=0), max(CHUNK_ELEMENTS[work.device_type], 2**24)) * work.dtype.itemsize
-    if work.option("mlp_tiles") == 1 and work.own_tokens <= MOST_REMEMBERED_TOKENS and work.device_type == "cuda":
+    if work.flags.mlp_tiles == 1 and work.own_tokens <= MOST_REMEMBERED_TOKENS and work.device_type == "cuda":
         decoded += decoded // 2  # recomputation hands the first matrices on, and backward decodes the second
     gathered = 2 * max(work.base_sizes) if work.sharding.stage == 3 else 0
     saved = 8 * max(work.trained.values(), default=0) if work.sharding.stage else 0  # a whole master, and its parts

@@ -3,14 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from common.flags import Flags, LanguageModelFlags
-from common.run.start import Sharding
+from common.flags import Flags
+from common.run.engine import Sharding
 from fast_lm.model.build import parameter_counts
 from fast_lm.model.experts import Experts
 from fast_lm.model.linear import Linear, is_adapter
@@ -31,18 +30,14 @@ class Workload:
     draft_bytes_a_token: int = 0
     longest: int = 0  # of a row
 
-    def option(self, name: str) -> Any:
-        """Returns one of the flags for long rows. A released copy may use such a name for something else."""
-        return getattr(self.flags if isinstance(self.flags, LanguageModelFlags) else Flags, name)
-
     @property
     def own_tokens(self) -> int:
-        return math.ceil(self.tokens / self.option("sp_size"))
+        return math.ceil(self.tokens / self.flags.sp_size)
 
     @property
     def streamed_bytes(self) -> int:
         """The quantised weights that wait on the host."""
-        if self.device_type != "cuda" or not self.option("offload_weights"):
+        if self.device_type != "cuda" or not self.flags.offload_weights:
             return 0
         return (
             sum(weight.numel() for weight in self.lm.parameters() if weight.dtype == torch.uint8) + self.base_sizes[-1]

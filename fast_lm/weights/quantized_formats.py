@@ -15,8 +15,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from common.errors import UserError
+from fast_lm.ops.layouts import join_sections
 from fast_lm.ops.published import E2M1, INT4, PublishedCodec, look_up
-from fast_lm.ops.quantized import join_sections
 
 METHODS = ("fp8", "fbgemm_fp8", "mxfp4", "modelopt", "compressed-tensors", "bitsandbytes")
 BNB_STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")

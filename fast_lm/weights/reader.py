@@ -45,7 +45,7 @@ class Weights:
 
     def __init__(self, flags: Flags) -> None:
         self.flags, self.skeleton = flags, stock_skeleton(flags)
-        self.folder = model_folder(flags.model)
+        self.folder = model_folder(flags.base)
         self.shapes = {name: tensor.shape for name, tensor in self.skeleton.state_dict().items()}
         self.quantization = quantization_of(load_config(flags), flags.model)
         blocks = [self.quantization.get("weight_block_size")]
@@ -54,7 +54,7 @@ class Weights:
         self.files: dict[str, Path] = {}
         self.dtypes: dict[str, str] = {}
         self.in_memory: dict[str, Any] = {}
-        for path in weight_files(flags.model):
+        for path in weight_files(flags.base):
             if path.suffix == ".safetensors":
                 with self._open(path) as file:
                     self.files |= dict.fromkeys(file.keys(), path)

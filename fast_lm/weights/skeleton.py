@@ -15,16 +15,15 @@ from transformers import (
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from common.errors import UserError
-from common.flags import Flags, ModelFlags
-from common.hub import is_litgpt, model_folder, pin_revision, transformers_config, with_rope_scaling
+from common.flags import Flags
+from common.hub import is_litgpt, model_folder, transformers_config, with_rope_scaling
 from fast_lm.weights import litgpt
 from fast_lm.weights.quantized_formats import quantization_of
 
 
-def load_config(flags: ModelFlags) -> PreTrainedConfig:
+def load_config(flags: Flags) -> PreTrainedConfig:
     """Returns a model's config, from transformers' file or lit-gpt's."""
-    pin_revision(flags.model, flags.revision)
-    folder = model_folder(flags.model)
+    folder = model_folder(flags.base)
     return with_rope_scaling(litgpt.load_config(folder), flags) if is_litgpt(folder) else transformers_config(flags)
 
 

@@ -55,7 +55,11 @@ def test_vllms_adapter_is_the_difference_of_the_merged_model_from_the_base(famil
     ("kind", "script", "flags"),
     [
         ("eagle3", "recipes/eagle_draft.py", {"draft_vocab_size": VOCAB // 2}),
-        ("dspark", "examples/dspark.py", {"draft_layers": 2, "markov_rank": 8, "block_size": 3, "anchors": 2}),
+        (
+            "dspark",
+            "examples/eagle_draft/dspark.py",
+            {"draft_layers": 2, "markov_rank": 8, "block_size": 3, "anchors": 2},
+        ),
     ],
 )
 def test_vllms_draft_holds_every_weight_of_ours(kind, script, flags, loaded, model_of, pairs, tmp_path):

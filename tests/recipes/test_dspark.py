@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import Qwen3Config, Qwen3Model
 
-from examples import dspark
+from examples.eagle_draft import dspark
 from fast_lm.inference.speculative import decode
 from llm_recipes import new
 from tests.decoders import make_decoder
@@ -29,7 +29,7 @@ def base(model_of):
 @pytest.fixture(scope="module")
 def train(base, pairs, tmp_path_factory):
     script = tmp_path_factory.mktemp("script") / "my_draft.py"
-    assert new.main("eagle_draft", str(script), "dspark") is None
+    new.copy_recipe("eagle_draft", str(script), "dspark")
 
     def train(launch=run, **flags):
         defaults = {"model": base, "output_dir": tmp_path_factory.mktemp("run"), "max_steps": 4, "learning_rate": 0.01}

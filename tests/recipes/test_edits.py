@@ -1,10 +1,14 @@
 """Edits that users make to their copy of a recipe."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
+from llm_recipes import new
 from tests import reference
-from tests.harness import ROOT, refused, run, tool
+from tests.harness import ROOT, command, refused, run
 from tests.reference import chat_rows, mean_loss, stock_model, with_adapter
 
 
@@ -29,7 +33,7 @@ def test_adapters_of_two_ranks_all_train_export_and_merge(edited, model_of, pair
     held_out = chat_rows(pairs["eval_data"])
     loss = mean_loss(with_adapter(stock_model(model_of("mixtral"), bits=4), result.final), held_out)
     assert loss.item() == pytest.approx(result.series("eval/loss")[-1], rel=1e-4)
-    run(tool("merge"), result.folder, "--dtype", "fp32")
+    command("merge", result.folder, "--dtype", "fp32")
     expected = mean_loss(with_adapter(stock_model(model_of("mixtral")), result.final), held_out)
     torch.testing.assert_close(mean_loss(stock_model(result.folder / "merged"), held_out), expected)
 
@@ -68,3 +72,16 @@ def test_new_defaults_reach_the_run(model_of, pairs, tmp_path):
     by_default = run(tmp_path / "mine.py", output_dir=tmp_path / "a", **flags | {"data": None})
     by_flags = run("qlora_moe", "--use_rslora", lora_r=4, output_dir=tmp_path / "b", **flags)
     reference.assert_same_weights(by_default, by_flags, exact=True)
+
+
+def test_every_example_edit_passes_ruff_and_mypy_once_it_is_applied(tmp_path):
+    copies = [
+        new.copy_recipe(recipe.stem, str(tmp_path / f"{recipe.stem}_{edit}"), edit)
+        for recipe in ROOT.glob("recipes/*.py")
+        for edit in new.edits_of(recipe)
+    ]
+    assert len(copies) >= 9
+    for words in (["ruff", "check", "--config"], ["mypy", "--config-file"]):
+        command_line = [sys.executable, "-m", *words, "pyproject.toml", *copies]
+        result = subprocess.run(command_line, cwd=ROOT, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout

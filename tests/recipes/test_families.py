@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from common.files import read_json
 from tests import published, reference
 from tests.decoders import make_decoder
-from tests.harness import refused, run, tool
+from tests.harness import command, refused, run
 from tests.reference import assert_same_run, assert_same_weights, chat_rows, mean_loss, with_adapter
 
 GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
@@ -76,7 +76,7 @@ def test_4_bits_on_one_and_two_ranks_reload_and_merge(name, base_of, pairs, tmp_
     loss = mean_loss(with_adapter(quantised_as_in(split.final, in_own_class(base)), split.final), held_out)
     assert loss.item() == pytest.approx(split.series("eval/loss")[-1], rel=1e-4)
 
-    run(tool("merge"), split.folder, "--dtype", "fp32")
+    command("merge", split.folder, "--dtype", "fp32")
     expected = mean_loss(with_adapter(in_own_class(base), split.final), held_out)
     torch.testing.assert_close(mean_loss(in_own_class(split.folder / "merged"), held_out), expected, rtol=1e-4, atol=0)
     assert_base_folder_but_for_weights(split.folder / "merged", base)
@@ -111,7 +111,7 @@ def test_published_codes_under_expert_parallelism_and_zero3(flags, base_of, pair
     folder, twin = published.publish_gpt_oss(base_of("gpt_oss"), tmp_path)
     alone = run("qlora_moe", model=folder, output_dir=tmp_path / "alone", **pairs, **SETTINGS)
     assert_same_run(run("qlora_moe", model=folder, output_dir=tmp_path / "run", **pairs, **SETTINGS, **flags), alone)
-    run(tool("merge"), alone.folder, "--dtype", "fp32")
+    command("merge", alone.folder, "--dtype", "fp32")
     held_out = chat_rows(pairs["eval_data"])
     expected = mean_loss(with_adapter(in_own_class(twin), alone.final), held_out)
     torch.testing.assert_close(mean_loss(in_own_class(alone.folder / "merged"), held_out), expected)

@@ -38,7 +38,7 @@ assert state() == before
 def test_runs_in_one_process_are_alike_and_leave_nothing_behind(recipe, more, model_of, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM.format(recipe=recipe, more=more))
     result = run(tmp_path / "program.py", model_of(num_hidden_layers=7), cwd=tmp_path)
-    assert "Going on from a/checkpoint-1" in result.output and result.output.count("Done: 2 steps") == 2
+    assert "Resuming from a/checkpoint-1" in result.output and result.output.count("Done: 2 steps") == 2
     losses = []
     for name in "ab":
         result.folder = tmp_path / name

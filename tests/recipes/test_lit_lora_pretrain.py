@@ -15,7 +15,7 @@ from common.data.corpora import prepare_corpora
 from common.data.tokenizer import load_tokenizer
 from common.flags import Flags
 from tests import reference
-from tests.harness import refused, run, tool
+from tests.harness import command, refused, run
 from tests.reference import BF16, assert_same_run, stock_model, with_adapter
 from tests.tiny import VOCAB, make_tokenizer
 
@@ -138,7 +138,7 @@ MODULES = {
 def test_each_switch_changes_exactly_its_own_modules(switch, train, model_of):
     folder = model_of(tie_word_embeddings=True)
     result = train(model=folder, **{f"lora_{name}": name == switch for name in MODULES})
-    run(tool("merge"), result.folder, "--dtype", "fp32")
+    command("merge", result.folder, "--dtype", "fp32")
     base, merged = (stock_model(path).state_dict() for path in (folder, result.folder / "merged"))
     assert {key.split(".")[-2] for key in base if not torch.equal(base[key], merged[key])} == MODULES[switch]
     assert json.loads((result.folder / "lora_config.json").read_text())[f"to_{switch}"]

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from common import hub
-from llm_recipes.compat.weights import sampled_fingerprint
+from common.run.migrate import sampled_fingerprint
 from tests.harness import command, refused, run
 from tests.reference import chat_rows, mean_loss, stock_model
 

@@ -60,7 +60,7 @@ def test_the_same_command_goes_on_and_ends_as_the_plain_run(recipe, model_of, pa
 
 
 def test_a_fallback_of_any_rank_is_said_once_and_recorded(model_of, pairs, tmp_path):
-    before = "import os; from common import fallbacks; os.environ['RANK'] == '1' and fallbacks.note('A slow way.')"
+    before = "import os; from fast_lm.ops import fallbacks; os.environ['RANK'] == '1' and fallbacks.note('A slow way.')"
     result = run("qlora_moe", model=model_of(), output_dir=tmp_path, ranks=2, before=before, max_steps=2, **pairs)
     assert result.output.count("A slow way.") == 1
     assert json.loads((tmp_path / "fallbacks.json").read_text()) == {"A slow way.": [1]}

@@ -88,7 +88,7 @@ def example(model_of, pairs, tmp_path):
     """Runs an example alone, and checks it against a run on two ranks that is resumed. Returns it, and its start."""
 
     def example(name, tolerance=reference.FP32, **flags):
-        assert new.main("qlora_moe", str(path := tmp_path / f"my_{name}.py"), name) is None
+        new.copy_recipe("qlora_moe", str(path := tmp_path / f"my_{name}.py"), name)
         assert len(re.findall(r"(?m)^[+-](?!\+\+|--)", new.edits_of(ROOT / "recipes" / "qlora_moe.py")[name])) <= 60
         flags = {"model": model_of("mixtral"), **pairs, **SETTINGS} | flags
         start = run(path, output_dir=tmp_path / "start", **flags | {"learning_rate": 0, "max_steps": 1})
@@ -214,5 +214,5 @@ def test_muon_is_torchs_on_each_expert_and_resumes_beside_adamw(example, tmp_pat
 
 @pytest.mark.parametrize("name", ["dpo", "distill", "muon", "reward", "ema"])
 def test_an_example_runs_on_its_sample(name, model_of, tmp_path):
-    new.main("qlora_moe", str(tmp_path / "mine"), name)
+    new.copy_recipe("qlora_moe", str(tmp_path / "mine"), name)
     assert "Done:" in run(tmp_path / "mine.py", model=model_of("mixtral"), max_steps=1, cwd=tmp_path).output

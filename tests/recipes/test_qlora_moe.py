@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import reference
 from tests.decoders import make_decoder
-from tests.harness import refused, run, tool
+from tests.harness import command, refused, run
 from tests.reference import BF16, assert_same_run, assert_same_weights, chat_rows, stock_model, with_adapter
 from tests.tiny import FAMILIES, make_fp8, make_pairs, write_jsonl
 
@@ -213,11 +213,11 @@ def test_fp8_trains_exactly_like_its_twin_and_merges(train, fp8, tmp_path):
 
     ids = torch.arange(5, 45)[None]
     expected = with_adapter(stock_model(fp8[1]), result.final)(input_ids=ids).logits
-    run(tool("merge"), result.folder, "--dtype", "fp32")
+    command("merge", result.folder, "--dtype", "fp32")
     torch.testing.assert_close(stock_model(result.folder / "merged")(input_ids=ids).logits, expected, atol=1e-4, rtol=0)
     assert (stock_model(fp8[1])(input_ids=ids).logits - expected).abs().max() > 0.1
 
-    run(tool("merge"), result.folder, "--output_dir", tmp_path / "bf16")
+    command("merge", result.folder, "--output_dir", tmp_path / "bf16")
     merged, base = load_file(tmp_path / "bf16" / "model.safetensors"), load_file(fp8[1] / "model.safetensors")
     assert set(merged) == set(base)
     assert torch.equal(merged["model.layers.3.eh_proj.weight"], base["model.layers.3.eh_proj.weight"].bfloat16())
@@ -226,7 +226,7 @@ def test_fp8_trains_exactly_like_its_twin_and_merges(train, fp8, tmp_path):
     adapter = load_file(result.final / "adapter_model.safetensors")
     adapter["base_model.model.model.layers.9.self_attn.o_proj.lora_A.weight"] = torch.ones(4, 64)
     save_file(adapter, result.final / "adapter_model.safetensors")
-    assert "layers.9" in refused(tool("merge"), result.folder, "--output_dir", tmp_path / "unused")
+    assert "layers.9" in command("merge", result.folder, "--output_dir", tmp_path / "unused", expect=2)
     assert not (tmp_path / "unused").exists()
 
 

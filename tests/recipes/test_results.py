@@ -21,7 +21,7 @@ QUICK = {"max_steps": 3, "learning_rate": 1e-2, "lora_r": 4, "eval_steps": 1, "s
 @pytest.fixture
 def score(pairs, tmp_path):
     def score(path, *words):
-        command("eval", path, "--data", pairs["eval_data"], "--output", tmp_path / "score.json", *words, released=True)
+        command("eval", path, "--data", pairs["eval_data"], "--output", tmp_path / "score.json", *words)
         return read_json(tmp_path / "score.json")
 
     return score
@@ -49,7 +49,7 @@ def test_a_stopped_qlora_run_is_scored_in_4_bits_and_exported(is_recorded, score
     found = score(result.folder, "--base")
     assert [found["base"]["loss"], found["loss"]] == pytest.approx([losses[0], losses[2]], rel=1e-5)
     assert found["rows"] == 3 and found["exact_match"] == 0 and found["samples"] != found["base"]["samples"]
-    command("export", result.folder / "checkpoint-1", format="peft", output_dir=tmp_path / "peft", released=True)
+    command("export", result.folder / "checkpoint-1", format="peft", output_dir=tmp_path / "peft")
     model = with_adapter(stock_model(model_of("mixtral"), 4), tmp_path / "peft")
     assert mean_loss(model, chat_rows(pairs["eval_data"])).item() == pytest.approx(losses[1], rel=1e-5)
     assert score(tmp_path / "peft")["loss"] == pytest.approx(losses[1], rel=1e-5)

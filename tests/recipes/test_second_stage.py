@@ -11,7 +11,6 @@ from transformers import AutoTokenizer, get_scheduler
 
 from common.data import load_tokenizer, prepare_data
 from common.errors import UserError
-from common.flags import TuningFlags
 from common.parser import parse
 from common.run.metrics import read_metrics
 from recipes import coder_sft, zero_lora
@@ -19,7 +18,7 @@ from tests import reference
 from tests.decoders import make_decoder
 from tests.harness import command, refused, run
 from tests.reference import assert_same_weights, chat_rows, mean_loss, stock_model, with_adapter
-from tests.tiny import make_pairs, make_tokenizer, write_jsonl
+from tests.tiny import make_pairs, make_tokenizer, tuning_flags, write_jsonl
 
 LORA = {
     "qlora_moe": {},
@@ -163,7 +162,7 @@ def test_each_data_set_has_its_share_of_a_mixture(model_of, tmp_path):
     ]
 
     def epoch(number, **flags):
-        flags = TuningFlags(model=str(model_of()), mix=files, eval_fraction=0, cache_dir=str(tmp_path), **flags)
+        flags = tuning_flags(model=str(model_of()), mix=files, eval_fraction=0, cache_dir=str(tmp_path), **flags)
         train = prepare_data(flags, load_tokenizer(flags)).train
         return [row.origin for start in range(0, 40, 7) for row in train.shuffled(1, number, start, start + 7)]
 

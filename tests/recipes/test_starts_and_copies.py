@@ -8,6 +8,7 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
+from common import UserError
 from common.checkpoint import Checkpoint
 from llm_recipes import new
 from tests.harness import command, refused, run
@@ -99,7 +100,7 @@ def test_on_a_full_disk_fewer_checkpoints_make_room_and_a_failed_save_takes_none
 
 def test_a_resume_with_another_teacher_is_refused(model_of, pairs, tmp_path):
     teacher = shutil.copytree(model_of(), tmp_path / "teacher")
-    assert new.main("qlora_moe", str(tmp_path / "mine"), "distill") is None
+    new.copy_recipe("qlora_moe", str(tmp_path / "mine"), "distill")
     flags = {"model": model_of(), "teacher": teacher, "output_dir": tmp_path / "run", "max_steps": 3, **pairs}
     run(tmp_path / "mine.py", stop_after_steps=1, **flags)
     tensors = load_file(teacher / "model.safetensors")
@@ -128,7 +129,8 @@ def test_compare_gives_the_loss_of_the_best_step_and_that_flag_needs_an_evaluati
 
 @pytest.mark.parametrize("name", ["peft", "tokenizers", "fast_lm"])
 def test_a_copy_cannot_have_the_name_of_a_library(name, tmp_path):
-    assert "no Python module has" in new.main("qlora_moe", str(tmp_path / name))
+    with pytest.raises(UserError, match="no Python module has"):
+        new.copy_recipe("qlora_moe", str(tmp_path / name))
 
 
 def test_a_merge_says_that_a_head_of_its_own_is_not_tied(train, model_of, tmp_path):

@@ -22,7 +22,7 @@ def stock(pairs, tmp_path):
     def start(recipe, folder, option="", launch=run, **flags):
         path = tmp_path / f"my_{recipe}.py"
         if not path.exists():
-            assert new.main(recipe, str(path), "stock") is None
+            new.copy_recipe(recipe, str(path), "stock")
             path.write_text(path.read_text().replace("LoraConfig(\n", f"LoraConfig({option}\n"))
         return launch(path, output_dir=tmp_path / folder, before=WITHOUT_FAST_LM, **pairs | QUICK | flags)
 

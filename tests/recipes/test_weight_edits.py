@@ -11,6 +11,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
+from common import UserError
 from common.checkpoint import Checkpoint
 from llm_recipes import new
 from tests import reference
@@ -26,7 +27,7 @@ LOOP = "    for step in run.steps():\n"
 
 def copy_of(recipe, folder, *changes, edit=None):
     path = folder / f"mine_{len(list(folder.glob('mine_*')))}.py"
-    assert new.main(recipe, str(path), edit) is None
+    new.copy_recipe(recipe, str(path), edit)
     source = path.read_text()
     for old, changed in changes:
         assert old in source, old
@@ -382,8 +383,10 @@ def test_rows_are_weighted_by_a_column(everywhere, start_of, model_of, pairs, tm
 
 
 def test_new_lists_its_edits_and_minds_another_common(tmp_path):
-    assert "qlora_moe has distill, dpo, ema, muon, reward, stock" in new.main("qlora_moe", str(tmp_path / "a"), "x")
+    with pytest.raises(UserError, match="qlora_moe has distill, dpo, ema, muon, reward, stock"):
+        new.copy_recipe("qlora_moe", str(tmp_path / "a"), "x")
     (tmp_path / "common").mkdir()
     (tmp_path / "common" / "__init__.py").touch()
-    assert "a folder of its own" in new.main("qlora_moe", str(tmp_path / "a"))
-    assert new.main("qlora_moe", str(tmp_path / "experiments" / "a")) is None
+    with pytest.raises(UserError, match="a folder of its own"):
+        new.copy_recipe("qlora_moe", str(tmp_path / "a"))
+    new.copy_recipe("qlora_moe", str(tmp_path / "experiments" / "a"))

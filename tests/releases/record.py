@@ -1,12 +1,9 @@
-"""Writes `released/` from a checkout of the released commit. It has to run on that checkout's code:
+"""Writes `stored/0e743ff/` from a checkout of the released commit. It has to run on that checkout's code:
 
 git worktree add ../release 0e743ff
-PYTHONPATH=../release .venv/bin/python tests/compat/record.py ../release
+PYTHONPATH=../release .venv/bin/python tests/releases/record.py ../release
 """
 
-import dataclasses
-import importlib
-import inspect
 import json
 import os
 import shutil
@@ -18,7 +15,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
-RELEASED = Path(__file__).resolve().parent / "released"
+RELEASED = Path(__file__).resolve().parent / "stored" / "0e743ff"
 SHARED_FLAGS = "--eval_fraction 0.2 --max_steps 5 --learning_rate 0.01 --dtype fp32 --cache_dir cache"
 COMMANDS = {
     "qlora_moe": "--model moe --data pairs.jsonl --global_batch_size 4 --lora_r 2",
@@ -32,8 +29,6 @@ COMMANDS = {
 }
 # A family whose default targets and quantised layers have changed since: Qwen3.5's `out_proj` was neither.
 CHANGED = "--model qwen3_5 --data pairs.jsonl --global_batch_size 4 --lora_r 1"
-# Commands whose default folders are stored, beside those above.
-NAMED = ["", "--seed 7 --global_batch_size 2", "--max_length 64 --system_prompt Hello --micro_batch_size 1"]
 
 
 def recipe(release, name, flags, cwd):
@@ -91,21 +86,6 @@ def record_runs(release, commands=COMMANDS, write_inputs=write_inputs, prefix=""
     return ends
 
 
-def record_folders():
-    from common.run_folder import default_folder
-
-    from common.parser import parse
-
-    folders = []
-    for name in COMMANDS:
-        config_type = importlib.import_module(f"recipes.{name}").Config
-        for flags in (f"--model org/base --data chats.jsonl {more}".strip() for more in NAMED):
-            for rows_per_rank in (None, 16):
-                folder = default_folder(parse(config_type, flags.split()), Path(f"{name}.py"), rows_per_rank)
-                folders.append([name, flags, rows_per_rank, str(folder)])
-    return folders
-
-
 def record_order():
     """Which rows are sampled, held out and trained on at each place, as row numbers."""
     from common.data.corpora import Mixture
@@ -127,47 +107,16 @@ def record_order():
     return {
         "ten rows": {seed: epochs(rows(10), seed) for seed in (42, 1234)},
         "partitions": epochs(rows(9, 1, 20), 42),
-        "sampled": {"train": epochs(train, 42), "held out": held_out},
+        "sampled": {"train": epochs(train, 42), "held out": list(held_out)},
         "mixture": epochs(Mixture([rows(5), Rows([Numbers(range(100, 112))])], [3, 1]), 1337),
     }
 
 
-def record_signatures(release):
-    """Each public name of each module, with its parameters; `=` marks one that has a default."""
-
-    def parameters(function):
-        found = inspect.signature(function).parameters.values()
-        return " ".join(
-            str(p.replace(annotation=p.empty, default=p.empty)) + "=" * (p.default is not p.empty) for p in found
-        )
-
-    signatures = {}
-    for path in sorted(release.glob("common/**/*.py")):
-        module = importlib.import_module(
-            ".".join(path.relative_to(release).with_suffix("").parts).removesuffix(".__init__")
-        )
-        own = signatures.setdefault(module.__name__, {})
-        for name, value in vars(module).items():
-            if name.isupper() and f"\n{name} = " in path.read_text():
-                own[name] = None
-            elif not name.startswith("_") and getattr(value, "__module__", "") == module.__name__ and callable(value):
-                is_plain = not inspect.isclass(value) or inspect.isfunction(vars(value).get("__init__"))
-                own[name] = parameters(value) if is_plain and not getattr(value, "_is_protocol", False) else None
-                for member, attribute in vars(value).items() if inspect.isclass(value) else ():
-                    if not member.startswith("_") and not dataclasses.is_dataclass(attribute):
-                        own[f"{name}.{member}"] = parameters(attribute) if inspect.isfunction(attribute) else None
-    return signatures
-
-
 if __name__ == "__main__":
     checkout = Path(sys.argv[1]).resolve()
-    for source in checkout.glob("recipes/*.py"):
-        shutil.copy(source, RELEASED / "recipes")
-    facts = {"folders": record_folders(), "order": record_order(), "signatures": record_signatures(checkout)}
+    facts = {"order": record_order()}
     facts["runs"] = record_runs(checkout)
     facts["changed_runs"] = record_runs(checkout, {"qlora_moe": CHANGED}, write_changed_inputs, "changed_")
     for title, value in facts.items():
-        entries = value.items() if isinstance(value, dict) else enumerate(value)
-        lines = [f"{json.dumps(key)}: " * isinstance(value, dict) + json.dumps(entry) for key, entry in entries]
-        opening, closing = "{}" if isinstance(value, dict) else "[]"
-        (RELEASED / f"{title}.json").write_text(opening + "\n" + ",\n".join(lines) + f"\n{closing}\n")
+        lines = [f"{json.dumps(key)}: {json.dumps(entry)}" for key, entry in value.items()]
+        (RELEASED / f"{title}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,7 +1,7 @@
-"""Writes `released/8ebc158/` from a checkout of that commit. It has to run on that checkout's code:
+"""Writes `stored/8ebc158/` from a checkout of that commit. It has to run on that checkout's code:
 
 git worktree add ../release 8ebc158
-PYTHONPATH=../release .venv/bin/python tests/compat/record_second.py ../release
+PYTHONPATH=../release .venv/bin/python tests/releases/record_second.py ../release
 """
 
 import json
@@ -13,10 +13,10 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
-from tests.compat import record
+from tests.releases import record
 from tests.tiny import CHATML, make_pairs, write_jsonl
 
-RELEASED = Path(__file__).resolve().parent / "released" / "8ebc158"
+RELEASED = Path(__file__).resolve().parent / "stored" / "8ebc158"
 EXAMPLES = ("dpo", "distill", "muon")
 SMALL = "--model moe --global_batch_size 4 --lora_r 1"
 # Finished before the others start, some of which go on from it.
@@ -54,14 +54,13 @@ def write_inputs(folder):
     (folder / "tools.jinja").write_text(TOOLS_TEMPLATE)
 
 
-def record_copies(release):
+def write_recipes(release, work):
     from common.tools import new
 
-    (RELEASED / "recipes").mkdir(parents=True)
     for source in release.glob("recipes/*.py"):
-        shutil.copy(source, RELEASED / "recipes")
+        shutil.copy(source, work)
     for name in EXAMPLES:
-        new.main("qlora_moe", str(RELEASED / "recipes" / name), name)
+        new.main("qlora_moe", str(work / name), name)
 
 
 def anonymous(entry):
@@ -74,7 +73,7 @@ def record_runs(release):
     """Stores each run after 2 of its 5 steps, and what the release made of the other 3."""
     work = Path(tempfile.mkdtemp())
     write_inputs(work)
-    shutil.copytree(RELEASED / "recipes", work, dirs_exist_ok=True)
+    write_recipes(release, work)
     (work / "new_defaults.py").write_text(with_new_defaults((work / "qlora_moe.py").read_text()))
     record.recipe(release, "qlora_moe", f"{FIRST_STAGE} {record.SHARED_FLAGS} --keep_checkpoints 1", work)
     runs = {}
@@ -107,6 +106,4 @@ def write_entries(name, entries):
 
 if __name__ == "__main__":
     checkout = Path(sys.argv[1]).resolve()
-    record_copies(checkout)
-    write_entries("signatures", record.record_signatures(checkout))
     write_entries("runs", record_runs(checkout))

@@ -1,7 +1,8 @@
 """Writes `stored/c57419f/` from a checkout of that commit. It has to run on that checkout's code:
 
 git worktree add ../release c57419f
-cp tests/releases/record_third.py ../release && (cd ../release && python record_third.py "$OLDPWD/tests/releases/stored")
+cp tests/releases/record_third.py ../release
+(cd ../release && python record_third.py "$OLDPWD/tests/releases/stored")
 """
 
 import importlib
@@ -63,7 +64,7 @@ FINISHED = ["qlora_moe", "eagle_draft", "coder_sft", "zero_lora", "lit_lora_pret
 
 
 def write_inputs(folder):
-    importlib.import_module("tests.compat.record").write_inputs(folder)
+    importlib.import_module("tests.compat.record").write_inputs(folder)  # its place in that checkout
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
     make_model(folder / "small", num_hidden_layers=1, tie_word_embeddings=True, initializer_range=0.2, **sizes)
     pairs, others = make_pairs(12), make_pairs(12, seed=5)

@@ -1,99 +1,123 @@
-"""Run folders, checkpoints and caches that the release wrote go on, under today's recipes and under a user's copies."""
+"""The runs, caches and results of every release open today, with their original commands."""
 
 import json
 import shutil
-import tarfile
-from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
 
-from tests.harness import ROOT, run
-from tests.reference import assert_same_weights
+from tests.harness import command
+from tests.releases.record import record_order
+from tests.releases.stored_runs import RECIPES, RELEASES, STORED, StoredRuns, runs_of
 
-RELEASED = Path(__file__).parent / "released"
-RUNS = json.loads((RELEASED / "runs.json").read_text())
-RECIPE_FOLDERS = {"today": ROOT / "recipes", "copy": RELEASED / "recipes"}
-
-
-def unpack(folder, prefix=""):
-    with tarfile.open(RELEASED / f"{prefix}half_finished.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+CASES = [
+    pytest.param(release, name, marks=[pytest.mark.quick] if name in RECIPES else [])
+    for release in RELEASES
+    for name in runs_of(release)
+]
+ASKS_ONCE = "import io, sys; sys.stdin = io.StringIO('Hi')"
 
 
-REUSED = "cache/[!b]*/*"  # all but bases/, in which a result notes where its base is
+def folders_and_caches(work):
+    return sorted({*work.glob("runs/*"), *work.glob("cache/*/*")} - {*work.glob("cache/bases/*")})
 
 
-def assert_ends_as_released(name, result, folder, prefix=""):
-    stored = json.loads((RELEASED / f"{prefix}runs.json").read_text())[name]
-    result.folder = folder / stored["folder"]
-    for found, expected in zip(result.metrics, stored["metrics"], strict=True):
-        # The estimate of a draft's acceptance is a report, not a result.
-        compared = expected.keys() - {"train/seconds", "test/acceptance_length"}
-        assert {key: found[key] for key in compared} == pytest.approx({key: expected[key] for key in compared}, 1e-4)
-    results = load_file(RELEASED / f"{prefix}results.safetensors").items()
-    assert_same_weights(result, {key.partition("/")[2]: value for key, value in results if key.startswith(f"{name}/")})
+@pytest.mark.parametrize(("release", "name"), CASES)
+def test_the_original_command_ends_the_run_as_the_release_did(release, name, tmp_path):
+    stored = StoredRuns(release, tmp_path)
+    before = folders_and_caches(tmp_path)
+    result = stored.start(name)
+    assert f"Resuming from {stored.runs[name]['folder']}/checkpoint-2" in result.output
+    assert folders_and_caches(tmp_path) == before
+    stored.assert_ends_as_released(name, result)
 
 
-@pytest.mark.parametrize("recipes", RECIPE_FOLDERS)
-@pytest.mark.parametrize("name", RUNS)
-def test_the_original_command_ends_the_run_as_the_release_did(name, recipes, tmp_path):
-    unpack(tmp_path)
-    before = sorted([*tmp_path.glob("runs/*"), *tmp_path.glob(REUSED)])
-    result = run(RECIPE_FOLDERS[recipes] / f"{name}.py", *RUNS[name]["flags"].split(), cwd=tmp_path, released=True)
-    assert f"Going on from {RUNS[name]['folder']}/checkpoint-2" in result.output
-    assert sorted([*tmp_path.glob("runs/*"), *tmp_path.glob(REUSED)]) == before
-    assert_ends_as_released(name, result, tmp_path)
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("name", ["qlora_moe", "coder_sft", "lit_lora_pretrain"])
+def test_a_run_resumes_twice_and_without_its_caches(release, name, tmp_path):
+    stored = StoredRuns(release, tmp_path)
+    old_record = (stored.folder(name) / "run.json").read_bytes()
+    shutil.rmtree(tmp_path / "cache")
+    stored.start(name, stop_after_steps=3)
+    stored.assert_ends_as_released(name, stored.start(name))  # from today's record
+    assert (stored.folder(name) / "run.v1.json").read_bytes() == old_record
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_released_recipe_trains_from_nothing_as_it_did(name, tmp_path):
-    unpack(tmp_path)
-    (tmp_path / "runs").rename(tmp_path / "put aside")
-    result = run(RELEASED / "recipes" / f"{name}.py", *RUNS[name]["flags"].split(), cwd=tmp_path, released=True)
-    assert f"Starting in {RUNS[name]['folder']}" in result.output
-    assert_ends_as_released(name, result, tmp_path)
+@pytest.mark.parametrize("killed_at", ["run.v1.json", "run.json", "plan.json"])
+def test_a_migration_that_is_killed_loses_nothing(killed_at, tmp_path):
+    stored = StoredRuns("c57419f", tmp_path)
+    old_record = (stored.folder("qlora_moe") / "run.json").read_bytes()
+    dies_before_renaming = f"""
+import os, sys
+def hook(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith("/{killed_at}"):
+        os.kill(os.getpid(), 9)
+sys.addaudithook(hook)
+"""
+    stored.start("qlora_moe", before=dies_before_renaming, expect=-9)
+    stored.assert_ends_as_released("qlora_moe", stored.start("qlora_moe"))
+    assert (stored.folder("qlora_moe") / "run.v1.json").read_bytes() == old_record
 
 
-def test_in_a_released_copy_log_step_polls_signals(tmp_path):
-    unpack(tmp_path)
-    source = (RELEASED / "recipes" / "qlora_moe.py").read_text()
-    signalled = "__import__('signal').raise_signal(15); run.log_step("
-    (tmp_path / "qlora_moe.py").write_text(source.replace("run.log_step(", signalled))
-    result = run(tmp_path / "qlora_moe.py", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path, released=True)
-    assert "Stopped and saved after step 3" in result.output
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_finished_run_is_found_and_its_result_opens(release, name, tmp_path):
+    stored = StoredRuns(release, tmp_path)
+    shutil.rmtree(tmp_path / "runs")
+    stored.unpack("finished")
+    folder = stored.folder(name)
+    assert "This run is finished" in stored.start(name).output
+    if name == "eagle_draft":
+        command("eval", folder, data="pairs.jsonl", max_new_tokens=4, output="score.json", cwd=tmp_path)
+        assert json.loads((tmp_path / "score.json").read_text())
+        return
+
+    command("chat", folder, max_new_tokens=4, before=ASKS_ONCE, cwd=tmp_path)
+    command("export", folder, format="merged", dtype="fp32", output_dir="merged", cwd=tmp_path)
+    losses = []
+    for result in (folder, "merged"):
+        command("eval", result, data="pairs.jsonl", dtype="fp32", output="score.json", cwd=tmp_path)
+        losses.append(json.loads((tmp_path / "score.json").read_text())["loss"])
+        (tmp_path / "score.json").unlink()
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+def test_an_exported_adapter_opens_as_its_run_does(tmp_path):
+    stored = StoredRuns("c57419f", tmp_path)
+    stored.unpack("finished")
+    results = (stored.folder("mix"), "exported")
+    answers = [command("chat", result, max_new_tokens=4, before=ASKS_ONCE, cwd=tmp_path) for result in results]
+    assert answers[0].splitlines()[-2:] == answers[1].splitlines()[-2:]
 
 
 def test_a_run_keeps_its_own_targets_where_the_defaults_have_changed(tmp_path):
-    unpack(tmp_path, "changed_")
-    flags = json.loads((RELEASED / "changed_runs.json").read_text())["qlora_moe"]["flags"].split()
-    run("qlora_moe", *flags, stop_after_steps=3, cwd=tmp_path, released=True)  # the second start reads today's record
-    result = run("qlora_moe", *flags, cwd=tmp_path, released=True)
-    assert_ends_as_released("qlora_moe", result, tmp_path, "changed_")
+    stored = StoredRuns("0e743ff", tmp_path, "changed_")
+    stored.start("qlora_moe", stop_after_steps=3)  # the second start reads today's record
+    result = stored.start("qlora_moe")
+    stored.assert_ends_as_released("qlora_moe", result)
     assert "x out_proj" not in result.output
-    assert "x out_proj" in run("qlora_moe", *flags, output_dir=tmp_path / "new", cwd=tmp_path, released=True).output
+    assert "x out_proj" in stored.start("qlora_moe", output_dir=tmp_path / "new").output
 
 
-@pytest.fixture
-def misread(tmp_path):
-    """A stored run whose cache holds a row that today's reading does not give, as the release's could."""
-    unpack(tmp_path)
-    drops_a_row = (
-        "from common.data.sources import Source; import itertools; records = Source.records\n"
-        "Source.records = lambda *args: itertools.islice(records(*args), 1, None)"
-    )
-    return lambda launch: launch(
-        "qlora_moe", *RUNS["qlora_moe"]["flags"].split(), cwd=tmp_path, released=True, before=drops_a_row
-    )
+def test_a_run_keeps_the_defaults_that_it_really_had_and_a_new_one_gets_the_copys(tmp_path):
+    stored = StoredRuns("8ebc158", tmp_path)
+    for stop in (3, None):  # the second start reads today's record
+        result = stored.start("new_defaults", stop_after_steps=stop)
+        assert "Keeping this run's --train_on all; a new run would have last" in result.output
+    stored.assert_ends_as_released("new_defaults", result)
+    result = stored.start("new_defaults", output_dir=tmp_path / "new")
+    assert "rsLoRA" in result.output
+    assert "pairs.jsonl: 12 rows" in result.output
 
 
-def test_a_run_goes_on_from_its_cache_where_todays_reading_differs(misread, tmp_path):
-    result = misread(run)
-    assert "differs from this run's token cache" in result.output
-    assert_ends_as_released("qlora_moe", result, tmp_path)
-
-
-def test_without_its_cache_a_run_goes_on_with_todays_rows_and_warns(misread, tmp_path):
+def test_without_its_cache_a_run_whose_rows_are_now_read_otherwise_says_so(tmp_path):
+    stored = StoredRuns("8ebc158", tmp_path)
+    stored.start("tools", stop_after_steps=3)
     shutil.rmtree(tmp_path / "cache" / "tokens")
-    output = misread(run).output
-    assert "is gone, and it goes on with other rows" in output and "Going on from" in output
+    result = stored.start("tools")
+    assert "the token cache of this run is gone" in result.output
+    assert result.series("train/tokens")[-1] != stored.runs["tools"]["metrics"][-1]["train/tokens"]
+
+
+@pytest.mark.quick
+def test_the_data_order():
+    assert json.loads(json.dumps(record_order())) == json.loads((STORED / "0e743ff" / "order.json").read_text())

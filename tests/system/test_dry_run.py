@@ -52,4 +52,4 @@ def test_a_run_inside_its_data_folder_resumes(model_of, tmp_path):
     write_jsonl(tmp_path / "rows.jsonl", make_pairs(9))
     flags = {"model": model_of(), "data": tmp_path, "output_dir": tmp_path / "run", "cache_dir": tmp_path / "cache"}
     run("qlora_moe", max_steps=2, stop_after_steps=1, **flags)
-    assert "Going on from" in run("qlora_moe", max_steps=2, **flags).output
+    assert "Resuming from" in run("qlora_moe", max_steps=2, **flags).output

@@ -51,7 +51,7 @@ def test_a_run_reads_a_part_of_a_named_split_resumes_on_its_commit_and_is_upload
     assert "3 held out" in output and len({name for name in hub.downloads if name.startswith("train")}) <= 2
     assert json.loads((tmp_path / "run" / "run.json").read_text())["data_commits"] == {"team/chats": f"{1:040d}"}
     hub.repos["team/chats"].append(shards(50))
-    assert "Going on from" in hub.python("recipes/qlora_moe.py", **flags | {"cache_dir": tmp_path / "other"})
+    assert "Resuming from" in hub.python("recipes/qlora_moe.py", **flags | {"cache_dir": tmp_path / "other"})
 
     scored = {"data": "team/chats", "eval_split": "train_sft[:2]", "output": tmp_path / "scores.json"}
     hub.python("-m", "llm_recipes", "eval", tmp_path / "run", data_revision=1, max_new_tokens=1, **scored)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import reference
-from tests.harness import ROOT, refused, run, tool
+from tests.harness import ROOT, command, refused, run
 from tests.reference import chat_rows, stock_model, with_adapter
 from tests.resumable import RECIPES
 from tests.tiny import make_tokenizer
@@ -44,9 +44,9 @@ def test_the_commands_of_the_readme(checkout, model_of):
     commands = [line.split("  #")[0].strip() for block in blocks for line in block.splitlines()]
     commands.remove("make test")  # this is it
     outputs = {}
-    for command in commands:
-        suffix = f" --model {model_of()}" if command.startswith("bash") else ""
-        outputs[command.split()[1]] = shell(command + suffix, checkout, "Hello\n", MODEL=str(model_of()), PYTHONPATH="")
+    for line in commands:
+        suffix = f" --model {model_of()}" if line.startswith("bash") else ""
+        outputs[line.split()[1]] = shell(line + suffix, checkout, "Hello\n", MODEL=str(model_of()), PYTHONPATH="")
     assert "model-written sample" in outputs["qlora-moe"] and "as tested" in outputs["doctor"]
     assert "tuned> " in outputs["chat"] and "base> " in outputs["chat"]
     assert re.search(r"use_lora +False +True", outputs["compare"]) and "seed" not in outputs["compare"]
@@ -94,7 +94,7 @@ def test_chat_answers_as_stock_peft_does_in_the_trained_template(model_of, pairs
     flags = {"prompt_format": "plain", "learning_rate": 0.02, "max_steps": 6}
     result = run("qlora_moe", model=model_of("mixtral"), output_dir=tmp_path, **pairs, **flags)
     typed = "import io, sys; sys.stdin = io.StringIO('7 red\\n')"
-    output = run(tool("chat"), result.final, "--base", "--max_new_tokens", 8, before=typed).output
+    output = command("chat", result.final, "--base", "--max_new_tokens", 8, before=typed)
     tokenizer = make_tokenizer()
     ids = torch.tensor([tokenizer.encode("<s>User: 7 red\nAssistant:")])
     for name, model in (
@@ -103,7 +103,7 @@ def test_chat_answers_as_stock_peft_does_in_the_trained_template(model_of, pairs
     ):
         answer = model.generate(input_ids=ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
         assert f"{name}> {tokenizer.decode(answer, skip_special_tokens=True)}\n".replace("\r", "\n") in output
-    assert "not a run folder" in refused(tool("chat"), tmp_path / "nothing")
+    assert "not a run folder" in command("chat", tmp_path / "nothing", expect=2)
 
 
 def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp_path):
@@ -132,8 +132,8 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
         f"import sys; sys.path.insert(0, '{site}'); [sys.modules.pop(name) for name in list(sys.modules) if "
         "name.split('.')[0] in ('common', 'fast_lm', 'llm_recipes')]; sys.meta_path.pop(0)"
     )
-    for command in [*(site / "bin" / name.replace("_", "-") for name in RECIPES), tmp_path / "mine.py"]:
-        result = run(command, model=model_of(num_hidden_layers=8), max_steps=1, cwd=tmp_path, before=installed)
+    for script in [*(site / "bin" / name.replace("_", "-") for name in RECIPES), tmp_path / "mine.py"]:
+        result = run(script, model=model_of(num_hidden_layers=8), max_steps=1, cwd=tmp_path, before=installed)
         assert "Done:" in result.output
     assert all(str(site) in path.read_text() for path in tmp_path.glob("runs/*/run.json"))
 
@@ -161,7 +161,7 @@ def test_the_tutorial(checkout, model_of):
             elif words[0] == "cp":
                 shell(line, checkout)
             elif words[0] == "llm-recipes":
-                run(tool("__main__"), *words[1:], cwd=checkout, before="import io, sys; sys.stdin = io.StringIO('Hi')")
+                command(*words[1:], cwd=checkout, before="import io, sys; sys.stdin = io.StringIO('Hi')")
     assert (checkout / "scores.json").exists() and (checkout / "router-adapter" / "README.md").exists()
 
 

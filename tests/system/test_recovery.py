@@ -26,7 +26,7 @@ def test_a_rewind_changes_the_rate_and_the_dtype_once(name, model_of, pairs, tmp
     assert "seed: was" in start(refused, tmp_path, rewind_to=2, seed=5, **flags)
     start(run, tmp_path, rewind_to=2, stop_after_steps=3, **flags)
     result = start(run, tmp_path, rewind_to=2, **flags)
-    assert f"Going on from {tmp_path / 'checkpoint-3'}" in result.output
+    assert f"Resuming from {tmp_path / 'checkpoint-3'}" in result.output
     assert result.metrics[:3] == before[:3] and result.metrics[3]["train/lr"] == pytest.approx(
         before[3]["train/lr"] / 10
     )

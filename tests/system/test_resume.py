@@ -123,7 +123,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_is_used(damage, set
     if damage == "missing":
         victim.unlink()
     result = start(run, tmp_path)
-    assert "checkpoint-3 is damaged" in result.output and f"Going on from {tmp_path / 'checkpoint-2'}" in result.output
+    assert "checkpoint-3 is damaged" in result.output and f"Resuming from {tmp_path / 'checkpoint-2'}" in result.output
     assert_identical(result, unbroken)
 
 

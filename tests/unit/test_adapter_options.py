@@ -5,10 +5,11 @@ import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 from transformers import BitsAndBytesConfig
 
-from common import TuningFlags, UserError
+from common import UserError
 from fast_lm import FastLM, add_adapters, empty_model
 from fast_lm.model.lora import adaptable
 from tests.reference import stock_model
+from tests.tiny import tuning_flags
 
 ATTENTION = ["q_proj", "v_proj", "o_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -17,7 +18,7 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 @pytest.fixture
 def adapted(model_of):
     def adapted(config, family="llama"):
-        flags = TuningFlags(model=str(model_of(family, num_hidden_layers=3)), dtype="fp32")
+        flags = tuning_flags(model=str(model_of(family, num_hidden_layers=3)), dtype="fp32")
         lm = empty_model(flags)
         add_adapters(lm, flags, config)
         return FastLM(lm, flags)
@@ -92,4 +93,4 @@ def test_an_option_takes_effect_or_is_refused(config, words, adapted):
 )
 def test_a_quantisation_that_we_lack_is_refused(options, model_of):
     with pytest.raises(UserError, match=f"{next(iter(options))}.*--edit stock"):
-        empty_model(TuningFlags(model=str(model_of()), dtype="fp32"), BitsAndBytesConfig(load_in_4bit=True, **options))
+        empty_model(tuning_flags(model=str(model_of()), dtype="fp32"), BitsAndBytesConfig(load_in_4bit=True, **options))

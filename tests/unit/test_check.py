@@ -31,7 +31,7 @@ def test_rounding_and_router_ties_raise_no_alarm(family, dtype, model_of):
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_even_a_faint_leak_between_rows_is_found(dtype, model_of, capsys, monkeypatch):
-    monkeypatch.setattr("common.fallbacks.taken", [])
+    monkeypatch.setattr("fast_lm.ops.fallbacks.taken", [])
     model, stock = adapted_model(model_of(), dtype=dtype), load_stock(model_of())
     with_hook(lambda x: x + 1e-3 * F.pad(x, (0, 0, 1, -1)), model.lm, stock)
     model.check()

@@ -9,7 +9,7 @@ from tests.harness import ROOT
 # In a process of its own, because the heap's settings and its peak last as long as the process.
 LEAVE_HOLES = """
 import sys, psutil, torch
-from common import heap
+from fast_lm.ops import heap
 
 heap.reuse_freed_tensors()
 weights, state = torch.ones(2**27), torch.ones(2048, 576, dtype=torch.bfloat16)

@@ -1,6 +1,5 @@
 """Which settings name a run's folder and must stay the same."""
 
-import dataclasses
 from dataclasses import make_dataclass
 from pathlib import Path
 
@@ -9,29 +8,43 @@ import pytest
 from common.data.columns import Layout
 from common.data.encode import Encoding
 from common.errors import UserError
-from common.files import check_format, digest, write_json
-from common.flags import Flags, flag
+from common.files import check_format, write_json
+from common.flags import RecipeFlags, flag
 from common.parser import parse
-from common.run import RunFolder
-from common.run.folder import write_record
-from common.run.identity import identity_of, refuse_differences, without_secrets
-from llm_recipes.compat.constants import FREE, LATER_FREE
+from common.run.identity import default_folder, identity_of, refuse_differences, request_of
+from common.run.settings import without_secrets
 
 
 def config_of(*words, **own):
     """A copy of a recipe with its `own` flags and their defaults."""
     fields = [(name, type(default), flag(default)) for name, default in own.items()]
-    return parse(make_dataclass("Config", fields, bases=(Flags,)), ["--data", "chats.jsonl", *words])
+    return parse(make_dataclass("Config", fields, bases=(RecipeFlags,)), ["--data", "chats.jsonl", *words])
 
 
 def folder_of(*words, **own):
-    return RunFolder(config_of(*words, **own), "mine.py", 4).path
+    config = config_of(*words, **own)
+    return default_folder(config, Path("mine.py"), request_of(config, 4))
+
+
+def store_run(config, **chosen):
+    """Writes the record of a run that began with this config, and chose these values."""
+    request = request_of(config, 4)
+    folder = default_folder(config, Path("mine.py"), request)
+    folder.mkdir(parents=True)
+    facts = {"recipe": "mine", "request": request, "chosen": list(chosen), "settings": request | chosen}
+    write_json(folder / "run.json", {"format_version": 2} | facts)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def test_a_new_flag_counts_only_where_it_is_used():
-    assert (
-        folder_of() == folder_of(bias=0.5) == folder_of("--bias", "0.5", bias=0.5) != folder_of("--bias", "1", bias=0.5)
-    )
+    folder = store_run(config_of())
+    assert folder_of(bias=0.5) == folder_of("--bias", "0.5", bias=0.5) == folder
+    assert folder_of("--bias", "1", bias=0.5) != folder
     before = identity_of(config_of(), {})
     unused, used = config_of("--bias", "0.5", bias=0.5), config_of("--bias", "1", bias=0.5)
     refuse_differences(Path("run"), before, identity_of(unused, {}), unused)
@@ -48,24 +61,16 @@ def test_a_new_field_leaves_a_cache_key_as_it_is():
     )
 
 
-def test_the_released_folder_of_a_copy_with_its_own_flags_is_found_at_every_start(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "mine.py").touch()
-    own = {"bias": 0.5, "stop_token": "</s>"}
-    # As the release named it: from every setting, with any `_token` hidden.
-    settings = dataclasses.asdict(config_of(**own)) | {"stop_token": "***"}
-    named_from = {name: value for name, value in settings.items() if name not in FREE | LATER_FREE}
-    folder = Path("runs") / f"mine-SmolLM2-135M-Instruct-chats-{digest([named_from, 4])[:6]}"
-    folder.mkdir(parents=True)
-    record = {"format_version": 1, "id": "a", "settings": settings}
-    write_json(folder / "run.json", record)
-    earlier = folder_of()  # a run of the same copy, from before it had those flags
-    earlier.mkdir()
-    write_record(earlier, config_of(), Path("mine.py"), None, {})
-    for _ in range(3):
-        assert folder_of(**own) == folder_of(**own, later=1) == folder
-        assert folder not in (folder_of("--bias", "1", **own), folder_of("--later", "2", **own, later=1))
-        record = write_record(folder, config_of(**own, later=1), Path("mine.py"), record, {})
+def test_a_run_is_found_with_the_value_that_it_chose_and_with_no_other():
+    folder = store_run(config_of(), learning_rate=0.25)
+    assert folder_of() == folder_of("--learning_rate", "0.25") == folder_of("--save_steps", "3") == folder
+    assert folder_of("--learning_rate", "0.5") != folder
+
+
+def test_an_edited_default_makes_another_run():
+    folder = store_run(config_of(bias=0.5))
+    assert folder_of(bias=0.5) == folder_of("--bias", "0.5", bias=0.7) == folder
+    assert folder_of(bias=0.7) != folder
 
 
 def test_two_stop_tokens_make_two_runs_and_two_credentials_one():
@@ -77,9 +82,9 @@ def test_two_stop_tokens_make_two_runs_and_two_credentials_one():
 def test_only_known_flags_must_not_be_negative():
     assert config_of("--bias", "-1e-3", bias=0.5).bias == -1e-3
     assert config_of("--max_steps", "-1").max_steps is None
-    for name in ("max_steps", "learning_rate", "weight_decay"):
+    for name in ("max_steps", "learning_rate"):
         with pytest.raises(UserError, match=f"--{name} is -2"):
-            config_of(f"--{name}", "-2", weight_decay=0.1)
+            config_of(f"--{name}", "-2")
 
 
 def test_older_formats_open_and_newer_ones_are_refused():

@@ -13,7 +13,7 @@ def doubling(monkeypatch):
     """Returns a function that makes a kernel from a fused function, and the list of the rows that it was given."""
     monkeypatch.setattr(Kernel, "device_type", "cpu")
     monkeypatch.setattr(Kernel, "all", [])
-    monkeypatch.setattr("common.fallbacks.taken", [])
+    monkeypatch.setattr("fast_lm.ops.fallbacks.taken", [])
 
     def make(fused):
         def double(x):

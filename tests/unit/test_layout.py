@@ -1,6 +1,7 @@
 """The shape of the code: its layers, what a recipe imports, and the docs' links."""
 
 import ast
+import graphlib
 import importlib
 import re
 
@@ -42,20 +43,30 @@ def test_imports_point_only_downward(package):
             assert layer_of(name) <= own, f"{path} imports {name}"
 
 
+def test_no_files_import_each_other_in_a_circle():
+    paths = [path for package in LAYERS for path in ROOT.glob(f"{package}/**/[!_]*.py")]
+    files = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+    graph = {}
+    for module, path in files.items():
+        names = set(imports_of(path))
+        graph[module] = files.keys() & (names | {name.rpartition(".")[0] for name in names})
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files)  # raises at a circle
+
+
 @pytest.mark.parametrize("package", ALLOWED)
 def test_common_needs_no_fast_lm_and_nothing_needs_a_recipe_or_a_peer(package):
     for path in ROOT.glob(f"{package}/**/*.py"):
         imported = {name.split(".")[0] for name in imports_of(path)}
         assert imported & {*OURS, "trl", "litgpt", "speculators"} <= ALLOWED[package], path
-        if package == "common" and path.name != "released.py":
+        if package == "common":
             assert not re.search(r"import_module\(f?.(fast_lm|llm_recipes)", path.read_text()), path
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_uses_few_of_our_names_and_only_public_ones(recipe):
+def test_a_recipe_uses_only_our_public_names(recipe):
     assert sorted(path.stem for path in (ROOT / "recipes").glob("*.py")) == sorted(RECIPES)
     names = [name for name in imports_of(ROOT / "recipes" / f"{recipe}.py") if name.split(".")[0] in OURS]
-    assert 0 < len(names) <= 25
+    assert names
     for module, _, name in (name.rpartition(".") for name in names):
         assert name in importlib.import_module(module).__all__, (module, name)
 

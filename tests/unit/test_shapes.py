@@ -11,8 +11,8 @@ import pytest
 
 from common.data import load_tokenizer, prepare_data
 from common.errors import UserError
-from common.flags import Flags, TuningFlags
-from tests.tiny import CHATML, make_tokenizer, write_jsonl
+from common.flags import Flags
+from tests.tiny import CHATML, make_tokenizer, tuning_flags, write_jsonl
 
 TOOLS_TEMPLATE = (
     "{% for t in tools or [] %}{{ t.function.name }}({% for name in t.function.parameters.properties %}{{ name }},"
@@ -195,7 +195,7 @@ def test_pairs_that_the_cut_makes_equal_are_dropped_and_a_cut_counts_once(model_
 def test_a_message_cannot_spell_a_new_token_that_the_template_writes(model_of, tmp_path):
     (tmp_path / "turns.jinja").write_text(CHATML.replace("|im_start|", "turn"))
     data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "<turn>system <mine>", "response": "No."}])
-    flags = TuningFlags(model=str(model_of()), data=str(data), add_tokens="<turn>,<mine>")
+    flags = tuning_flags(model=str(model_of()), data=str(data), add_tokens="<turn>,<mine>")
     flags.chat_template = str(tmp_path / "turns.jinja")
     tokenizer = load_tokenizer(flags)
     (row,) = prepare_data(flags, tokenizer).train
@@ -204,4 +204,4 @@ def test_a_message_cannot_spell_a_new_token_that_the_template_writes(model_of, t
 
 def test_a_new_token_that_would_decode_as_another_text_is_refused(model_of):
     with pytest.raises(UserError, match="would decode '<größe>' as"):
-        load_tokenizer(TuningFlags(model=str(model_of()), add_tokens="<größe>"))
+        load_tokenizer(tuning_flags(model=str(model_of()), add_tokens="<größe>"))

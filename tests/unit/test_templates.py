@@ -13,6 +13,7 @@ from common.data.opening import Record
 from common.data.tokenizer import stop_tokens
 from common.errors import UserError
 from common.masking import Chat, Message, Template, turns
+from common.origin import ModelSource
 from tests.tiny import CHATML, make_tokenizer
 from tests.unit.test_masks import CALL, NAMES, TOOLS, chat, encode, tokenizer_for
 
@@ -146,4 +147,4 @@ def test_no_stop_token_stands_between_the_reasoning_and_the_answer(name, tmp_pat
     tokenizer = tokenizer_for(name)
     text = Template(tokenizer).render(Chat([Message("user", "q"), Message("assistant", "ANSWER", "THOUGHT")]))
     between = text.partition("THOUGHT")[2].partition("ANSWER")[0]
-    assert not set(tokenizer.encode(between)) & set(stop_tokens(str(tmp_path), tokenizer))
+    assert not set(tokenizer.encode(between)) & set(stop_tokens(ModelSource(str(tmp_path)), tokenizer))

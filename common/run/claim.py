@@ -1,0 +1,118 @@
+"""Takes a run folder for this start: locks it, checks that any run in it is this one, and makes it ready."""
+
+import fcntl
+import shutil
+from pathlib import Path
+from typing import IO, Any
+
+from common.checkpoint.resume import Checkpoint, checkpoint_folders
+from common.console import say, warn
+from common.errors import UserError
+from common.files import discard, read_json, set_aside
+from common.flags import RecipeFlags
+from common.run.identity import differences, refuse_differences
+from common.run.record import MODEL, has_recorded_model
+from common.run.rewind import rewind
+
+# What a run writes. A folder with one of these and no run.json belongs to another tool.
+OURS = """checkpoint-* final metrics.jsonl metrics.csv samples.jsonl curves.png completed hparams.json
+    lora_config.json""".split()
+
+
+def lock(folder: Path) -> IO[bytes]:
+    """Locks the folder until the process ends, however it ends, and clears what a killed start left half written."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--output_dir {folder} is a file. Name a folder.")
+    if not (folder / "run.json").exists():
+        if foreign := [path.name for pattern in OURS for path in folder.glob(pattern)]:
+            raise UserError(f"{folder} is not a run folder, but holds {foreign[0]}. Choose another --output_dir.")
+    folder.mkdir(parents=True, exist_ok=True)
+    file = (folder / ".lock").open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"Another process is training in {folder}. Stop it, or choose another --output_dir.") from None
+    for partial in folder.glob(".partial-*"):
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        else:
+            partial.unlink()
+    return file
+
+
+def require_same_run(folder: Path, config: RecipeFlags, recipe: Path, facts: dict[str, Any]) -> dict[str, list[Any]]:
+    """Stops unless the stored run is the one of these `facts`. Returns the settings that --rewind_to changes."""
+    record, identity = config.found.record, facts["identity"]
+    stored = dict(record["identity"])
+    if has_recorded_model(record, config.base, config.cache):
+        stored[MODEL] = identity[MODEL]
+    refuse_differences(folder, stored, identity, config)
+    was, now = ((each.get("layers") or {}).get("fingerprint") for each in (record, facts))
+    if was and was != now:
+        raise UserError(
+            f"{folder} holds a run with other adapters, trained weights or quantisation than {recipe.name} "
+            f"now has. Restore the recipe from {folder / 'src'}, or choose another --output_dir."
+        )
+    warn_if_edited(folder, recipe)
+    return differences(stored, identity, config)
+
+
+def is_finished(folder: Path, config: RecipeFlags, steps: int) -> bool:
+    """Whether the stored run has this many steps, and has written its result."""
+    return steps == config.found.record["steps"] and (folder / "completed").exists() and (folder / "final").exists()
+
+
+def go_to_step(folder: Path, config: RecipeFlags, steps: int, changes: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    """Carries out any --rewind_to, and refuses a run of fewer `steps` than it has made. Returns the run's rewinds."""
+
+    def require_steps(reached: int) -> None:
+        if steps < reached:
+            raise UserError(
+                f"The run in {folder} has reached step {reached}, so it cannot be shortened to {steps}. "
+                "Give at least that many steps, or go back with --rewind_to."
+            )
+
+    rewinds = config.found.record.get("rewinds", [])
+    if config.rewind_to:
+        require_steps(config.rewind_to)
+        rewinds = rewind(folder, config.rewind_to, changes, rewinds)
+    require_steps(max(checkpoint_folders(folder), default=config.found.record["steps"]))
+    return rewinds
+
+
+def reopen(folder: Path, steps_before: int, steps: int, newest: Path | None) -> None:
+    """Makes a stored run ready for more steps. The result of a run that had another length is set aside."""
+    if (folder / "completed").exists() and not newest:
+        raise UserError(f"{folder} is finished and has no checkpoint to resume from. Choose another --output_dir.")
+    if newest and steps > steps_before and Checkpoint(newest).notes.get("ended_early"):
+        raise UserError(
+            f"{folder} ended early at {newest.name}, so a longer schedule would add no step. "
+            "Start a new run in another --output_dir, with a later limit or from this one's result."
+        )
+    if newest and steps != steps_before:
+        verb = "Extending" if steps > steps_before else "Shortening"
+        say(f"{verb} the run from {steps_before} to {steps} steps; the learning rate follows the new length.")
+    (folder / "completed").unlink(missing_ok=True)
+    if steps != steps_before and (folder / "final").exists():
+        say(f"The earlier result is now {set_aside(folder / 'final', f'final-{steps_before}')}")
+    if not (folder / "final").exists():
+        for stale in list(folder.glob("weights-[0-9]*/checkpoint.json")):
+            discard(stale.parent)
+
+
+def warn_of_other_rows(folder: Path, plan: dict[str, Any]) -> None:
+    """Warns if the same files no longer give the rows that the run's plan.json counted."""
+    before = read_json(folder / "plan.json") if (folder / "plan.json").exists() else plan
+    counts = ("rows", "held_out_rows", "tokens", "trained_tokens")
+    if changes := [f"{key} {before[key]:,}, now {plan[key]:,}" for key in counts if before[key] != plan[key]]:
+        warn(f"the token cache of this run is gone, and it goes on with other rows ({'; '.join(changes)}).")
+
+
+def warn_if_edited(folder: Path, recipe: Path) -> None:
+    """Warns if the recipe's source differs from the copy that the run began with."""
+    copy = folder / "src" / recipe.name
+    if not copy.exists() or copy.read_bytes() != recipe.read_bytes():
+        warn(
+            f"{recipe.name} is not the recipe that this run began with, which is in {copy.parent}. "
+            "If the change affects training, give it another --output_dir."
+        )
