@@ -88,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--profile", action="store_true")
-    parser.add_argument("--long", action="store_true", help="the longest rows on one card instead")
+    parser.add_argument("--long", action="store_true", help="the longest rows on one GPU instead")
     parser.add_argument("--baseline", type=Path, help="a checkout of the last release, whose host is timed too")
     parser.add_argument("--case", type=json.loads, help="print only the figures of this Case, given as JSON")
     arguments, results = parser.parse_args(), {}

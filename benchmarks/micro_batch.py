@@ -18,7 +18,7 @@ from benchmarks.models import GPT_OSS, LLAMA, QWEN_MOE, config_of
 from common.data.batches import Batch, BatchSampler
 from common.data.prepare import Data
 from common.data.rows import IGNORE, Row, Rows, Sizes
-from common.data.tally import Tally
+from common.data.stats import DataStats
 from common.run.engine import Sharding
 from fast_lm.model.blocks import make_blocks_lean
 from fast_lm.model.build import codec_of
@@ -57,7 +57,7 @@ CASES = {
     "qwen_4k_ep2": Case("qlora_moe", QWEN_MOE, 4, 1024, ep_size=2),
     "dense": Case("coder_sft", LLAMA, 2, 4096, DENSE_LORA),
 }
-# The longest rows that one card takes, with the flags that a run chooses for them.
+# The longest rows that one GPU takes, with the flags that a run chooses for them.
 OFFLOADED = {"offload_activations": True}
 LONG_CASES = {
     "llama_24gb": Case("qlora_moe", LLAMA, 1, 131_072, OFFLOADED | {"mlp_tiles": 8}, capability=(8, 9)),
@@ -105,7 +105,7 @@ def build(case: Case, layers: int) -> Built:
         else:
             config.ep_size, config.plan_gpus = case.ep_size, case.ep_size
             model = recipe.build_model(config)
-        data = Data(Rows([]), [], Tally(), "", Sizes())
+        data = Data(Rows([]), [], DataStats(), "", Sizes())
         sampler = BatchSampler(data.train, 0, case.rows, case.rows, 1, 1)
         if draft:
             plan = make_plan(config, model.lm, data, sampler, draft=draft)

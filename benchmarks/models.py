@@ -89,7 +89,7 @@ def distinct_tokens(rows: list[Row]) -> int:
 
 def required_operations(name: str, rows: list[Row], unroll_steps: int = 0, draft_vocabulary: int = 0) -> float:
     """Floating-point operations in the products of LoRA training on `rows`, or with `unroll_steps` of training a
-    draft. Recomputation and the adapters' own products do not count, and a shared beginning counts once."""
+    draft. Recomputation and the adapters' own products do not count, and a shared prefix counts once."""
     shape = SHAPES[name]
     width, layers, tokens = shape["hidden_size"], shape["num_hidden_layers"], distinct_tokens(rows)
     query_key_value = width * width * (1 + 2 * shape["num_key_value_heads"] / shape["num_attention_heads"])

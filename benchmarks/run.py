@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="alternating runs of each side; the median counts")
     parser.add_argument("--profile", action="store_true", help="show where a recipe's time goes, instead of its peer")
     parser.add_argument("--json", metavar="FILE", help="where gpu_model also writes its figures")
-    parser.add_argument("--long", action="store_true", help="gpu_model prices the longest rows on one card instead")
+    parser.add_argument("--long", action="store_true", help="gpu_model prices the longest rows on one GPU instead")
     parser.add_argument("--baseline", metavar="DIR", help="a checkout of the last release, for gpu_model's host time")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

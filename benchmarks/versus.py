@@ -158,7 +158,7 @@ def compare(workload: Workload, folder: Path, rounds: int, matrix_rate: float) -
     shares = [speed * contest.operations_a_token / matrix_rate for speed in speeds]
     print(f"  medians: ours {speeds[0]:.1f} tokens/s, the peer's best ({best}) {speeds[1]:.1f}")
     computed = sum(map(distinct_tokens, contest.steps[1:])) / sum(map(len, contest.timed))
-    print(f"  tokens that repeat another row's beginning: {1 - computed:.0%}")
+    print(f"  tokens that repeat another row's prefix: {1 - computed:.0%}")
     print(f"  share of the matrix rate: ours {shares[0]:.0%}, the peer {shares[1]:.0%}")
     print(f"  speed: {verdict(speeds[0] / speeds[1], workload.speed_target, at_least=True)}")
     if varied:

@@ -20,12 +20,12 @@ from common.parser import ConfigT, parse
 
 OUT_OF_MEMORY = (
     "Out of memory. Lower --micro_batch_size, --micro_batch_tokens or --max_length, turn on --gradient_checkpointing, "
-    "or spread the model over more ranks; --dry_run shows the plan. The same command then goes on from the last "
+    "or spread the model over more ranks; --dry_run shows the plan. The same command then resumes from the last "
     "checkpoint."
 )
 DISK_FULL = (
     "The disk is full ({error}). Existing checkpoints are intact. Free some space, lower --keep_checkpoints, or move "
-    "--output_dir or --cache_dir; the same command then goes on from the last checkpoint."
+    "--output_dir or --cache_dir; the same command then resumes from the last checkpoint."
 )
 TOOL_OUT_OF_MEMORY = "Out of memory. Free some, or use a smaller --dtype, or in eval a lower --micro_batch_size."
 TOOL_DISK_FULL = "The disk is full ({error}). Free some space, or write to another disk, and run the command again."

@@ -1,4 +1,4 @@
-"""Files and folders that appear under their name only when they are whole."""
+"""Files and folders that appear under their name only when they are complete."""
 
 import contextlib
 import dataclasses
@@ -46,7 +46,7 @@ def sync(path: Path) -> None:
 
 
 def write_file(path: Path, content: bytes, durable: bool = True) -> None:
-    """Replaces a file in one step. A `durable` one also survives a power failure."""
+    """Replaces a file in one step. A `durable` one also outlasts a power failure."""
     partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         partial.write_bytes(content)
@@ -114,7 +114,7 @@ def publish(folder: Path) -> None:
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Lends a folder to fill, which is published as `folder`, or removed after an error."""
+    """Yields a folder to fill, which is published as `folder`, or removed after an error."""
     staging = stage(folder)
     try:
         yield staging

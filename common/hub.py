@@ -109,7 +109,7 @@ def litgpt_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
         settings = read_json(path) if path.suffix == ".json" else yaml.safe_load(path.read_bytes())
         return path, settings | {"padded_vocab_size": settings["padded_vocab_size"]}
     except (KeyError, TypeError, yaml.YAMLError) as error:
-        raise UserError(f"{path} is not a whole lit-gpt config ({error!r}). Restore it.") from None
+        raise UserError(f"{path} is not a complete lit-gpt config ({error!r}). Restore it.") from None
 
 
 def vocab_size(flags: Flags) -> int:

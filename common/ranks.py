@@ -60,13 +60,13 @@ def require_gpus(wanted: int) -> None:
 
 
 def _require_kernels() -> None:
-    """Stops on a card that is older than all that this torch was built for."""
+    """Stops on a GPU that is older than all that this torch was built for."""
     built = [int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
     major, minor = torch.cuda.get_device_capability()
     if built and not torch.version.hip and 10 * major + minor < min(built):
         raise UserError(
             f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()} (sm_{major}{minor}). "
-            "Install a build of torch for an older CUDA, or use a newer card."
+            "Install a build of torch for an older CUDA, or use a newer GPU."
         )
 
 
@@ -78,7 +78,7 @@ def free_port() -> int:
 
 def connect(even_alone: bool = False) -> None:
     """Joins the ranks that a launcher started. DeepSpeed and FSDP need a group `even_alone`."""
-    # The cards are counted through the driver, which can be too old for this torch to use them.
+    # The GPUs are counted through the driver, which can be too old for this torch to use them.
     asked = os.environ.get("DEVICE")
     if not on_gpu() and asked != "cpu" and (asked == "cuda" or torch.cuda.device_count()):
         fix = f"Update the NVIDIA driver to one for CUDA {torch.version.cuda}" if torch.version.cuda else ""

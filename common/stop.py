@@ -71,9 +71,10 @@ def listen() -> None:
         _received.append(number)
 
     cleanup.at_end(_received.clear)
-    for number in SIGNALS if threading.current_thread() is threading.main_thread() else ():
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            cleanup.at_end(signal.signal, number, signal.signal(number, note))
+    if threading.current_thread() is threading.main_thread():
+        for number in SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                cleanup.at_end(signal.signal, number, signal.signal(number, note))
     tell_launcher("training")
 
 

@@ -13,10 +13,10 @@ from common.errors import UserError
 from common.flags import Flags
 from fast_lm.export.opening import initial_layers
 from fast_lm.model.experts import Experts
-from fast_lm.model.layers import Layers, warn_of_whole_modules
 from fast_lm.model.linear import Lora
 from fast_lm.model.lora import adaptable, add_lora, ends_with, match_modules
 from fast_lm.model.options import check_lora_options, lacks
+from fast_lm.model.trained_modules import TrainedModules, warn_of_whole_modules
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -33,7 +33,7 @@ def add_adapters(model: PreTrainedModel, flags: Flags, config: "LoraConfig") -> 
     check_lora_options(config)
     targets = _targets(model, config)
     loras = _settings_of(model, config, targets)
-    whole = _modules_to_save(model, config.modules_to_save or [])
+    in_full = _modules_to_save(model, config.modules_to_save or [])
     if flags.found.initial_adapter:
         initial = initial_layers(flags)
         _refuse_edits(flags, config, loras, initial)
@@ -48,11 +48,11 @@ def add_adapters(model: PreTrainedModel, flags: Flags, config: "LoraConfig") -> 
         for lora, names in by_settings.items():
             add_lora(model, names, lora)
 
-    for entry, module in whole:
+    for entry, module in in_full:
         if any(getattr(part, name, None) for part in module.modules() for name in ("lora", "codec", "codecs")):
             raise UserError(f"--modules_to_save: '{entry}' is quantised or has an adapter. Remove it from the list.")
         module.requires_grad_(True)
-    if whole:
+    if in_full:
         warn_of_whole_modules(model, "To train only those, give --modules_to_save none.")
 
 
@@ -83,7 +83,7 @@ def _passes_filters(config: "LoraConfig", name: str, only_exclusion: bool = Fals
     from peft.tuners.tuners_utils import check_target_module_exists
 
     probe = copy.copy(config)
-    probe.target_modules = {name.rpartition(".")[2]}  # peft would not filter a whole name
+    probe.target_modules = {name.rpartition(".")[2]}  # peft would not filter a full name
     probe.modules_to_save = None
     if only_exclusion:
         probe.layers_to_transform = None
@@ -145,7 +145,7 @@ def _modules_to_save(model: PreTrainedModel, entries: list[str]) -> list[tuple[s
     return found
 
 
-def _refuse_edits(flags: Flags, config: "LoraConfig", loras: dict[str, Lora], initial: Layers) -> None:
+def _refuse_edits(flags: Flags, config: "LoraConfig", loras: dict[str, Lora], initial: TrainedModules) -> None:
     """Refuses what a copy has written into its `LoraConfig`, unless --init_adapter has just those adapters."""
     options = ("rank_pattern", "alpha_pattern", "exclude_modules", "layers_to_transform")
     edited = [name for name in options if getattr(config, name) not in (None, {})]
@@ -163,7 +163,9 @@ def _refuse_edits(flags: Flags, config: "LoraConfig", loras: dict[str, Lora], in
         )
 
 
-def _continue_adapters(model: PreTrainedModel, flags: Flags, targets: list[str], lora: Lora, initial: Layers) -> None:
+def _continue_adapters(
+    model: PreTrainedModel, flags: Flags, targets: list[str], lora: Lora, initial: TrainedModules
+) -> None:
     """Gives the model the adapters of --init_adapter. A given flag that asks for other `targets` or another `lora` is
     an error."""
     for setting, names in LORA_FLAGS.items():
@@ -175,10 +177,12 @@ def _continue_adapters(model: PreTrainedModel, flags: Flags, targets: list[str],
     others = set(targets) ^ initial.loras.keys()
     if given and others:
         raise UserError(f"--{min(given)} and --init_adapter disagree on {min(others)}. Remove the first.")
-    no_whole = getattr(flags, "only_optimize_lora", False) or getattr(flags, "modules_to_save", "").lower() == "none"
-    if initial.whole and no_whole:
+    only_adapters = (
+        getattr(flags, "only_optimize_lora", False) or getattr(flags, "modules_to_save", "").lower() == "none"
+    )
+    if initial.in_full and only_adapters:
         raise UserError(
-            f"--init_adapter also trains {initial.whole[0]}, which cannot be left out. Remove --modules_to_save none "
+            f"--init_adapter also trains {initial.in_full[0]}, which cannot be left out. Remove --modules_to_save none "
             "or --only_optimize_lora; or merge it, and give that as --model."
         )
     if initial.quantization and initial.quantization != model.base_quantization:

@@ -125,7 +125,7 @@ class FastLM(PackedLM):
         self.teacher = teacher
 
     def load_weights(self, partition: Callable[[nn.Parameter], None] | None = None) -> None:
-        """Fills the model. Under ZeRO-3, `partition` takes each parameter as soon as it is whole. Call it on every
+        """Fills the model. Under ZeRO-3, `partition` takes each parameter as soon as it is loaded. Call it on every
         rank."""
         self._set_precision()
         load_weights(self.lm, self.flags, partition, streamer=Streamer() if self.flags.offload_weights else None)
@@ -240,7 +240,7 @@ class FastLM(PackedLM):
             warn(f"--init_adapter also holds {lost[0]}, which this recipe does not have, and leaves out.")
         if any(module.lora for module in adaptable(self.lm).values()) and (name := beyond_peft(self.lm)):
             say(f"peft's format cannot hold {name} beside the adapters, so the result will be a merged model.")
-        warn_of_untrained_stop(self.lm, flags, run.tokenizer, run.data.tally.stop_tokens, run.config.stop_token_advice)
+        warn_of_untrained_stop(self.lm, flags, run.tokenizer, run.data.stats.stop_tokens, run.config.stop_token_advice)
 
     def write_result(self, folder: Path, checkpoint: Checkpoint, run: TrainingRun, as_adapter: bool) -> None:
         save_result(folder, checkpoint, self.lm, self.flags, run.tokenizer, as_adapter)

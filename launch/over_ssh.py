@@ -85,8 +85,9 @@ def main() -> None:
     for rank, session in enumerate(sessions):
         send(session, script_for(variables | {"NODE_RANK": str(rank)}, sys.argv[1:]), close=False)
     while not any(statuses := [session.poll() for session in sessions]) and None in statuses:
-        for session in sessions if (mailbox / "stop").exists() or os.getppid() != launcher else ():
-            send(session, "", close=True)
+        if (mailbox / "stop").exists() or os.getppid() != launcher:
+            for session in sessions:
+                send(session, "", close=True)
         time.sleep(0.1)
     failed = next((index for index, status in enumerate(statuses) if status), None)
     deadline = time.monotonic() + 15  # for the others to say what they saw
@@ -94,7 +95,8 @@ def main() -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             session.wait(max(0, deadline - time.monotonic()))
         send(session, "KILL\n", close=True)
-    time.sleep(0.5 * (failed is not None))
+    if failed is not None:
+        time.sleep(0.5)
     for session in sessions:
         session.kill()
     if failed is not None and statuses[failed] == 255:

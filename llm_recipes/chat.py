@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import Namespace
 
-from transformers import TextStreamer
+from transformers import PreTrainedTokenizerFast, TextStreamer
 
 from common.data.tokenizer import adds_bos
 from common.errors import BadRow, UserError
@@ -22,6 +22,12 @@ def opening_of(result: Result) -> Chat | None:
     return Chat(messages, None, options) if result.record.get("trained_on_chats", True) else None
 
 
+def text_ids(tokenizer: PreTrainedTokenizerFast, text: str) -> list[int]:
+    """Returns the tokens of a text that the model is to continue."""
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    return [tokenizer.bos_token_id, *ids] if adds_bos(tokenizer) else ids
+
+
 def run(arguments: Namespace) -> None:
     if arguments.max_new_tokens < 1 or not arguments.temperature >= 0:
         raise UserError("--max_new_tokens must be above 0, and --temperature not below it.")
@@ -36,19 +42,19 @@ def run(arguments: Namespace) -> None:
     histories = {name: list(opening.messages if opening else []) for name in models}
     print(f"{'Type a message' if opening else 'This run saw plain text, so it continues what you type'}; Ctrl-D ends.")
     while True:
-        print("you> " * sys.stdin.isatty(), end="", flush=True)
+        if sys.stdin.isatty():
+            print("you> ", end="", flush=True)
         if not (line := sys.stdin.readline()):
             return
-        for name, (model, tokenizer, _, active) in models.items() if line.strip() else ():
+        if not line.strip():
+            continue
+        for name, (model, tokenizer, _, active) in models.items():
             histories[name].append(Message("user", line.strip()))
             template, chat = Template(tokenizer), (opening or Chat([])).with_messages(histories[name])
-            prompt = [tokenizer.bos_token_id] * adds_bos(tokenizer) + tokenizer.encode(
-                line.rstrip("\n"), add_special_tokens=False
-            )
             try:
-                prompt = template.prompt_ids(chat) if opening else prompt
+                prompt = template.prompt_ids(chat) if opening else text_ids(tokenizer, line.rstrip("\n"))
             except BadRow as error:
-                raise UserError(f"This chat cannot go on: {error}. Start a new one.") from None
+                raise UserError(f"This chat cannot continue: {error}. Start a new one.") from None
             print(f"{name}> ", end="", flush=True)
             streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
             with active():

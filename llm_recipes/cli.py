@@ -61,7 +61,7 @@ def make_parser() -> argparse.ArgumentParser:
     merge = command("merge", "fold an adapter into its base: export --format merged")
     merge.add_argument("--output_dir", help="default: merged/ in the run folder")
     for own in (export, merge):
-        own.add_argument("--dtype", choices=DTYPES, help="of a whole model; default: bf16. Adapters stay fp32")
+        own.add_argument("--dtype", choices=DTYPES, help="of a full model; default: bf16. Adapters stay fp32")
 
     compare = command("compare", "plot runs together, and list the settings that differ", False)
     compare.add_argument("runs", nargs="*")
@@ -72,7 +72,7 @@ def make_parser() -> argparse.ArgumentParser:
     new.add_argument("recipe", help="such as coder_sft")
     new.add_argument("name", help="of the copy, such as my_experiment")
     new.add_argument("--edit", help="apply an example to the copy, such as dpo or stock")
-    launch = command("launch", "run a recipe on GPUS x NODES ranks; see docs/launching.md", False)
+    launch = command("launch", "run a recipe on several ranks; the variables GPUS and NODES say how many", False)
     launch.add_argument(
         "words", nargs=argparse.REMAINDER, metavar="[torchrun|accelerate|deepspeed|slurm] RECIPE [flags]"
     )

@@ -32,7 +32,7 @@ def checks() -> Iterator[tuple[str, str | None]]:
         except importlib.metadata.PackageNotFoundError:
             installed[name] = "missing"
     wrong = [
-        f"{name} is {installed[name]}" + f", tested with {version}" * bool(version)
+        f"{name} is {installed[name]}, tested with {version}" if version else f"{name} is {installed[name]}"
         for name, version in pins
         if installed[name] == "missing" or version not in ("", installed[name])  # a package states only ranges
     ]
@@ -54,9 +54,9 @@ def gpu_checks() -> Iterator[tuple[str, str | None]]:
         yield f"Driver's {driver[0]}; torch's: {needed}", None if int(driver[1]) >= int(needed.split(".")[0]) else fix
     if torch.cuda.is_available():
         for index in range(torch.cuda.device_count()):
-            card = torch.cuda.get_device_properties(index)
-            slow = "" if card.major >= 8 else "; older than Ampere, so no bf16 and no variable-length attention"
-            yield f"GPU {index}: {card.name}, {card.total_memory / 2**30:.0f} GiB{slow}", None
+            gpu = torch.cuda.get_device_properties(index)
+            slow = "" if gpu.major >= 8 else "; older than Ampere, so no bf16 and no variable-length attention"
+            yield f"GPU {index}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB{slow}", None
     elif driver or torch.cuda.device_count():
         fix = "update the NVIDIA driver, and check CUDA_VISIBLE_DEVICES" if needed else "install torch's CUDA build"
         yield "GPUs: the driver lists some, but torch can use none", fix

@@ -30,7 +30,7 @@ from fast_lm.export.merged import save_model
 from fast_lm.export.ollama import modelfile
 from fast_lm.export.opening import Result, open_result
 from fast_lm.export.vllm import save_vllm_adapter, serving_command
-from fast_lm.model.layers import Layers
+from fast_lm.model.trained_modules import TrainedModules
 from llm_recipes.chat import opening_of
 
 
@@ -45,7 +45,7 @@ def write_weights(folder: Path, result: Result, layout: str, dtype: str) -> None
     elif layout == "merged":
         save_model(folder, tensors, result.skeleton(), flags, DTYPES[dtype])
     elif not (tensors and result.layers.loras):
-        raise UserError(f"{result.folder} holds a whole model and no adapter. Export it with --format merged or gguf.")
+        raise UserError(f"{result.folder} holds a full model and no adapter. Export it with --format merged or gguf.")
     elif name := beyond_peft(model := result.skeleton(), tensors.fields):
         raise UserError(f"{name} was trained beside its adapter, which no adapter format holds. Use --format merged.")
     else:
@@ -70,7 +70,7 @@ def describe(folder: Path, result: Result) -> None:
     if result.layers.tensors:  # on the base as it is now, which --model may have named
         fingerprint, commit = model_fingerprint(flags.base, flags.cache), commit_of(flags.base)
         record["identity"] = record.get("identity", {}) | {MODEL: fingerprint}
-        record["layers"] = Layers(quantization=result.layers.quantization).as_json()
+        record["layers"] = TrainedModules(quantization=result.layers.quantization).as_json()
         record["model_commit"] = commit
         record["model_folder"] = None if commit else str(Path(flags.model).expanduser().resolve())
         if not commit and not result.is_draft:
@@ -122,7 +122,7 @@ def export(
     quantize: str | None = None,
     llama_cpp: str | None = None,
 ) -> None:
-    """Writes the folder, which gets its name only when it is whole."""
+    """Writes the folder, which gets its name only when it is complete."""
     if layout != "gguf" and (quantize or llama_cpp):
         raise UserError("--quantize and --llama_cpp are for --format gguf. Remove them.")
     if layout in ("peft", "vllm") and dtype not in (None, "fp32"):
@@ -150,7 +150,7 @@ def export(
 
 def push_to_hub(folder: Path, repo: str, public: bool) -> None:
     hub = HfApi()
-    again = f"The export is whole; upload it with: hf upload {shlex.quote(repo)} {shlex.quote(str(folder))}"
+    again = f"The export is complete; upload it with: hf upload {shlex.quote(repo)} {shlex.quote(str(folder))}"
     try:
         repo = hub.create_repo(repo, private=not public, exist_ok=True).repo_id
         is_open = not (public or hub.repo_info(repo).private)

@@ -100,7 +100,8 @@ def set_up_deepspeed(config: Config) -> DeepSpeedSetup:
         stage = 1
     zero = DeepSpeedSetup(config, f"zero{stage}.json")
     if config.offload:
-        for part in ("optimizer", "param") if stage == 3 else ("optimizer",):
+        parts = ("optimizer", "param") if stage == 3 else ("optimizer",)
+        for part in parts:
             zero.config["zero_optimization"][f"offload_{part}"] = {"device": "cpu", "pin_memory": True}
     return zero
 

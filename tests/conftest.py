@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("tests.reference", "tests.resumable")
+pytest.register_assert_rewrite("tests.reference", "tests.resumable", "tests.releases.stored_runs")
 
 
 def pytest_configure(config):

@@ -1,4 +1,4 @@
-"""Checkpoints: all that is needed to go on, in one format for every engine and every number of ranks.
+"""Checkpoints: all that is needed to resume, in one format for every engine and every number of ranks.
 
 A folder holds safetensors files and `checkpoint.json`, which lists each file's checksum and where each tensor lies.
 A tensor is named `PARAMETER/FIELD`: `weight` is the fp32 master, and other fields are the optimiser's. Tensors are
@@ -94,7 +94,7 @@ class State(Protocol):
 
 
 def save_checkpoint(folder: Path, step: int, state: State, notes: dict[str, Any], attachments: dict[str, str]) -> None:
-    """Writes a checkpoint, which gets its name only when it is whole. Call it on every rank."""
+    """Writes a checkpoint, which gets its name only when it is complete. Call it on every rank."""
     staging = ranks.on_main(lambda: stage(folder))
     try:
         _write_checkpoint(folder, staging, step, state, notes, attachments)
@@ -202,16 +202,16 @@ def newest_complete(run_folder: Path, trusted: Path | None = None) -> Path | Non
     complete, damaged = find_complete(run_folder, trusted)
     for folder, name in damaged.items():
         moved = set_aside(folder, f"damaged-{folder.name}")
-        warn(f"{folder} is damaged ({name}). It is now {moved.name}; going on from the state before it.")
+        warn(f"{folder} is damaged ({name}). It is now {moved.name}; resuming from the state before it.")
     return complete
 
 
 def rewind_advice(run_folder: Path) -> str:
-    """Returns how to go on from a checkpoint with other settings."""
+    """Returns how to resume from a checkpoint with other settings."""
     if not (steps := list(checkpoint_folders(run_folder))):
         return ""
     return (
-        f"To go on with changed settings, add: --output_dir {shlex.quote(str(run_folder))} --rewind_to {steps[-1]} "
+        f"To resume with changed settings, add: --output_dir {shlex.quote(str(run_folder))} --rewind_to {steps[-1]} "
         f"(there are checkpoints of the steps {steps})."
     )
 

@@ -7,7 +7,7 @@ import torch
 
 from common import ranks
 from common.checkpoint.resume import KEPT, Checkpoint
-from common.checkpoint.sharded import put, whole
+from common.checkpoint.sharded import put, unsharded
 from common.checkpoint.state import place_of, split_ranges
 
 
@@ -28,7 +28,7 @@ class RunState:
 
     def weight(self, name: str) -> torch.Tensor:
         """Returns a tensor of the model as it stands, in fp32 if it trains."""
-        return self.engine.weight(name) if name in self.engine.parameters else whole(self._tensor(name))
+        return self.engine.weight(name) if name in self.engine.parameters else unsharded(self._tensor(name))
 
     def set_weight(self, name: str, value: torch.Tensor) -> None:
         if name in self.engine.parameters:

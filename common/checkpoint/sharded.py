@@ -1,4 +1,4 @@
-"""Reads and writes a model's tensor as a whole, however ZeRO-3 or FSDP has split it. Every rank makes each call."""
+"""Reads and writes a model's tensor unsharded, however ZeRO-3 or FSDP has split it. Every rank makes each call."""
 
 from typing import Any
 
@@ -15,8 +15,8 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 @torch.no_grad()
-def whole(tensor: Any) -> torch.Tensor:
-    """Returns the whole tensor, which may share its memory."""
+def unsharded(tensor: Any) -> torch.Tensor:
+    """Returns the unsharded tensor, which may share its memory."""
     if hasattr(tensor, "ds_id"):
         import deepspeed
 
@@ -26,7 +26,7 @@ def whole(tensor: Any) -> torch.Tensor:
 
 
 def own_part(tensor: Any, value: torch.Tensor) -> torch.Tensor:
-    """Returns the part of a whole value that ZeRO-3 gives this rank; of any other tensor, all."""
+    """Returns the part of an unsharded value that ZeRO-3 gives this rank; of any other tensor, all."""
     if not hasattr(tensor, "ds_id"):
         return value
     size = tensor.ds_tensor.ds_numel
@@ -35,7 +35,7 @@ def own_part(tensor: Any, value: torch.Tensor) -> torch.Tensor:
 
 @torch.no_grad()
 def put(tensor: Any, value: torch.Tensor) -> None:
-    """Sets the tensor to a whole value."""
+    """Sets the tensor to an unsharded value."""
     if isinstance(tensor, DTensor):
         value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None).to_local()
     local(tensor).copy_(own_part(tensor, value))

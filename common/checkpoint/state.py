@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from common import ranks
 from common.checkpoint.resume import Checkpoint
-from common.checkpoint.sharded import put, whole
+from common.checkpoint.sharded import put, unsharded
 from common.errors import UserError
 
 
@@ -95,7 +95,7 @@ class TorchState:
             self.parameters[name].grad = None
 
     def weight(self, name: str) -> torch.Tensor:
-        return whole(self.parameters[name])
+        return unsharded(self.parameters[name])
 
     def set_weight(self, name: str, value: torch.Tensor) -> None:
         put(self.parameters[name], value)
@@ -155,7 +155,7 @@ class TorchState:
         size, scales = self.parameters[name].numel(), checkpoint.read(name, field)
         owned, total = self.split.get(name, (range(1), 1))
         if len(scales) != math.ceil(size / 256) * total // len(owned):
-            raise UserError(f"The 8-bit state of {name} cannot be split anew. Go on with the earlier --ep_size.")
+            raise UserError(f"The 8-bit state of {name} cannot be split anew. Resume with the earlier --ep_size.")
         return scales.chunk(total // len(owned))[owned.start // len(owned)].clone()
 
     @torch.no_grad()

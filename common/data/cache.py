@@ -16,7 +16,7 @@ from filelock import FileLock
 from common import ranks
 from common.console import say, warn
 from common.data.rows import Partition, Row, Rows, row_hash
-from common.data.tally import Tally
+from common.data.stats import DataStats
 from common.errors import UserError
 from common.files import check_format, discard, file_digest, publish, read_json, stage, write_json
 
@@ -143,9 +143,9 @@ def damage_of(folder: Path) -> str | None:
 
 
 def cached_rows(
-    folder: Path, identity: dict[str, Any], rows: Iterable[Row], tally: Tally, partition_tokens: int | None = None
-) -> tuple[Rows, Tally]:
-    """Opens the cache in `folder`. If it is not whole, rank 0 first writes it from `rows`, which fill `tally`."""
+    folder: Path, identity: dict[str, Any], rows: Iterable[Row], stats: DataStats, partition_tokens: int | None = None
+) -> tuple[Rows, DataStats]:
+    """Opens the cache in `folder`. If it is not complete, rank 0 first writes it from `rows`, which fill `stats`."""
 
     def build() -> None:
         if damage_of(folder):  # else it needs no lock, and so may be read-only
@@ -161,7 +161,7 @@ def cached_rows(
             discard(folder)
         staging = stage(folder)
         files = _write_parquet(staging, rows, partition_tokens) if partition_tokens else _write_arrow(staging, rows)
-        manifest = {"format_version": FORMAT_VERSION, "partitions": files, **identity, **tally.as_json()}
+        manifest = {"format_version": FORMAT_VERSION, "partitions": files, **identity, **stats.as_json()}
         manifest["bytes"] = {path.name: path.stat().st_size for path in staging.iterdir()}
         manifest["checksums"] = {path.name: file_digest(path) for path in staging.iterdir()}
         write_json(staging / "cache.json", manifest)
@@ -172,14 +172,14 @@ def cached_rows(
     return open_complete_cache(folder)
 
 
-def open_cache(folder: Path) -> tuple[Rows, Tally]:
-    """Returns a cache's rows, and the tally of what happened when it was built. Call it on every rank."""
+def open_cache(folder: Path) -> tuple[Rows, DataStats]:
+    """Returns a cache's rows, and the stats of what happened when it was built. Call it on every rank."""
     if damage := ranks.on_main(lambda: damage_of(folder)):
         raise UserError(f"The token cache {folder} is damaged: {damage}. Restore it, or give the raw data again.")
     return open_complete_cache(folder)
 
 
-def open_complete_cache(folder: Path) -> tuple[Rows, Tally]:
+def open_complete_cache(folder: Path) -> tuple[Rows, DataStats]:
     """As `open_cache`, for a cache in which `damage_of` has found nothing."""
     manifest = read_json(folder / "cache.json")
     loaded: dict[Path, pa.Table] = {}
@@ -187,7 +187,7 @@ def open_complete_cache(folder: Path) -> tuple[Rows, Tally]:
         ArrowPartition(folder / name) if name.endswith(".arrow") else ParquetPartition(folder / name, loaded)
         for name in manifest["partitions"]
     ]
-    return Rows(partitions), Tally.from_json(manifest)
+    return Rows(partitions), DataStats.from_json(manifest)
 
 
 def _groups(rows: Iterable[Row], tokens: int) -> Iterator[pa.RecordBatch]:

@@ -9,6 +9,8 @@ from typing import Any
 
 from common.errors import BadRow
 
+BAD_BYTE = re.compile("[\ud800-\udfff]")  # as `open_text` leaves one
+NOT_TEXT = "holds bytes that are not valid text; save the file as UTF-8, or give its --encoding, such as cp1252"
 TRUTH = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
 
 
@@ -34,8 +36,8 @@ def as_text(value: Any, name: str) -> str:
         return getattr(value, "spelling", None) or json.dumps(value)
     if not isinstance(value, str):
         raise BadRow(f"'{name}' must be text, but is {'null' if value is None else type(value).__name__}")
-    if re.search("[\ud800-\udfff]", value):
-        raise BadRow(f"'{name}' holds bytes that are not valid text; save the file as UTF-8, or give its --encoding")
+    if BAD_BYTE.search(value):
+        raise BadRow(f"'{name}' {NOT_TEXT}")
     return value
 
 

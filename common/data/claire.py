@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import re
 import struct
 from collections import defaultdict
@@ -13,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from common import ranks
 from common.console import warn
-from common.data.opening import encoding_of_text, open_text
+from common.data.opening import open_text
 from common.data.rows import Row, Rows
 from common.data.tables import read_table
 from common.errors import BadRow, UserError
@@ -181,7 +182,7 @@ def check_tokenizer(folder: Path, model: ModelSource, tokenizer: PreTrainedToken
 def weights_from_csv(path: Path) -> dict[str, float]:
     """Returns each corpus's weight: a `weight` column as it is, or Lit-Claire's sampling rates, in percent."""
     try:
-        with open_text(path, encoding_of_text(path, path.read_bytes())) as file:
+        with open_text(path, json.detect_encoding(path.read_bytes())) as file:
             text = file.read()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check --metadata_csv.") from None

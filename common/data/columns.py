@@ -74,7 +74,10 @@ class Layout:
         shapes = list(SHAPES)
         if prompt or response:
             pairs = dict.fromkeys((prompt or asked, response or answered) for asked, answered in PAIRS)
-            shapes = [Shape(pair, read_exchange, ("instruction",) * (pair[0] == "input" != prompt)) for pair in pairs]
+            shapes = []
+            for pair in pairs:
+                may_be_alpaca = pair[0] == "input" and not prompt  # whose `input` belongs to its `instruction`
+                shapes.append(Shape(pair, read_exchange, unless=("instruction",) if may_be_alpaca else ()))
             shapes += [Shape((prompt,), read_prompt)] if prompt else [x for x in SHAPES if x.read is read_prompt]
         return [shape for shape in shapes if self.prompts_suffice or shape.read is not read_prompt]
 

@@ -28,7 +28,7 @@ from common.data.prepare import (
 from common.data.rows import Row, Rows
 from common.data.sources import HELD_OUT_SPLITS, Source, find_all_splits, find_source
 from common.data.splits import SPLITS, without_split
-from common.data.tally import Tally
+from common.data.stats import DataStats
 from common.data.tokenise import TokenCaches
 from common.errors import UserError
 from common.files import digest
@@ -69,7 +69,7 @@ def _in_language(names: list[str], language: str | None, place: str) -> list[str
 
 
 def _prepared(
-    folder: Path, flags: Flags, tokenizer: PreTrainedTokenizerFast, language: str | None, tally: Tally
+    folder: Path, flags: Flags, tokenizer: PreTrainedTokenizerFast, language: str | None, stats: DataStats
 ) -> list[Corpus]:
     vocab_size = encoding_of(flags).vocab_size
     claire.check_tokenizer(folder, flags.base, tokenizer, vocab_size)
@@ -85,11 +85,11 @@ def _prepared(
             rows, empty, fingerprint, weight = claire.open_prepared(folder, names, vocab_size, tokenizer.eos_token_id)
             corpus.add(rows, fingerprint, is_held_out)
             if empty:
-                tally.dropped["only padding"] += empty
+                stats.dropped["only padding"] += empty
             if not is_held_out:
                 corpus.weight = weight
-    if tally.dropped:
-        say(f"{folder}: ignored {tally.dropped['only padding']:,} rows that are only padding")
+    if stats.dropped:
+        say(f"{folder}: ignored {stats.dropped['only padding']:,} rows that are only padding")
     return corpora
 
 
@@ -150,16 +150,16 @@ def _role_of(source: Source, path: Path) -> tuple[str, bool]:
 
 
 def _raw(
-    name: str, caches: TokenCaches, language: str | None, tally: Tally, held_out: bool = False
+    name: str, caches: TokenCaches, language: str | None, stats: DataStats, held_out: bool = False
 ) -> tuple[list[Corpus], dict[str, Roles]]:
     """Returns the corpora of raw data, and its entry in `Data.files`."""
     sources, roles = _raw_sources(name, caches.flags, held_out)
     corpora = [Corpus(corpus) for corpus in _in_language(list(sources), language, name)]
     for corpus in corpora:
         for is_held_out, source in sorted(sources[corpus.name].items()):
-            rows, source_tally, key = caches.rows_of(source)
-            report(f"{corpus.name} (held out)" if is_held_out else corpus.name, rows, source_tally)
-            tally.add(source_tally)
+            rows, source_stats, key = caches.rows_of(source)
+            report(f"{corpus.name} (held out)" if is_held_out else corpus.name, rows, source_stats)
+            stats.add(source_stats)
             corpus.add(rows, key, is_held_out)
     return corpora, {files_key(name, caches.flags, held_out): roles}
 
@@ -221,12 +221,12 @@ def prepare_corpora(
     root = Path(str(flags.data)).expanduser()
     csv = Path(metadata_csv) if metadata_csv else None
     caches = TokenCaches(flags, tokenizer, encoding_of(flags))
-    tally = Tally()
+    stats = DataStats()
     files: dict[str, Roles] = {}
     if claire.is_prepared(root):
-        corpora = _prepared(root, flags, tokenizer, language, tally)
+        corpora = _prepared(root, flags, tokenizer, language, stats)
     else:
-        corpora, files = _raw(str(flags.data), caches, language, tally)
+        corpora, files = _raw(str(flags.data), caches, language, stats)
         csv = csv or next((path for path in sorted(root.glob("*.csv")) if _is_metadata(path)), None)
     trained = [corpus for corpus in corpora if len(corpus.train)]
     shares = _given_weights(trained, weights, csv)
@@ -241,7 +241,7 @@ def prepare_corpora(
     fingerprints = [corpus.fingerprint for corpus in corpora]
     held = {corpus.name: corpus.held_out for corpus in corpora if len(corpus.held_out)}
     if flags.eval_sources:
-        evaluated, evaluated_files = _raw(flags.eval_sources[0], caches, None, Tally(), held_out=True)
+        evaluated, evaluated_files = _raw(flags.eval_sources[0], caches, None, DataStats(), held_out=True)
         files |= evaluated_files
         fingerprints += [corpus.fingerprint for corpus in evaluated]
         held = {corpus.name: corpus.held_out if len(corpus.held_out) else corpus.train for corpus in evaluated}
@@ -256,4 +256,4 @@ def prepare_corpora(
     mixture = Mixture([corpus.train for corpus in trained], [shares[corpus.name] for corpus in trained])
     sizes = mixture.show([corpus.name for corpus in trained])
     fingerprint = digest([fingerprints, mixture.shares.round(12).tolist()])
-    return Data(mixture, held_out, tally, fingerprint, sizes, files=files, token_caches=caches.opened), by_corpus
+    return Data(mixture, held_out, stats, fingerprint, sizes, files=files, token_caches=caches.opened), by_corpus

@@ -1,5 +1,6 @@
-"""One file -> its records. The suffix decides the format, and the content settles only what a suffix leaves open."""
+"""One file -> its records. The suffix decides the format, and the content decides only what a suffix leaves open."""
 
+import json
 import lzma
 import re
 import zlib
@@ -11,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from common.console import warn
+from common.data.cells import BAD_BYTE, NOT_TEXT
 from common.data.columns import Layout
 from common.data.json_files import read_json_rows
-from common.data.opening import HEAD_CHARACTERS, Record, Warn, encoding_of_text, open_bytes, open_text
+from common.data.opening import HEAD_CHARACTERS, Record, Warn, open_bytes, open_text
 from common.data.tables import find_header, read_table, read_workbook
 from common.errors import UserError
 
@@ -24,7 +26,7 @@ SUFFIXES = {
 }  # fmt: skip
 FORMATS = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes.split()}
 COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$", re.IGNORECASE)
-BEGINNINGS = {
+MAGIC_BYTES = {
     rb"PAR1": "parquet",
     rb"ARROW1|\xff{4}": "Arrow",
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a workbook",
@@ -50,19 +52,19 @@ def read_file(path: Path, layout: Layout, note: Warn = warn) -> Iterator[Record]
         with open_bytes(path) as file:
             head = file.read(2**20)
         named = format_of(path)
-        found = next((name for beginning, name in BEGINNINGS.items() if re.match(beginning, head)), None)
+        found = next((name for magic, name in MAGIC_BYTES.items() if re.match(magic, head)), None)
         if found and found not in SUFFIXES and not (".htm" in path.name.lower() and "HTML" in found):
             raise UserError(f"{path} is {found}.")
         if found == "a workbook" and named != found:
             raise UserError(f"{path} is a workbook or a zip archive. Name a workbook .xlsx; unpack an archive.")
-        if named and (found or named in BEGINNINGS.values()) and found != named:
+        if named and (found or named in MAGIC_BYTES.values()) and found != named:
             raise UserError(f"{path} is named as {named}, but is {found or 'not'}. Download it again, or rename it.")
         if found in ("parquet", "Arrow"):
             yield from _read_columns(path, head)
         elif found == "a workbook":
             yield from read_workbook(path, layout, note)
         else:
-            yield from _read_text(path, layout.encoding or encoding_of_text(path, head, note), layout, note)
+            yield from _read_text(path, layout.encoding or json.detect_encoding(head), layout, note)
     except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
         raise UserError(f"Cannot read {path}: {error}. If it is cut short or damaged, copy it again.") from None
     except UnicodeError as error:
@@ -73,7 +75,7 @@ def _read_text(path: Path, encoding: str, layout: Layout, note: Warn) -> Iterato
     with open_text(path, encoding) as file:
         head, named = file.read(HEAD_CHARACTERS), format_of(path)
     if head.count("\0") > 1 + len(head) / 1000:
-        raise UserError(f"{path} is a binary file, or text that needs --encoding. docs/data.md lists the formats.")
+        raise UserError(f"{path} is a binary file, or text that needs --encoding. Give JSON, CSV, parquet or text.")
     if named == "JSON" and head.strip() and not re.search(r"[{\[]", head):
         raise UserError(f"{path}, line 1: no JSON in this file. If it is a table or plain text, name it .csv or .txt.")
     if named == "JSON" or re.match(r'\s*(\{\s*"|\[\s*(\{\s*"|\[\s*\{))', head):
@@ -81,9 +83,9 @@ def _read_text(path: Path, encoding: str, layout: Layout, note: Warn) -> Iterato
         return
     with open_text(path, encoding) as file:
         if header := find_header(head, layout, named == "a table"):
-            if title := [line for line in head.split("\n")[: header[0]] if line.strip(",;\t |")]:
-                note(f"{path}: the header is line {header[0] + 1}; not used above it: {title[0][:60]!r}")
-            yield from read_table(path, file, *header)
+            if title := [line for line in head.split("\n")[: header.lines_above] if line.strip(",;\t |")]:
+                note(f"{path}: the header is line {header.lines_above + 1}; not used above it: {title[0][:60]!r}")
+            yield from read_table(path, file, header.lines_above, header.delimiter)
         else:
             yield from _read_prose(path, file, layout.split_text)
 
@@ -113,6 +115,8 @@ def _read_prose(path: Path, file: IO[str], split_text: bool) -> Iterator[Record]
     piece: list[str] = []
     size, first_line, number, after_blank = 0, 1, 1, False
     for line in iter(lambda: file.readline(TEXT_PIECE_CHARACTERS), ""):
+        if not line.isascii() and BAD_BYTE.search(line):
+            raise UserError(f"{path}, line {number} {NOT_TEXT}.")
         if line.strip():
             ends = split_text and after_blank
             if piece and (ends or size >= TEXT_PIECE_CHARACTERS):

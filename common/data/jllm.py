@@ -11,7 +11,7 @@ from common import ranks
 from common.console import Progress
 from common.data.cache import ParquetPartition, reading
 from common.data.rows import IGNORE, Row, Rows
-from common.data.tally import Tally
+from common.data.stats import DataStats
 from common.errors import UserError
 from common.files import digest, file_digest
 
@@ -60,7 +60,7 @@ class JllmPartition(ParquetPartition):
         return self.measured
 
 
-def open_jllm_cache(folder: Path, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> tuple[Rows, Tally, str]:
+def open_jllm_cache(folder: Path, tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> tuple[Rows, DataStats, str]:
     """Returns the rows, what was left out, and a fingerprint. Rank 0 reads every partition, so damage shows early."""
     loaded: dict[Path, pa.Table] = {}
     partitions = [JllmPartition(path, loaded, tokenizer, vocab_size) for path in sorted(folder.glob("*/*.parquet"))]
@@ -76,10 +76,10 @@ def open_jllm_cache(folder: Path, tokenizer: PreTrainedTokenizerFast, vocab_size
         return np.concatenate(empty), digest([file_digest(partition.path) for partition in partitions])
 
     empty, fingerprint = ranks.on_main(scan)
-    tally = Tally()
+    stats = DataStats()
     if len(empty):
-        tally.dropped["nothing to train"] = len(empty)
-    return Rows(partitions, without=empty), tally, fingerprint
+        stats.dropped["nothing to train"] = len(empty)
+    return Rows(partitions, without=empty), stats, fingerprint
 
 
 def _check_counts(folder: Path, partitions: list[JllmPartition]) -> None:

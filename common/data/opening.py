@@ -4,7 +4,6 @@ import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
 import re
 from collections.abc import Callable, Iterator
@@ -14,9 +13,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
-from charset_normalizer import from_bytes
-
-from common.console import warn
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 HEAD_CHARACTERS = 2**16
@@ -28,8 +24,6 @@ DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     rb"\xfd7zXZ": lzma.open,
     rb"\x28\xb5\x2f\xfd": lambda path: io.BufferedReader(pa.input_stream(path, "zstd")),  # type: ignore[type-var]
 }
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]  # any other needs --encoding
-WHOLE_LINES = re.compile(rb"(?s)(?:....)*(?:...\n|..\n\0|\n\0\0\0)")  # in each of those
 Warn = Callable[[str], None]
 
 
@@ -39,7 +33,7 @@ class Record:
 
     origin: str  # file and line, for messages
     value: Any  # a BadRow where the file is broken
-    continues: bool = False  # a piece of a long text that goes on in the next record
+    continues: bool = False  # a piece of a long text that continues in the next record
     columns: dict[str, float] | None = None  # the numbers to carry, once they are taken out of `value`
 
 
@@ -51,20 +45,9 @@ def open_bytes(path: Path) -> IO[bytes]:
     return opener(path) if opener else path.open("rb")
 
 
-def encoding_of_text(path: Path, head: bytes, note: Warn = warn) -> str:
-    """Returns the encoding of a file that begins with `head`."""
-    lines = WHOLE_LINES.match(head) if len(head) >= 2**20 else None
-    match = from_bytes(lines[0] if lines else head, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-    is_marked = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = match.encoding if match and not is_marked else json.detect_encoding(head)  # symbols mislead a guess
-    if encoding == "cp1252":
-        note(f"{path} is not UTF-8, so it is read as Windows-1252. If its accents are wrong, give its --encoding.")
-    return encoding
-
-
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
-    """Opens a file as text. Stray bytes survive as surrogates, so that the row that holds them can be named."""
+    """Opens a file as text. A bad byte becomes a surrogate, so that the row that holds them can be named."""
     encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     with io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape") as file:
         yield file

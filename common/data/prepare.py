@@ -14,12 +14,12 @@ from common.console import quiet, say, warn
 from common.data.cache import open_cache
 from common.data.columns import Layout
 from common.data.data_sets import asked_split
-from common.data.encode import Encoding
+from common.data.encode import TokenizeOptions
 from common.data.jllm import is_jllm_cache, open_jllm_cache
 from common.data.mixture import ExactMixture, parse_weights
 from common.data.rows import Row, Rows, Sizes, row_hash
 from common.data.sources import Source, find_source
-from common.data.tally import Tally
+from common.data.stats import DataStats
 from common.data.tokenise import TokenCaches
 from common.data.transform import Transform, Transformed
 from common.errors import UserError
@@ -34,7 +34,7 @@ class Data:
 
     train: Any  # Rows, or a Mixture of them
     held_out: Rows | list[Row]
-    tally: Tally
+    stats: DataStats
     fingerprint: str
     sizes: Sizes
     is_grouped: bool = False
@@ -49,7 +49,7 @@ class Data:
 
 def encoding_of(
     flags: Flags, drop_long: bool = False, prompts_suffice: bool = False, group: tuple[str, ...] = ()
-) -> Encoding:
+) -> TokenizeOptions:
     """Collects the flags that shape rows."""
     try:
         dict(**json.loads(flags.chat_template_kwargs or "{}"))
@@ -58,7 +58,7 @@ def encoding_of(
             """--chat_template_kwargs must be a JSON object, such as '{"enable_thinking": false}'."""
         ) from None
     fields = flags.prompt_field, flags.response_field, flags.text_field
-    return Encoding(
+    return TokenizeOptions(
         Layout(*fields, flags.split_text, prompts_suffice, flags.encoding, group),
         flags.max_length,
         vocab_size=max(vocab_size(flags), max(flags.found.added_tokens, default=0) + 1),
@@ -95,7 +95,7 @@ def stored_files(name: str, flags: Flags, held_out: bool) -> dict[str, Any]:
 
 
 def check_ready_rows(
-    name: str, flags: Flags, rows: Rows, tally: Tally, made_with: dict[str, Any], held_out: bool
+    name: str, flags: Flags, rows: Rows, stats: DataStats, made_with: dict[str, Any], held_out: bool
 ) -> None:
     """Refuses the flags that rows which are tokens already cannot follow, unless they were `made_with` them."""
     made_with = made_with | made_with.get("layout", {})
@@ -107,7 +107,7 @@ def check_ready_rows(
             f"{name} holds tokens already, and has no split {split}. Remove the flag, or give the raw data."
         )
     longest = max(ranks.on_main(rows.sizes).lengths, default=0)
-    was_cut = any("--max_length" in what or "windows" in what for what in tally.dropped + tally.notes)
+    was_cut = any("--max_length" in what or "windows" in what for what in stats.dropped + stats.notes)
     if longest > flags.max_length + 1 or (was_cut and longest < flags.max_length != made_with.get("max_length")):
         if "max_length" not in flags.found.chosen:
             ignored.append("max_length")
@@ -125,7 +125,7 @@ class Opened(NamedTuple):
     """The rows of one source."""
 
     rows: Rows
-    tally: Tally
+    stats: DataStats
     fingerprint: str
     files: dict[str, dict[str, Any]]  # its entry in `Data.files`
 
@@ -141,11 +141,11 @@ def _open(
         manifest = read_json(path / "cache.json")
         if manifest.get("tokenizer") != caches.tokenizer_fingerprint:
             raise UserError(f"{path} was made with another tokenizer or template. Give the raw data instead.")
-        (rows, tally), fingerprint = open_cache(path), manifest["key"]
-        check_ready_rows(name, flags, rows, tally, manifest.get("encoding", {}), held_out)
+        (rows, stats), fingerprint = open_cache(path), manifest["key"]
+        check_ready_rows(name, flags, rows, stats, manifest.get("encoding", {}), held_out)
     elif is_jllm_cache(path):
-        rows, tally, fingerprint = open_jllm_cache(path, caches.encoder.tokenizer, caches.encoding.vocab_size)
-        check_ready_rows(name, flags, rows, tally, {}, held_out)
+        rows, stats, fingerprint = open_jllm_cache(path, caches.encoder.tokenizer, caches.encoding.vocab_size)
+        check_ready_rows(name, flags, rows, stats, {}, held_out)
     else:
         if not path.exists():
             with quiet():  # one rank downloads, and the others wait
@@ -155,14 +155,14 @@ def _open(
         files = {files_key(name, flags, held_out): source.choice()}
         if transform:
             source = Transformed(source, transform, caches.encoding.layout)
-        rows, tally, fingerprint = caches.rows_of(source, partition_tokens)
-    report(name, rows, tally)
-    return Opened(rows, tally, fingerprint, files)
+        rows, stats, fingerprint = caches.rows_of(source, partition_tokens)
+    report(name, rows, stats)
+    return Opened(rows, stats, fingerprint, files)
 
 
-def report(name: str, rows: Rows, tally: Tally) -> None:
+def report(name: str, rows: Rows, stats: DataStats) -> None:
     """Prints how many rows a source gave, and what was dropped, changed or unused. No rows at all is an error."""
-    lines = tally.lines(len(rows))
+    lines = stats.lines(len(rows))
     if not len(rows):
         fix = "" if any(". " in line for line in lines) else " Check the file."
         raise UserError("\n".join([f"{name} has no rows to train on.{fix}", *lines]))
@@ -197,7 +197,7 @@ def prepare_data(
     several answers to one prompt, which then make one row. `transform` changes each raw row before it is read, or
     drops it by returning None. The numbers in `columns` reach `batch.columns`."""
     if tokenizer is None:  # a plan from config.json alone
-        return Data(Rows([]), [], Tally(), "", Sizes())
+        return Data(Rows([]), [], DataStats(), "", Sizes())
     columns = (columns,) if isinstance(columns, str) else tuple(columns)
     ranks.require_shared(flags.cache, "--cache_dir")
     caches = TokenCaches(flags, tokenizer, replace(encoding_of(flags, drop_long, group=group), columns=columns))
@@ -208,9 +208,9 @@ def prepare_data(
     opened = [_open(name, caches, partition_tokens, False, transform) for name in names]
     evaluated = [_open(name, caches, None, True, transform) for name in flags.eval_sources]
     sets = sample_together([source.rows for source in opened], flags)
-    tally = Tally()
+    stats = DataStats()
     for source in opened:
-        tally.add(source.tally)
+        stats.add(source.stats)
 
     held_out: Rows | list[Row]
     if len(evaluated) == 1:
@@ -231,7 +231,7 @@ def prepare_data(
         sizes = ranks.on_main(lambda: mixture.show(names))
     fingerprint = "".join(source.fingerprint for source in opened + evaluated)
     files = {key: choice for source in opened + evaluated for key, choice in source.files.items()}
-    return Data(train, held_out, tally, fingerprint, sizes, bool(group), files, caches.opened)
+    return Data(train, held_out, stats, fingerprint, sizes, bool(group), files, caches.opened)
 
 
 def sample_together(sets: list[Rows], flags: Flags) -> list[Rows]:

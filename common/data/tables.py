@@ -5,7 +5,7 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from common.data.cells import column_name
 from common.data.columns import Layout
@@ -33,30 +33,44 @@ def _filled(cells: Iterable[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
-def find_header(head: str, layout: Layout, named_as_table: bool) -> tuple[int, str] | None:
-    """Returns the count of lines above a table's header and its delimiter, or None if the text is no table. A file that
-    is not `named_as_table` is one only if its first line names known columns, and the next lines fit it."""
-    lines, known, other = [line[:4096] for line in head.split("\n")[:HEADER_LINES]], [], []
+class Header(NamedTuple):
+    """A line that may be a table's header."""
+
+    lines_above: int
+    delimiter: str
+    columns: int
+
+
+def find_header(head: str, layout: Layout, named_as_table: bool) -> Header | None:
+    """Returns a table's header, or None if the text is no table. A file that is not `named_as_table` is one only if its
+    first line names known columns, and the next lines fit it."""
+    lines = [line[:4096] for line in head.split("\n")[:HEADER_LINES]]
+    known: list[Header] = []  # for each delimiter, the first line that names known columns
+    split: list[Header] = []  # and the first that it splits at all
     for delimiter in DELIMITERS:
         cells = [_filled(next(csv.reader([line], delimiter=delimiter), [])) for line in lines]
         above = _known_header(cells if named_as_table else cells[:1], layout)
         if above is not None and (named_as_table or _fits_first_line(head, delimiter)):
-            known.append((above, -len(cells[above]), delimiter))
-        other += [(above, -len(own), delimiter) for above, own in enumerate(cells) if len(own) > 1][:1]
+            known.append(Header(above, delimiter, len(cells[above])))
+        above = next((index for index, line in enumerate(cells) if len(line) > 1), None)
+        if above is not None:
+            split.append(Header(above, delimiter, len(cells[above])))
+
     # A lone "text" is no header where another delimiter shows a table above it.
-    known = [entry for entry in known if entry[1] < -1 or all(entry[0] <= above + 1 for above, _, _ in other)]
+    table_start = min((header.lines_above for header in split), default=len(lines))
+    known = [header for header in known if header.columns > 1 or header.lines_above <= table_start + 1]
     if not known and not named_as_table:
         return None
     # Without a known column, the first line with cells still makes the error list what it found.
-    above, _, delimiter = min(known or other or [(0, 0, ",")], key=lambda entry: entry[:2])
-    return above, delimiter
+    candidates = known or split or [Header(0, ",", 1)]
+    return min(candidates, key=lambda header: (header.lines_above, -header.columns))  # the first, then the widest
 
 
 def _fits_first_line(head: str, delimiter: str) -> bool:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     header, *rows = filter(None, itertools.islice(csv.reader(io.StringIO(head), delimiter=delimiter), HEADER_LINES))
-    whole = rows[:-1] or rows  # the head may end inside the last
-    return len(_filled(header)) > 1 and bool(rows) and all(len(row) == len(header) for row in whole if _filled(row))
+    complete = rows[:-1] or rows  # the head may end inside the last
+    return len(_filled(header)) > 1 and bool(rows) and all(len(row) == len(header) for row in complete if _filled(row))
 
 
 def _records(place: str, header: list[str], rows: Iterable[tuple[str, list[str]]], fix: str) -> Iterator[Record]:

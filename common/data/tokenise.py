@@ -10,11 +10,11 @@ from transformers import PreTrainedTokenizerFast
 from common import ranks
 from common.console import warn
 from common.data.cache import cached_rows, damage_of
-from common.data.encode import Encoder, Encoding
+from common.data.encode import Encoder, TokenizeOptions
 from common.data.file_formats import format_of
 from common.data.rows import Row, Rows
 from common.data.sources import Source
-from common.data.tally import Tally
+from common.data.stats import DataStats
 from common.data.tokenizer import tokenizer_fingerprint
 from common.data.workers import tokenise_on_all_cores
 from common.errors import UserError
@@ -28,12 +28,12 @@ READER_VERSION = 3  # ends a cache's name; raise it when the same files and opti
 class TokenCaches:
     """Finds or builds the caches of one tokenizer and one encoding."""
 
-    def __init__(self, flags: Flags, tokenizer: PreTrainedTokenizerFast, encoding: Encoding) -> None:
+    def __init__(self, flags: Flags, tokenizer: PreTrainedTokenizerFast, encoding: TokenizeOptions) -> None:
         self.flags, self.encoding, self.encoder = flags, encoding, Encoder(tokenizer, encoding)
         self.tokenizer_fingerprint = tokenizer_fingerprint(tokenizer)
         self.opened: dict[str, str] = {}  # each key -> the name of its cache
 
-    def rows_of(self, source: Source, partition_tokens: int | None = None) -> tuple[Rows, Tally, str]:
+    def rows_of(self, source: Source, partition_tokens: int | None = None) -> tuple[Rows, DataStats, str]:
         """Returns a source's rows, what happened to them, and their key. Call it on every rank."""
         state = ranks.on_main(lambda: (source.times(), source.fingerprint()))
         key = digest([(KEY_VERSION, self.tokenizer_fingerprint, self.encoding.hashed(), partition_tokens), state[1]])
@@ -47,17 +47,17 @@ class TokenCaches:
         }
         identity["reader"] = READER_VERSION
         read = self.read(source, state, chunks)
-        rows, tally = cached_rows(folder, identity, read, self.encoder.tally, partition_tokens)
+        rows, stats = cached_rows(folder, identity, read, self.encoder.stats, partition_tokens)
         if ranks.is_main():
             shutil.rmtree(chunks, ignore_errors=True)
-        return rows, tally, key
+        return rows, stats, key
 
     def read(self, source: Source, state: tuple[list[int], list[str]], chunks: Path | None) -> Iterator[Row]:
-        """Yields the source's rows, and fills the encoder's tally."""
-        tally = self.encoder.tally = Tally()
+        """Yields the source's rows, and fills the encoder's stats."""
+        stats = self.encoder.stats = DataStats()
 
         def rows() -> Iterator[Row]:
-            records = source.records(self.encoding.layout, tally.warn)
+            records = source.records(self.encoding.layout, stats.warn)
             yield from self.encoder.rows_of(tokenise_on_all_cores(self.encoder, records, chunks))
             if (source.times(), source.fingerprint()) != state:
                 raise UserError(f"{source.name} changed while it was read. Run the command again once it is complete.")

@@ -25,7 +25,7 @@ class Transformed(Source):
         vars(self).update(vars(source))
         self.transform = transform
         self.layout = layout
-        self._returned: str | None = None  # a digest of the last whole pass
+        self._returned: str | None = None  # a digest of the last complete pass
 
     def fingerprint(self) -> list[str]:
         if self._returned is None:
@@ -51,7 +51,7 @@ class Transformed(Source):
             row = self.transform({"text": str(record.value)} if is_prose else record.value)
         except Exception:  # it is the recipe's own code
             cause = traceback.format_exc(limit=-1).split("\n", 1)[1]
-            raise UserError(f"{record.origin}: the transform fails on this row. Mend it there:\n{cause}") from None
+            raise UserError(f"{record.origin}: the transform fails on this row. Fix it there:\n{cause}") from None
         if row is None:
             return Unwanted("row for which the transform returns None")
         return Prose(row["text"]) if is_prose and isinstance(row, dict) and row.keys() == {"text"} else row

@@ -1,4 +1,4 @@
-"""Tokenises on every core. Finished chunks stay on disk until the cache is whole, so no interruption loses them."""
+"""Tokenises on every core. Finished chunks stay on disk until the cache is complete, so no interruption loses them."""
 
 import gc
 import itertools
@@ -21,7 +21,7 @@ from common import stop
 from common.console import Progress
 from common.data.encode import Encoder, Piece
 from common.data.opening import Record
-from common.data.tally import Tally
+from common.data.stats import DataStats
 from common.errors import UserError
 from common.files import write_file
 
@@ -50,21 +50,21 @@ def _chunks(records: Iterable[Record]) -> Iterator[tuple[str, list[Record]]]:
 
 
 def _encode(encoder: Encoder, records: list[Record]) -> bytes:
-    """Returns the records' pieces and tally, compressed and behind a checksum."""
-    pieces = list(encoder.pieces(records, tally := Tally()))
+    """Returns the records' pieces and stats, compressed and behind a checksum."""
+    pieces = list(encoder.pieces(records, stats := DataStats()))
     index = [(len(piece.ids), piece.labels is not None, *piece[2:]) for piece in pieces]
     arrays = [array for piece in pieces for array in (piece.ids, piece.labels) if array is not None]
-    header = json.dumps([index, tally.as_json()]).encode()
+    header = json.dumps([index, stats.as_json()]).encode()
     content = len(header).to_bytes(8) + header + b"".join(np.asarray(array, np.int32).tobytes() for array in arrays)
     packed = len(content).to_bytes(8) + pa.compress(content, "zstd", asbytes=True)
     return xxhash.xxh3_64_digest(packed) + packed
 
 
-def _decode(stored: bytes, tally: Tally) -> Iterator[Piece]:
+def _decode(stored: bytes, stats: DataStats) -> Iterator[Piece]:
     content = pa.decompress(stored[16:], int.from_bytes(stored[8:16]), "zstd", asbytes=True)
     start = 8 + int.from_bytes(content[:8])
-    (index, own_tally), numbers = json.loads(content[8:start]), np.frombuffer(content, np.int32, offset=start)
-    tally.add(Tally.from_json(own_tally))
+    (index, own_stats), numbers = json.loads(content[8:start]), np.frombuffer(content, np.int32, offset=start)
+    stats.add(DataStats.from_json(own_stats))
     for length, has_labels, *facts in index:
         yield Piece(numbers[:length], numbers[length : 2 * length] if has_labels else None, *facts)
         numbers = numbers[length * (1 + has_labels) :]
@@ -82,11 +82,11 @@ def _work(records: list[tuple[str, Any, bool]]) -> bytes:
 
 
 def tokenise_on_all_cores(encoder: Encoder, records: Iterable[Record], folder: Path | None) -> Iterator[Piece]:
-    """Yields the records' pieces in order, and fills the encoder's tally. Finished chunks are kept in `folder`."""
+    """Yields the records' pieces in order, and fills the encoder's stats. Finished chunks are kept in `folder`."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     chunks = _chunks(records)
     if len(first := list(itertools.islice(chunks, 2))) < 2:
-        yield from encoder.pieces(first[0][1] if first else [], encoder.tally)
+        yield from encoder.pieces(first[0][1] if first else [], encoder.stats)
         return
     gc.freeze()  # else each collection walks, and so copies, all that the workers inherit
     waiting: deque[tuple[Path | None, int, bytes | Future[bytes]]] = deque()
@@ -100,23 +100,23 @@ def tokenise_on_all_cores(encoder: Encoder, records: Iterable[Record], folder: P
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_file(path, result, durable=False)
         progress.advance(count)
-        return _decode(result, encoder.tally)
+        return _decode(result, encoder.stats)
 
     try:
         with Progress("tokenising", None, "records") as progress:
             for name, chunk in itertools.chain((first.pop(0) for _ in range(2)), chunks):
                 path = folder and folder / name
                 stored = path.read_bytes() if path and path.exists() else b""
-                is_whole = stored[:8] == xxhash.xxh3_64_digest(stored[8:])
+                is_complete = stored[:8] == xxhash.xxh3_64_digest(stored[8:])
                 plain = [(record.origin, record.value, record.continues) for record in chunk]  # quicker to send
-                waiting.append((path, len(chunk), stored if is_whole else pool.submit(_work, plain)))
+                waiting.append((path, len(chunk), stored if is_complete else pool.submit(_work, plain)))
                 if len(waiting) > 2 * cores():
                     yield from finish_oldest()
             while waiting:
                 yield from finish_oldest()
     except BrokenProcessPool:
         raise UserError(
-            "A tokenising process was killed, perhaps for lack of memory. The same command goes on."
+            "A tokenising process was killed, perhaps for lack of memory. The same command continues."
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)

@@ -9,7 +9,7 @@ from torch import nn
 
 from common import ranks
 from common.checkpoint.resume import Checkpoint, State
-from common.checkpoint.sharded import own_part, put, whole
+from common.checkpoint.sharded import own_part, put, unsharded
 from common.checkpoint.state import TorchState, trained_parameters
 from common.errors import UserError
 
@@ -61,8 +61,13 @@ def _steps_of(checkpoint: Checkpoint, name: str) -> int:
     return int(numbers["step"] if "step" in numbers else checkpoint.read(name, "step"))
 
 
+def _fields_after(steps: int) -> tuple[str, ...]:
+    """Returns what a parameter has to save after this many updates."""
+    return ("weight", *MOMENTS) if steps else ("weight",)
+
+
 class ZeroState:
-    """Saves and restores ZeRO's partitioned masters and Adam moments as whole tensors."""
+    """Saves and restores ZeRO's partitioned masters and Adam moments as unsharded tensors."""
 
     is_wrapped = True
     is_updated = False  # whether this step's update has begun
@@ -88,7 +93,7 @@ class ZeroState:
 
     def weight(self, name: str) -> torch.Tensor:
         """Returns the fp32 master; or the model's own copy, if the recipe has changed that."""
-        master, live = self._read(name, "weight"), whole(self.parameters[name])
+        master, live = self._read(name, "weight"), unsharded(self.parameters[name])
         return master if torch.equal(master.to(live), live) else live.float()
 
     def set_weight(self, name: str, value: torch.Tensor) -> None:
@@ -178,11 +183,11 @@ class ZeroState:
             self._link_moments()
         for index, name in enumerate(self.parameters):
             is_mine = index % ranks.world_size() == ranks.rank()
-            for field in ("weight", *MOMENTS) if steps else ("weight",):
+            for field in _fields_after(steps):
                 value = self._read(name, field)
                 if is_mine:
                     yield f"{name}/{field}", 0, value.cpu()
-                del value  # so the device holds one whole tensor at a time
+                del value  # so the device holds one unsharded tensor at a time
             if steps and is_mine:
                 yield f"{name}/step", 0, torch.tensor(float(steps - self.missed[name]))
 
@@ -202,7 +207,7 @@ class ZeroState:
             self._allocate_moments(most)
         self.missed = Counter({name: most - own for name, own in steps.items() if own < most})
         for name in self.parameters:
-            for field in ("weight", *MOMENTS) if steps[name] else ("weight",):
+            for field in _fields_after(steps[name]):
                 self._write(name, field, checkpoint.read(name, field))
 
     def _allocate_moments(self, steps: int) -> None:

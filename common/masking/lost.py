@@ -52,7 +52,8 @@ def _marked(value: Any, key: str, marks: list[tuple[str, str]], numbers: Iterato
     if isinstance(value, dict):
         return {name: _marked(item, name, marks, numbers) for name, item in value.items()}
     if isinstance(value, bool):  # it has no room for a mark, so its key has to show
-        marks += [(key, key)] * value
+        if value:
+            marks.append((key, key))
         return value
     number = next(numbers)
     marks.append((key, str(number)))

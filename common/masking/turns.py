@@ -3,6 +3,10 @@
 The chat is rendered a second time with a unique mark around each piece of the user's text. Wherever the template
 moves, trims or drops that text, the marks show it; without them the two renderings must be equal. A turn starts
 where the generation prompt ends, and ends with the template's stop token.
+
+    as it is:  <|user|>Hi<|end|><|assistant|>Hello<|end|>
+    marked:    <|user|>zq0xHizq1x<|end|><|assistant|>zq2xHellozq3x<|end|>
+    trained:                                 Hello<|end|>
 """
 
 import bisect
@@ -20,7 +24,7 @@ from common.masking.template import ASKED_AGAIN, Template
 
 # Templates look for these tags in a message, so the marks go inside them.
 TAGS = re.compile(r"(</?think>|</?tool_response>)")
-WHOLE_CONTEXT = 16  # messages; rendering all before each answer would take quadratic time
+FULL_CONTEXT = 16  # messages; rendering all before each answer would take quadratic time
 Span = tuple[int, int]
 
 
@@ -32,6 +36,12 @@ class Rendered:
     trained: list[Span]
     quoted: list[Span]  # the user's own text
     notes: Counter[str]
+
+    def without_start(self, characters: int) -> "Rendered":
+        """Returns the rest of the text, with its spans."""
+        trained = [(start - characters, end - characters) for start, end in self.trained]
+        quoted = [(start - characters, end - characters) for start, end in self.quoted]
+        return Rendered(self.text[characters:], trained, quoted, self.notes)
 
 
 @dataclass
@@ -136,7 +146,7 @@ class _Turns:
             raise BadRow("the chat template rewrites this row's text in a way that hides where its turns lie")
         self.openings = sorted(place for mark, place in self.places.items() if mark % 2 == 0)
         self.notes: Counter[str] = Counter()
-        users = (index * (message.role == "user") for index, message in enumerate(chat.messages))
+        users = (index if message.role == "user" else 0 for index, message in enumerate(chat.messages))
         self.last_user = list(itertools.accumulate(users, max))
 
     def rendered(self) -> Rendered:
@@ -179,11 +189,11 @@ class _Turns:
     def _context(self, stop: int) -> list[Message]:
         """Returns the marked messages before `stop`; in a long chat, only those that shape the next turn."""
         messages = self.marks.chat.messages
-        if stop <= WHOLE_CONTEXT:
+        if stop <= FULL_CONTEXT:
             return messages[:stop]
         asked = self.last_user[stop - 1]
         answers = (
-            index for index in range(max(asked + 1, stop - WHOLE_CONTEXT), stop) if messages[index].role != "tool"
+            index for index in range(max(asked + 1, stop - FULL_CONTEXT), stop) if messages[index].role != "tool"
         )
         system = messages[:1] if asked and messages[0].role == "system" else []
         return [*system, messages[asked], *messages[next(answers, asked + 1) : stop]]
@@ -209,7 +219,9 @@ class _Turns:
             gap, header = self.text[anchor:opening], self.template.generation_prompt
             if anchor <= opening and header and gap.startswith(prompt):
                 # After a tool's result, some templates prompt with nothing and yet write the header.
-                return anchor + len(prompt) + len(header) * gap.startswith(header, len(prompt))
+                if gap.startswith(header, len(prompt)):
+                    prompt += header
+                return anchor + len(prompt)
             if anchor <= opening and piece.kind == "tool call":
                 header_end = self.template.shared_length(gap, prompt)
                 if header and header in gap:
@@ -222,39 +234,58 @@ class _Turns:
         return opening - len(lead) if self.text.endswith(lead, 0, opening) else opening
 
     def _end(self, index: int, pieces: list[int], is_last: bool) -> int:
-        anchor = self.places[2 * pieces[-1] + 1]
-        following = bisect.bisect_left(self.openings, anchor)
-        after = self.text[anchor : self.openings[following] if following < len(self.openings) else None]
-        after = after.removesuffix(self.template.closing)
-        calls = self.marks.pieces[pieces[-1]].kind == "tool call"
-        own, context = 0, self._context(index + 1) if calls else []
-        if calls and not is_last:
-            context[-1] = dataclasses.replace(context[-1], content="")
-        if calls and (tail := self._tail(context)):
-            own = len(after[: self.template.shared_length(after, tail[1])].rstrip())
-        # A call's arguments lie between the last mark and the stop token, and may quote that token.
-        found = [(after.rfind(stop, 0, own) if own else after.find(stop), stop) for stop in self.template.stops]
-        if ends := [place + len(stop) for place, stop in found if place >= 0]:
-            return anchor + min(ends)
-        if self.template.stops and own:
-            if not self.template.marker.search(after, 0, own):  # else calls end with a token of their own
-                self.notes["tool call that the template ends with no token"] += 1
-            return anchor + own
-        if header := self._header_token(after[own:]):
-            return anchor + own + header.end()
+        """Returns where the turn of message `index` ends: behind its last text, the rest of any tool call, and the
+        token that stops it."""
+        text_end = self.places[2 * pieces[-1] + 1]
+        following = bisect.bisect_left(self.openings, text_end)
+        next_text = self.openings[following] if following < len(self.openings) else None
+        gap = self.text[text_end:next_text].removesuffix(self.template.closing)
+        is_call = self.marks.pieces[pieces[-1]].kind == "tool call"
+        call_length = self._rest_of_call(index, gap, is_last) if is_call else 0
+
+        length = self._through_stop(gap, call_length)
+        if length is not None:
+            return text_end + length
         if index == len(self.chat.messages) - 1 and not self.template.closing:
-            return self._append_stop(calls, own)
+            return self._append_stop(is_call, call_length)
         self.notes["assistant turn that the template ends with no token"] += 1
-        return anchor + own
+        return text_end + call_length
+
+    def _rest_of_call(self, index: int, gap: str, is_last: bool) -> int:
+        """Returns how much of the `gap` behind a call's name, such as its arguments, still belongs to the call."""
+        context = self._context(index + 1)
+        if not is_last:
+            context[-1] = dataclasses.replace(context[-1], content="")
+        tail = self._tail(context)
+        return len(gap[: self.template.shared_length(gap, tail[1])].rstrip()) if tail else 0
+
+    def _through_stop(self, gap: str, call_length: int) -> int | None:
+        """Returns how much of the `gap` runs through the token that stops the turn; None if there is none."""
+        ends = []
+        for stop in self.template.stops:
+            # A call's arguments may quote the stop token, so there the last one counts.
+            place = gap.rfind(stop, 0, call_length) if call_length else gap.find(stop)
+            if place >= 0:
+                ends.append(place + len(stop))
+        if ends:
+            return min(ends)
+        if self.template.stops and call_length:  # calls end with a token of their own, or with none
+            if not self.template.marker.search(gap, 0, call_length):
+                self.notes["tool call that the template ends with no token"] += 1
+            return call_length
+        header = self._header_token(gap[call_length:])
+        return call_length + header.end() if header else None
 
     def _header_token(self, text: str) -> re.Match[str] | None:
         """Matches the next speaker's header if it is one token. Some models stop by writing it."""
         match = self.template.marker.match(text, len(text) - len(text.lstrip()))
         return match if match and match[0] in self.template.added_tokens else None
 
-    def _append_stop(self, calls: bool, own: int) -> int:
-        tail = self._tail([*self._context(len(self.chat.messages)), Message("tool" if calls else "user", ASKED_AGAIN)])
-        header = self._header_token(tail[1][own:]) if tail else None
+    def _append_stop(self, is_call: bool, call_length: int) -> int:
+        tail = self._tail(
+            [*self._context(len(self.chat.messages)), Message("tool" if is_call else "user", ASKED_AGAIN)]
+        )
+        header = self._header_token(tail[1][call_length:]) if tail else None
         self.text += header[0] if header else self.template.tokenizer.eos_token
         self.notes["stop token added, as the template ends the chat with none"] += 1
         return len(self.text)

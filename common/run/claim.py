@@ -105,7 +105,7 @@ def warn_of_other_rows(folder: Path, plan: dict[str, Any]) -> None:
     before = read_json(folder / "plan.json") if (folder / "plan.json").exists() else plan
     counts = ("rows", "held_out_rows", "tokens", "trained_tokens")
     if changes := [f"{key} {before[key]:,}, now {plan[key]:,}" for key in counts if before[key] != plan[key]]:
-        warn(f"the token cache of this run is gone, and it goes on with other rows ({'; '.join(changes)}).")
+        warn(f"the token cache of this run is gone, and it resumes with other rows ({'; '.join(changes)}).")
 
 
 def warn_if_edited(folder: Path, recipe: Path) -> None:

@@ -240,7 +240,7 @@ class RunFolder:
             "data_commits": dict(found.data_commits),
             "data_files": data.files,
             "token_caches": data.token_caches,
-            "trained_on_chats": bool(data.tally.stop_tokens),
+            "trained_on_chats": bool(data.stats.stop_tokens),
         }
 
     def _claim(self, facts: dict[str, Any], plan_json: dict[str, Any]) -> tuple[dict[str, Any] | None, Path | None]:

@@ -33,7 +33,7 @@ class ModelPlan(Protocol):
 
 
 def refuse_flags_of_evaluation(config: Flags) -> None:
-    """Call it in a run without held-out rows. One that has begun with a flag that does nothing may go on."""
+    """Call it in a run without held-out rows. One that has begun with a flag that does nothing may resume."""
     fix = "needs held-out rows. Give --eval_data, or an --eval_fraction above 0 and no --eval_strategy no."
     if config.eval_samples:
         raise UserError(f"--eval_samples {fix}")
@@ -50,8 +50,8 @@ def report_plan(config: Flags, data: Data, sampler: BatchSampler, plan: ModelPla
     facts = {
         "rows": len(data.train),
         "held_out_rows": len(data.held_out),
-        "dropped": dict(data.tally.dropped),
-        "notes": dict(data.tally.notes),
+        "dropped": dict(data.stats.dropped),
+        "notes": dict(data.stats.notes),
         "tokens": data.sizes.tokens,
         "trained_tokens": data.sizes.trained_tokens,
         "steps": sampler.steps if len(data.train) else 0,
@@ -85,17 +85,17 @@ def show_dry_run(
 
 def data_warnings(data: Data) -> list[str]:
     """Returns warnings about dropped tool calls and truncated answers."""
-    tally, warnings = data.tally, []
-    if 2 * tally.calls["dropped"] > tally.calls["rows"]:
+    stats, warnings = data.stats, []
+    if 2 * stats.calls["dropped"] > stats.calls["rows"]:
         warnings.append(
-            f"The template drops the tool calls of {tally.calls['dropped']:,} of the {tally.calls['rows']:,} rows that "
+            f"The template drops the tool calls of {stats.calls['dropped']:,} of the {stats.calls['rows']:,} rows that "
             "have some, so the model would not learn to call tools. Give --chat_template chatml_tools."
         )
-    cut = sorted(tally.answer_ends.elements())
-    if cut and 4 * len(cut) >= tally.rows_with_answers:
-        length = cut[max(0, len(cut) - 1 - tally.rows_with_answers // 100)]
+    cut = sorted(stats.answer_ends.elements())
+    if cut and 4 * len(cut) >= stats.rows_with_answers:
+        length = cut[max(0, len(cut) - 1 - stats.rows_with_answers // 100)]
         warnings.append(
-            f"--max_length cuts the answers of {len(cut):,} of {tally.rows_with_answers:,} rows, so the model would "
+            f"--max_length cuts the answers of {len(cut):,} of {stats.rows_with_answers:,} rows, so the model would "
             f"not learn to finish them. --max_length {length} keeps 99%."
         )
     return warnings

@@ -124,7 +124,7 @@ def quantization_of(config: Config) -> BitsAndBytesConfig | None:
 
 
 def adapters_of(config: Config, targets: list[str] | str) -> LoraConfig:
-    whole = [name.strip() for name in config.modules_to_save.split(",")]
+    in_full = [name.strip() for name in config.modules_to_save.split(",")]
     # EDIT: what is trained. Any option of LoraConfig works, such as use_dora=True, and any other peft config.
     return LoraConfig(
         task_type="CAUSAL_LM",
@@ -133,7 +133,7 @@ def adapters_of(config: Config, targets: list[str] | str) -> LoraConfig:
         lora_dropout=config.lora_dropout,
         use_rslora=config.use_rslora,
         target_modules=targets,
-        modules_to_save=[name for name in whole if name.lower() not in ("", "none")],
+        modules_to_save=[name for name in in_full if name.lower() not in ("", "none")],
     )
 
 

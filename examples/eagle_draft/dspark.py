@@ -158,7 +158,7 @@ def read_draft(config: Config, target: Target, name: str) -> tuple[dict[str, Any
     tensors = {key.removeprefix("model."): tensor for key, tensor in tensors.items()}
     others = [key for key in tensors if key.startswith(("embed_tokens", "lm_head", "confidence_head", "verifier_"))]
     if others:
-        say(f"{name}: not used, since the target lends its embedding and head: {', '.join(others)}")
+        say(f"{name}: not used, since the draft uses the target's embedding and head: {', '.join(others)}")
     stated["layer_types"] = ["full_attention"] * stated["num_hidden_layers"]
     return stated, {key: tensor for key, tensor in tensors.items() if key not in others}
 

@@ -34,7 +34,7 @@ from fast_lm.model.precision import set_precision
 from fast_lm.ops.cross_entropy import CHUNK_LOGITS
 
 MEASURE_FLAGS = ("bits", "temperature", "prompt_field", "response_field", "system_prompt", "chat_template", "encoding")
-# The model types whose classes lend their states, in vLLM 0.36.0, SGLang 1.0.1 and llama.cpp.
+# The model types whose classes expose their states, in vLLM 0.36.0, SGLang 1.0.1 and llama.cpp.
 _ALL = "llama mistral qwen3 qwen3_moe qwen3_next qwen3_5 qwen3_5_moe gpt_oss gemma4 nemotron_h"
 _DEEPSEEK = "deepseek_v2 deepseek_v3 kimi_k25"
 SERVED = {
@@ -83,7 +83,7 @@ class Target:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What must stay the same for a run to go on, beside the base model."""
+        """What must stay the same for a run to resume, beside the base model."""
         return {"target's layers": self.result.fingerprint or None}
 
     def loaded(self) -> PackedLM:
@@ -129,7 +129,7 @@ class Target:
             )
 
     def first_draft(self, name: str | None) -> StoredDraft | None:
-        """Reads the draft that a run starts from, unless it has a whole checkpoint to go on from."""
+        """Reads the draft that a run starts from, unless it has a complete checkpoint to resume from."""
         folder = starts_from(self.config, name) if name else None
         return self.read_draft(str(folder)) if folder else None
 
@@ -148,7 +148,7 @@ class Target:
 
     @cached_property
     def head_matrix(self) -> Tensor:
-        """The head as an engine lends it to a draft: with any adapter merged in, but without a scale or a soft cap."""
+        """The head as an engine gives it to a draft: with any adapter merged in, but without a scale or a soft cap."""
         head, dtype = self.loaded().lm.get_output_embeddings(), self.config.compute_dtype
         return (
             head.matrix(dtype) + (head.lora.scale * head.lora_B @ head.lora_A).to(dtype)

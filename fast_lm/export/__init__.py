@@ -1,1 +1,1 @@
-"""Results: adapters and whole models that other libraries load, and opening them again."""
+"""Results: adapters and full models that other libraries load, and opening them again."""

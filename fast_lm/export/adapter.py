@@ -12,10 +12,10 @@ from common.flags import Flags
 from common.hub import commit_of
 from fast_lm.model.build import is_transposed, owner_of
 from fast_lm.model.experts import Experts
-from fast_lm.model.layers import TrainedTensors
 from fast_lm.model.linear import Linear, Lora, factor_names, is_adapter
 from fast_lm.model.lora import adaptable
 from fast_lm.model.own import is_own
+from fast_lm.model.trained_modules import TrainedTensors
 from fast_lm.weights.reader import Weights
 from fast_lm.weights.skeleton import published_paths, renamed
 
@@ -37,11 +37,11 @@ def beyond_peft(model: PreTrainedModel, saved: Iterable[str] | None = None) -> s
     at all without an adapter. The `saved` weights are by default those that train."""
     if saved is None:
         saved = [name for name, weight in model.named_parameters() if weight.requires_grad]
-    whole = [name for name in saved if not is_adapter(name)]
+    in_full = [name for name in saved if not is_adapter(name)]
     if not any(module.lora for module in adaptable(model).values()):
-        return next(iter(whole), None)
+        return next(iter(in_full), None)
     ours = [f"{name}." for name, module in adaptable(model).items() if module.lora or _is_quantized(module)]
-    of_base = (name for name in whole if not is_own(model, name))
+    of_base = (name for name in in_full if not is_own(model, name))
     return next((name for name in of_base if any(x.startswith(name.rpartition(".")[0] + ".") for x in ours)), None)
 
 
@@ -71,24 +71,28 @@ def save_adapter(folder: Path, checkpoint: TrainedTensors, model: PreTrainedMode
             tensors |= {f"{factor}.weight": checkpoint.read(factor) for factor in factor_names(f"{name}.weight")}
             modules[name] = module.lora
     first_names = {id(weight): name for name, weight in model.named_parameters()}
-    whole = {
+    in_full = {
         name: first_names[id(weight)]
         for name, weight in model.named_parameters(remove_duplicate=False)
         if first_names[id(weight)] in checkpoint.fields and not (is_adapter(name) or is_own(model, name))
     }
-    whole |= {name: name for name, _ in model.named_buffers() if name in checkpoint.fields and not is_own(model, name)}
-    for name, saved_as in whole.items():
+    in_full |= {
+        name: name for name, _ in model.named_buffers() if name in checkpoint.fields and not is_own(model, name)
+    }
+    for name, saved_as in in_full.items():
         module, leaf = owner_of(model, name)
         tensors[name] = checkpoint.read(saved_as).clone()
         tensors[name] = tensors[name].T if isinstance(module, Linear) and is_transposed(module, leaf) else tensors[name]
-    in_full = {name.rpartition(".")[0] for name in whole}
-    frozen = [f"{path}.{leaf}" for path in in_full for leaf in model.get_submodule(path).state_dict()]
+    saved_modules = {name.rpartition(".")[0] for name in in_full}
+    frozen = [f"{path}.{leaf}" for path in saved_modules for leaf in model.get_submodule(path).state_dict()]
     if frozen := [name for name in frozen if name not in tensors and not (is_adapter(name) or is_own(model, name))]:
         base_weights = Weights(flags)  # peft wants all of a module that it saves
         tensors |= {name: base_weights.read(name).clone() for name in frozen}
     own = [name for name in checkpoint.fields if is_own(model, name)]
     tensors |= {name: checkpoint.read(name) for name in own}
-    in_full |= {name.partition(".")[0] for name in own if not name.startswith(model.base_model_prefix) and "." in name}
+    saved_modules |= {
+        name.partition(".")[0] for name in own if not name.startswith(model.base_model_prefix) and "." in name
+    }
     with_tokens = [name.removesuffix(".token_rows") for name in first_names.values() if name.endswith(".token_rows")]
     tensors |= {f"{name}.{PEFT_TOKEN_ROWS}": checkpoint.read(f"{name}.token_rows") for name in with_tokens}
     paths = published_paths(model, flags)
@@ -100,7 +104,7 @@ def save_adapter(folder: Path, checkpoint: TrainedTensors, model: PreTrainedMode
     if not (rslora := all(lora.rslora for lora in targets.values())):
         targets = {name: Lora(x.rank, x.scale * x.rank, x.dropout) if x.rslora else x for name, x in targets.items()}
     usual = Counter(targets.values()).most_common(1)[0][0]
-    # Whole names: a suffix such as gate_proj would match the routed experts too on reloading.
+    # Full names: a suffix such as gate_proj would match the routed experts too on reloading.
     LoraConfig(
         task_type="SEQ_CLS" if SCORE in own else "CAUSAL_LM",
         base_model_name_or_path=str(base.resolve()) if base.is_dir() else flags.base.name,
@@ -116,6 +120,6 @@ def save_adapter(folder: Path, checkpoint: TrainedTensors, model: PreTrainedMode
         fan_in_fan_out=any(model.get_submodule(name).stored_transposed for name in modules),
         target_modules=[renamed(name, paths) for name in modules],
         target_parameters=[renamed(name, paths) for name in parameters] or None,
-        modules_to_save=sorted(renamed(path, paths) for path in in_full) or None,
-        ensure_weight_tying=len(set(whole.values())) < len(whole),
+        modules_to_save=sorted(renamed(path, paths) for path in saved_modules) or None,
+        ensure_weight_tying=len(set(in_full.values())) < len(in_full),
     ).save_pretrained(folder)

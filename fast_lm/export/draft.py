@@ -131,10 +131,8 @@ def read_draft(folder: Path, ours: dict[str, Any], layers: int, cache: Path) -> 
     names = {key: key.removeprefix("model.").replace("layers.0.", "midlayer.") for key in tensors}
     tensors = {names[key]: tensor for key, tensor in tensors.items() if not key.startswith("verifier_")}
     size = settings["draft_vocab_size"]
-    offsets, members = (
-        tensors.pop("d2t", torch.zeros(size * (size == settings["vocab_size"]))),
-        tensors.pop("t2d", None),
-    )
+    offsets = tensors.pop("d2t", torch.zeros(size if size == settings["vocab_size"] else 0))
+    members = tensors.pop("t2d", None)
     vocabulary, order = (offsets.long() + torch.arange(len(offsets))).sort()
     is_listed = members is None or vocabulary.tolist() == members.nonzero()[:, 0].tolist()
     if len(vocabulary.unique()) != size or not is_listed or vocabulary[-1] >= settings["vocab_size"]:

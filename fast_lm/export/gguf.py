@@ -17,8 +17,9 @@ def find_program(name: str, llama_cpp: str | None) -> Path:
     folders = [Path(llama_cpp).expanduser() / inside for inside in ("", "build/bin", "bin")] if llama_cpp else []
     if found := next((folder / name for folder in folders if (folder / name).is_file()), None) or shutil.which(name):
         return Path(found)
+    places = f"in {llama_cpp} or on the path" if llama_cpp else "on the path"
     raise UserError(
-        f"GGUF needs llama.cpp's {name}, which is not {f'in {llama_cpp} or ' * bool(llama_cpp)}on the path. Clone and "
+        f"GGUF needs llama.cpp's {name}, which is not {places}. Clone and "
         "build https://github.com/ggml-org/llama.cpp, and give its folder as --llama_cpp."
     )
 

@@ -1,4 +1,4 @@
-"""Whole models: the base with trained weights in place and adapters merged in, written a tensor at a time."""
+"""Full models: the base with trained weights in place and adapters merged in, written a tensor at a time."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -15,10 +15,10 @@ from common.flags import Flags
 from common.hub import is_litgpt
 from fast_lm.export.adapter import SCORE, merge_lora
 from fast_lm.model.build import is_transposed
-from fast_lm.model.layers import TrainedTensors
 from fast_lm.model.linear import Linear, factor_names
 from fast_lm.model.new_tokens import first_rows, with_rows
 from fast_lm.model.own import is_own
+from fast_lm.model.trained_modules import TrainedTensors
 from fast_lm.weights.reader import Weights
 from fast_lm.weights.skeleton import path_of, published_paths, renamed
 
@@ -82,7 +82,7 @@ def save_model(
     changed, lost = (sum(pair[index] for pair in squares.values()) for index in (0, 1))
     if lost and changed:
         share, name = (lost / changed) ** 0.5, str(dtype).removeprefix("torch.")
-        fix = " An export with --dtype fp32, or as an adapter, keeps all of it." * (share > 0.05)
+        fix = " An export with --dtype fp32, or as an adapter, keeps all of it." if share > 0.05 else ""
         say(f"Rounding to {name} changes the update by {share:.1%} of its size.{fix}")
 
 
@@ -173,8 +173,9 @@ def _write_config(folder: Path, weights: Weights, dtype: torch.dtype, untie: boo
         text.pop("rope_scaling", None)
         text |= {key: scaled.rope_parameters, "max_position_embeddings": scaled.max_position_embeddings}
     write_json(folder / "config.json", config)
-    for code in weights.folder.glob("*.py") if "auto_map" in config else ():
-        shutil.copyfile(code, folder / code.name)
+    if "auto_map" in config:
+        for code in weights.folder.glob("*.py"):
+            shutil.copyfile(code, folder / code.name)
 
 
 def _write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:

@@ -107,7 +107,9 @@ class _GoTemplate:
 
         turns = ""
         for role in [role for role in after if role != "calls"]:
-            turn = f'{leading_to(role)}{{{{ .Content }}}}{{{{ $last = "{role}" }}}}' + calls * (role == "assistant")
+            turn = f'{leading_to(role)}{{{{ .Content }}}}{{{{ $last = "{role}" }}}}'
+            if role == "assistant":
+                turn += calls
             turns += _either(f'eq .Role "{role}"', turn)
-        # A last answer stays open, so that the model goes on with it.
+        # A last answer stays open, so that the model continues it.
         return f'{{{{ $last := "" }}}}{head}{{{{ range .Messages }}}}{turns}{{{{ end }}}}{leading_to("assistant")}'

@@ -20,11 +20,11 @@ from common.run.result import ResultFiles, base_of, find_result, is_stock, is_tu
 from common.run.start import files_digest
 from fast_lm.export.peft_reader import Adapter
 from fast_lm.model.build import empty_model
-from fast_lm.model.layers import Layers
 from fast_lm.model.load import load_weights
 from fast_lm.model.new_tokens import train_new_rows
 from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
+from fast_lm.model.trained_modules import TrainedModules
 from fast_lm.ops.quantized import Quantization
 from fast_lm.weights.reader import Weights
 from fast_lm.weights.skeleton import load_config
@@ -42,7 +42,7 @@ class Result(ResultFiles):
     """A base model, which `flags` name, with `layers` on it. A full model is its own base, and has no layers."""
 
     folder: Any  # a Path; None for a base model
-    layers: Layers
+    layers: TrainedModules
     step: int | None = None
 
     @cached_property
@@ -92,13 +92,13 @@ class Result(ResultFiles):
         tuned.model.check(together=False)
         if not with_base:
             return {"tuned": tuned}
-        if self.layers.loras and not (self.layers.whole or self.layers.tokens):
+        if self.layers.loras and not (self.layers.in_full or self.layers.tokens):
             return {"tuned": tuned, "base": tuned._replace(active=tuned.model.adapters_off)}
         base_flags = copy.copy(flags)
         base = flags.base if self.layers.tensors else base_of(self)
         base_flags.model = base.name
         base_flags.found = replace(flags.found, base=base, added_tokens={})
-        layers = Layers(quantization=self.layers.quantization, chat_template=self.tokenizer.chat_template)
+        layers = TrainedModules(quantization=self.layers.quantization, chat_template=self.tokenizer.chat_template)
         untuned = Result(folder=None, record={}, flags=base_flags, layers=layers)
         return {"tuned": tuned, "base": untuned.load(False, quantized)["tuned"]}
 
@@ -107,7 +107,7 @@ def open_result(name: str, exact: bool = False, **given: Any) -> Result:
     """Reads all but the base's weights. `given` are flags that win over the recorded ones, such as `model`."""
     files = find_result(name, exact, **given)
     step = Checkpoint(files.folder).step if files.is_checkpoint else None
-    flags, layers = files.flags, Layers()
+    flags, layers = files.flags, TrainedModules()
     if files.is_draft and is_tuned_model(flags.model):  # `chat` talks to its target
         target = open_result(flags.model, trust_remote_code=flags.trust_remote_code or None)
         flags, layers = target.flags, target.layers
@@ -118,26 +118,26 @@ def open_result(name: str, exact: bool = False, **given: Any) -> Result:
     )
 
 
-def _layers_of(files: ResultFiles) -> Layers:
+def _layers_of(files: ResultFiles) -> TrainedModules:
     """Returns what a checkpoint or an adapter puts on its base."""
     if not (files.is_checkpoint or files.is_adapter):
-        return Layers()
-    layers = Layers()
+        return TrainedModules()
+    layers = TrainedModules()
     if is_stock(files.record):
         say("This adapter was trained on a stock model. Here its base is not quantised, whatever that one was.")
     elif files.record.get("layers"):
-        layers = Layers.from_json(files.record["layers"])
+        layers = TrainedModules.from_json(files.record["layers"])
     layers.tokens, layers.chat_template = files.tokens_and_template
     if files.is_adapter:
         adapter = Adapter(files.folder, Weights(files.flags), list(files.flags.found.added_tokens))
         layers.loras = adapter.loras
-        layers.whole = adapter.whole
+        layers.in_full = adapter.in_full
         layers.tensors = adapter
         layers.own = adapter.own
     else:
         layers.tensors = checkpoint = Checkpoint(files.folder)
         base = Weights(files.flags).shapes  # the recipe may have changed further weights as it ran
-        layers.whole += [name for name in checkpoint.fields if name in base and name not in layers.whole]
+        layers.in_full += [name for name in checkpoint.fields if name in base and name not in layers.in_full]
     return layers
 
 
@@ -145,18 +145,18 @@ def open_target(flags: Flags) -> Result:
     """Opens a draft's --model, which may be a run with its adapter."""
     files = flags.found.target
     if files is None:
-        return Result(folder=None, record={}, flags=flags, layers=Layers())
+        return Result(folder=None, record={}, flags=flags, layers=TrainedModules())
     layers = _layers_of(files)
     if layers.tokens:
         raise UserError(f"{flags.model} has new tokens. Give its merged model instead: {hint('merge', flags.model)}")
     return Result(folder=files.folder, record=files.record, flags=flags, layers=layers)
 
 
-def initial_layers(flags: Flags) -> Layers:
+def initial_layers(flags: Flags) -> TrainedModules:
     """Returns what --init_adapter has trained."""
     adapter = flags.found.initial_adapter
     assert adapter
-    layers = _layers_of(adapter.files) if adapter.files else Layers.from_json(flags.found.record["layers"])
+    layers = _layers_of(adapter.files) if adapter.files else TrainedModules.from_json(flags.found.record["layers"])
     if not layers.loras:
         raise UserError(f"{flags.init_adapter} has no adapter. To train a full model further, give it as --model.")
     return layers

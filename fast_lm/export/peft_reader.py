@@ -30,7 +30,7 @@ Factors = tuple[Tensor, Tensor, Lora]  # A, B and their settings
 
 
 class Adapter:
-    """An adapter's `loras`, the names of the weights that it holds `whole`, and all its tensors as a checkpoint gives
+    """An adapter's `loras`, the names of the weights that it holds `in_full`, and all its tensors as a checkpoint gives
     them. `new_ids` are the tokens that its tokenizer adds."""
 
     def __init__(self, folder: Path, weights: Weights, new_ids: list[int] | None = None) -> None:
@@ -57,7 +57,7 @@ class Adapter:
                 down, up, self.loras[path] = found
                 self._put(f"{path}.weight", down, up)
         self._take_whole(new_ids or [])
-        self.whole = [name for name in self.tensors if name in weights.shapes]
+        self.in_full = [name for name in self.tensors if name in weights.shapes]
         self.own = [name for name in self._own_names() if name in self._left]
         self.tensors |= {name: self._left.pop(name) for name in self.own}
         self.fields = {name: ["weight"] for name in self.tensors}

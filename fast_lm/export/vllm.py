@@ -16,9 +16,9 @@ from common.flags import Flags
 from common.hub import model_folder
 from fast_lm.export.adapter import PEFT_PREFIX, save_adapter
 from fast_lm.model.experts import Experts
-from fast_lm.model.layers import TrainedTensors
 from fast_lm.model.linear import Lora, adapted_weight, factor_names
 from fast_lm.model.lora import adaptable
+from fast_lm.model.trained_modules import TrainedTensors
 from fast_lm.weights.reader import Weights
 from fast_lm.weights.skeleton import load_config, published_paths, renamed
 

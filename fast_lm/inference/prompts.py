@@ -5,7 +5,7 @@ from transformers import PreTrainedTokenizerFast
 
 from common.console import say
 from common.data.prepare import encoding_of, source_of
-from common.data.tally import Tally
+from common.data.stats import DataStats
 from common.errors import BadRow, UserError
 from common.flags import Flags
 from common.masking.chat import Chat
@@ -16,20 +16,20 @@ def read_prompts(
     name: str, flags: Flags, tokenizer: PreTrainedTokenizerFast, limit: int | None, held_out: bool = False
 ) -> list[Chat]:
     """Returns at most `limit` chats of a file, chosen by the seed. Prompts alone are enough."""
-    encoding, tally, template = encoding_of(flags, prompts_suffice=True), Tally(), Template(tokenizer)
+    encoding, stats, template = encoding_of(flags, prompts_suffice=True), DataStats(), Template(tokenizer)
     chats = []
     (source := source_of(name, flags, held_out)).show()
-    for record, example in encoding.examples(source.records(encoding.layout), tally):
+    for record, example in encoding.examples(source.records(encoding.layout), stats):
         try:
             if not isinstance(example, Chat) or not any(message.role == "user" for message in example.messages):
                 raise BadRow("there is no prompt in it")
             template.render(first_prompt(example), prompt=True)
             chats.append(example)
         except BadRow as error:
-            encoding.reject(record, error, tally)
+            encoding.reject(record, error, stats)
     if not chats:
         raise UserError(f"{name} has no prompts. Check the file.")
-    say("\n".join([f"{name}: {len(chats):,} prompts", *tally.lines()]))
+    say("\n".join([f"{name}: {len(chats):,} prompts", *stats.lines()]))
     chosen = np.sort(np.random.default_rng(flags.seed).permutation(len(chats))[:limit])
     return [chats[index] for index in chosen]
 

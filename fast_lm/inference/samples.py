@@ -27,7 +27,7 @@ class Question:
     origin: str
     prompt: list[int]
     expected: list[int]
-    is_whole: bool  # else the answer is cut, and only as many tokens are compared
+    is_complete: bool  # else the answer is cut, and only as many tokens are compared
     max_new_tokens: int | None = None
 
     @staticmethod
@@ -38,15 +38,15 @@ class Question:
         if start == 1:
             start = max(1, end // 2)
             end = min(end, start + CONTINUED_TOKENS)
-        is_whole = ids[end - 1] in stops
-        return Question(row.origin, ids[:start], ids[start : end - is_whole], is_whole, max_new_tokens)
+        is_complete = ids[end - 1] in stops
+        return Question(row.origin, ids[:start], ids[start : end - is_complete], is_complete, max_new_tokens)
 
     @property
     def limit(self) -> int:
         """The tokens to generate: enough to see a right answer end, and much of a wrong one."""
         if self.max_new_tokens:
-            return self.max_new_tokens if self.is_whole else min(self.max_new_tokens, len(self.expected))
-        return 2 * len(self.expected) + 16 if self.is_whole else len(self.expected)
+            return self.max_new_tokens if self.is_complete else min(self.max_new_tokens, len(self.expected))
+        return 2 * len(self.expected) + 16 if self.is_complete else len(self.expected)
 
     def judge(self, answer: str, is_cut: bool, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
         """Returns the sample. An exact match is the same text, apart from the spaces around it."""
@@ -57,7 +57,7 @@ class Question:
             "expected": expected,
             "answer": answer,
         }
-        is_cut &= self.is_whole
+        is_cut &= self.is_complete
         return sample | {"cut": is_cut, "exact_match": answer.strip() == expected.strip() and not is_cut}
 
 

@@ -98,7 +98,9 @@ class Scorer:
         return sum(sample["score"] for sample in samples) / len(samples)
 
     def _read_rows(self, origins: set[str]) -> None:
-        for name, held_out in self.data if origins else ():
+        if not origins:
+            return
+        for name, held_out in self.data:
             with quiet():
                 records = source_of(name, self.flags, held_out).records(encoding_of(self.flags).layout)
                 self.rows |= {record.origin: record.value for record in records if record.origin in origins}

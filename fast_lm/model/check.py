@@ -21,11 +21,11 @@ LENGTHS = (9, 14, 7)
 
 
 def probe_rows(vocab_size: int) -> list[Row]:
-    """Returns rows of unequal length that share a beginning, of distinct tokens from the middle of the vocabulary."""
-    # Their low bytes must rise. Else the row that `leak` poisons could be the one that computes the shared beginning.
+    """Returns rows of unequal length that share a prefix, of distinct tokens from the middle of the vocabulary."""
+    # Their low bytes must rise. Else the row that `leak` poisons could be the one that computes the shared prefix.
     tokens = itertools.count(vocab_size // 1024 * 256 or min(vocab_size // 4, 200))
-    beginning = list(itertools.islice(tokens, SHARED_TOKENS))
-    rows = [np.array(beginning + list(itertools.islice(tokens, n - SHARED_TOKENS))) % vocab_size for n in LENGTHS]
+    prefix = list(itertools.islice(tokens, SHARED_TOKENS))
+    rows = [np.array(prefix + list(itertools.islice(tokens, n - SHARED_TOKENS))) % vocab_size for n in LENGTHS]
     return [Row.of(ids, ids, "probe") for ids in rows]
 
 

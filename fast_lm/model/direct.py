@@ -35,7 +35,10 @@ def allow_direct_calls(model: PackedLM) -> None:
         goes_around = model.has_engine and torch.is_grad_enabled()
         with torch.set_grad_enabled(torch.is_grad_enabled() and not goes_around):
             output = from_outside(lambda: stock_forward(*args, **kwargs))
-        for value in (output.values() if isinstance(output, dict) else output) if goes_around else ():
+        if not goes_around:
+            return output
+        values = output.values() if isinstance(output, dict) else output
+        for value in values:
             if isinstance(value, torch.Tensor) and value.is_floating_point():
                 value.requires_grad_().register_hook(_refuse_backward)
         return output

@@ -22,14 +22,14 @@ from fast_lm.ops.published import PublishedCodec
 from fast_lm.ops.quantized import Codec, Quantization
 from fast_lm.ops.recompute import in_tiles, is_remembering, remembered
 
-# Weights dequantised at a time. A GPU wants few, large grouped products; a CPU wants one expert, still in its cache.
+# Weights dequantised at a time. A GPU wants few, large grouped matmuls; a CPU wants one expert, still in its cache.
 CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 1}
 TILE_ROWS = 256
 
 
 class _BaseProduct(Function):
     """Multiplies rows by the experts' matrices `name`, and adds the second half of their LoRA (see `GroupedLowRank`).
-    It reads the matrices again in backward, so no dequantised or gathered copy outlives a product."""
+    It reads the matrices again in backward, so no dequantised or gathered copy outlives a matmul."""
 
     @staticmethod
     def forward(

@@ -40,13 +40,13 @@ ATTENTION_ROLES |= dict.fromkeys(("query_key_value", "qkv_proj", "c_attn"), "que
 
 @dataclass(frozen=True)
 class ExpertLayout:
-    """How a stock module of routed experts holds its weights, and what it computes between its two products."""
+    """How a stock module of routed experts holds its weights, and what it computes between its two matmuls."""
 
     matrices: tuple[str, str]  # the first projection, and the down projection
-    activation: Callable[[Tensor], Tensor]  # of the first product; it knows where gate and up lie
+    activation: Callable[[Tensor], Tensor]  # of the first matmul; it knows where gate and up lie
     transposed: bool = False  # [experts, in, out]
     biased: bool = False
-    post_norm: Callable[[Tensor, Tensor], Tensor] | None = None  # of the second product and each row's expert
+    post_norm: Callable[[Tensor, Tensor], Tensor] | None = None  # of the second matmul and each row's expert
     scales_input: bool = False  # the routing weight multiplies an expert's input, not its output
 
 
@@ -59,7 +59,7 @@ def is_stock_experts(name: str, module: nn.Module) -> bool:
 
 def expert_layout(stock: nn.Module) -> ExpertLayout | None:
     """Describes a module of experts; None if `Experts` cannot compute it."""
-    weightless: Any = copy.copy(stock)  # lends its methods and settings
+    weightless: Any = copy.copy(stock)  # for its methods and settings
     weightless._parameters = {}
     if type(stock).__name__ == "Llama4TextExperts":
 
@@ -77,7 +77,9 @@ def expert_layout(stock: nn.Module) -> ExpertLayout | None:
         weightless.has_bias,
         weightless._apply_post_expert_norm if weightless.has_post_expert_norm else None,
     )
-    expected = {name + suffix for name in layout.matrices for suffix in ("", "_bias" * layout.biased)}
+    expected = set(layout.matrices)
+    if layout.biased:
+        expected |= {f"{name}_bias" for name in layout.matrices}
     held = {name for name, tensor in (stock._parameters | stock._buffers).items() if tensor is not None}
     return layout if held == expected else None
 

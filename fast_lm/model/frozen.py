@@ -16,7 +16,7 @@ from fast_lm.ops.quantized import Quantization
 
 
 def load_teacher(name: str, flags: Flags, quantization: BitsAndBytesConfig | Quantization | None = None) -> PackedLM:
-    """Loads a frozen model, whole on each rank, whose tokens are those of --model. Call it on every rank."""
+    """Loads a frozen model, unsharded on each rank, whose tokens are those of --model. Call it on every rank."""
     teacher_flags = Flags(
         model=name,
         dtype=DTYPE_NAMES[flags.compute_dtype],  # type: ignore[arg-type]

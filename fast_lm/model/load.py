@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
 from common import ranks
-from common.checkpoint.sharded import whole
+from common.checkpoint.sharded import unsharded
 from common.console import Progress, gib, say, warn
 from common.errors import UserError
 from common.files import digest, hashed_fields, write_file
@@ -22,11 +22,11 @@ from common.flags import Flags
 from common.hub import model_fingerprint
 from fast_lm.model.build import codec_of, is_transposed, owner_of
 from fast_lm.model.experts import Experts
-from fast_lm.model.layers import TrainedTensors
 from fast_lm.model.linear import Linear, is_adapter
 from fast_lm.model.lora import new_adapter_matrix
 from fast_lm.model.new_tokens import first_rows, with_rows
 from fast_lm.model.own import is_own
+from fast_lm.model.trained_modules import TrainedTensors
 from fast_lm.ops.host import Streamer
 from fast_lm.ops.quantized import Codec
 from fast_lm.weights.reader import Weights
@@ -41,7 +41,7 @@ def load_weights(
     together: bool = True,
     streamer: Streamer | None = None,
 ) -> None:
-    """Fills an `empty_model`. Under ZeRO-3, `partition` takes each parameter as soon as it is whole; a `streamer`
+    """Fills an `empty_model`. Under ZeRO-3, `partition` takes each parameter as soon as it is loaded; a `streamer`
     takes the quantised ones.
     All ranks call this `together`, and leave it together however long each takes."""
     loader = _Loader(flags, getattr(model, "trained_tensors", None))
@@ -123,7 +123,7 @@ class _Loader:
 
     def own_tensor(self, name: str, made: torch.Tensor) -> torch.Tensor:
         """Returns a tensor of the recipe's own modules: as it was made, or as the model's files hold it."""
-        value = whole(made).to(ranks.device(), copy=True)
+        value = unsharded(made).to(ranks.device(), copy=True)
         return value.copy_(self.weights.stored(name)) if name in self.weights.keys else value
 
     def token_rows(self, model: PreTrainedModel, name: str) -> torch.Tensor:
@@ -208,8 +208,10 @@ class _Loader:
             return torch.zeros(shape, dtype=dtype, device=ranks.device())
         value = self.weights.read(name, expert, ranks.device())
         if added := getattr(module, "added_tokens", None):
-            is_apart = leaf == "weight" and hasattr(module, "new_ids")
-            value = with_rows(value, list(added), first_rows(value, added).to(value.dtype) * (not is_apart))
+            rows = first_rows(value, added).to(value.dtype)
+            if leaf == "weight" and hasattr(module, "new_ids"):  # they are trained apart, and added to these
+                rows = torch.zeros_like(rows)
+            value = with_rows(value, list(added), rows)
         if self.trained and name in self.trained.fields and self.flags.compute_dtype == torch.float32:
             dtype = torch.float32
         if self.flags.compute_dtype == torch.float32 and dtype == torch.bfloat16 and value.dtype != dtype:

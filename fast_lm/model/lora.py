@@ -84,7 +84,7 @@ def add_lora(model: PreTrainedModel, targets: Iterable[str], lora: Lora) -> None
     for name in targets:
         model.get_submodule(name).add_lora(lora)
     kinds = ", ".join(f"{n} x {kind}" for kind, n in Counter(name.rpartition(".")[2] for name in targets).items())
-    say(f"{'rs' * lora.rslora}LoRA of rank {lora.rank}, alpha {lora.alpha:g}, on {kinds}")
+    say(f"{'rsLoRA' if lora.rslora else 'LoRA'} of rank {lora.rank}, alpha {lora.alpha:g}, on {kinds}")
 
 
 def new_adapter_matrix(

@@ -356,7 +356,7 @@ class PackedLM(nn.Module):
 
     @contextmanager
     def stock(self, attention: str | None = None) -> Iterator[PreTrainedModel]:
-        """Lends the transformers model with its own attention and in eval mode, as generation needs it."""
+        """Yields the transformers model with its own attention and in eval mode, as generation needs it."""
         training, tiles = self.lm.training, self.tiles
         try:
             self.set_tiles(1)

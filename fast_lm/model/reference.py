@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from common.checkpoint.sharded import whole
+from common.checkpoint.sharded import unsharded
 from fast_lm.model.build import owner_of
 
 
 class Reference:
-    """Each rank holds its copies whole, so they need no engine."""
+    """Each rank holds its copies unsharded, so they need no engine."""
 
     def __init__(self, lm: nn.Module) -> None:
         self.lm = lm
@@ -25,7 +25,7 @@ class Reference:
         for alias, weight in self.lm.named_parameters(remove_duplicate=False):
             name = first_names[id(weight)]
             if weight.requires_grad and name not in self.weights:
-                self.weights[name] = whole(weight).clone()
+                self.weights[name] = unsharded(weight).clone()
                 if has_new_adapters and name.endswith("lora_B"):  # it may have trained since
                     self.weights[name].zero_()
             if name in self.weights:

@@ -1,1 +1,1 @@
-"""Functions of tensors only: attention, quantised matrices, grouped products and the chunked loss."""
+"""Functions of tensors only: attention, quantised matrices, grouped matmuls and the chunked loss."""

@@ -47,7 +47,7 @@ def attend(
         output = FlashAttention.apply(query, key, value, sinks, VarlenKernel(bounds, scale, window))
     else:
         if query.is_cuda:
-            fallbacks.note("Flash attention cannot serve this model on this card, so attention runs row by row.")
+            fallbacks.note("Flash attention cannot serve this model on this GPU, so attention runs row by row.")
         rows = zip(*(tensor.split(bounds.lengths) for tensor in (query, key, value)), strict=True)
         outputs = [_attend_row(q, k, v, scale, window, softcap, dropout, sinks) for q, k, v in rows]
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]

@@ -1,4 +1,4 @@
-"""Products and row moves for tokens that are sorted by expert."""
+"""Matmuls and row moves for tokens that are sorted by expert."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tens
     matrices = (matrices.clone() if matrices.storage_offset() * matrices.element_size() % 16 else matrices).transpose(
         1, 2
     )
-    if matrices.requires_grad:  # CUDA's output starts uninitialised, and an idle expert has no product to write there
+    if matrices.requires_grad:  # CUDA's output starts uninitialised, and an idle expert has no matmul to write there
         idle = ends.diff(prepend=ends.new_zeros(1)) == 0
         matrices.register_hook(lambda grad: grad.masked_fill(idle[:, None, None], 0))
     return F.grouped_mm(rows.contiguous(), matrices, offs=ends)
@@ -53,10 +53,10 @@ def packed_matmul(rows: Tensor, packed: Tensor, ends: Tensor, codec: Codec, tran
 
 
 def large(kernel: Kernel, rows: Tensor) -> Callable[..., Tensor]:
-    """Large products go to torch's own grouped kernel where it has one, and to its loop on a card before Ampere, on
+    """Large matmuls go to torch's own grouped kernel where it has one, and to its loop on a GPU before Ampere, on
     which ours has no tensor cores."""
     if 0 < generation_of(rows) < 8:
-        fallbacks.note("This card has no fast grouped product, so the host loops over the experts.")
+        fallbacks.note("This GPU has no fast grouped matmul, so the host loops over the experts.")
     return kernel.twin if has_grouped_kernel(rows) or 0 < generation_of(rows) < 8 else kernel
 
 
@@ -112,8 +112,8 @@ sum_rows.sample = _sample_sum
 class GroupedLowRank(Function):
     """The first half of each expert's LoRA: x -> (x, a blank for the update, scale * x @ A.T).
 
-    The base product adds the second half to its own result, and hands its gradient to the blank. So neither the update
-    nor a second gradient of x is ever written, and recomputation stops before the base product."""
+    The base matmul adds the second half to its own result, and hands its gradient to the blank. So neither the update
+    nor a second gradient of x is ever written, and recomputation stops before the base matmul."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, ends: Tensor, scale: float) -> Any:

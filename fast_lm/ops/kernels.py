@@ -82,7 +82,7 @@ class Kernel:
                 return "differs by more than the tolerance"
             ours, theirs = self.seconds(*sample)
             return "takes longer" if ours > SLOWER * theirs + NOISE_SECONDS else None
-        except Exception as failure:  # no Triton, no compiler, an old card: torch still can
+        except Exception as failure:  # no Triton, no compiler, an old GPU: torch still can
             if not is_out_of_memory(failure):
                 return f"fails ({type(failure).__name__}: {str(failure).strip()[-200:]})"
             if elements < TRIAL_ELEMENTS:  # it says nothing against the kernel, which is the leaner of the two

@@ -29,7 +29,7 @@ def _parts(x: Tensor, sizes: Any, dim: int, count: int) -> Sequence[Tensor]:
 
 class _Projections(Function):
     """Gives empty results, which `project` then fills from what this puts into `made`. Recomputation stops once the
-    last tensor is saved, so it is spared the products of a block's last layer."""
+    last tensor is saved, so it is spared the matmuls of a block's last layer."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dropped: Tensor | None, layers: Any, made: list[Any], *weights: Tensor) -> Any:
@@ -75,7 +75,7 @@ class _Projections(Function):
 
 
 def project(x: Tensor, layers: Sequence[Any], dropped: Tensor | None = None) -> tuple[Tensor, ...]:
-    """Returns each layer's product with [tokens, in] `x`, without its bias. All have one `lora`, or none; the adapters
+    """Returns each layer's matmul with [tokens, in] `x`, without its bias. All have one `lora`, or none; the adapters
     read `dropped` if it is given. Backward reads the weights again, so no decoded or gathered copy has to wait."""
     lora, count = layers[0].lora, len(layers)
     factors = [factor for layer in layers for factor in (layer.lora_A, layer.lora_B)] if lora else []

@@ -31,7 +31,7 @@ class SharedPrefixes:
 
 
 def find_shared_prefixes(rows: list[np.ndarray], device: torch.device) -> SharedPrefixes | None:
-    """Finds the tokens that repeat another row's beginning. Returns None if they are too few to pay."""
+    """Finds the tokens that repeat another row's prefix. Returns None if they are too few to pay."""
     edges = np.cumsum([0, *map(len, rows)])
     first_alike = np.arange(edges[-1])
     # In sorted order, no earlier row shares more with a row than the one just before it.

@@ -35,7 +35,7 @@ class PublishedCodec:
     def section_bytes(self) -> list[int]:
         """The bytes of the codes, the scales, the row scales and the zero points."""
         groups = math.prod(self.shape) // self.group
-        row_scales = 4 * self.shape[0] * bool(self.row_scales)
+        row_scales = 4 * self.shape[0] if self.row_scales else 0
         return [math.prod(self.shape) // 2, groups * self.scale_dtype.itemsize, row_scales, groups * self.zero_points]
 
     def first_rows(self, count: int) -> "PublishedCodec":

@@ -19,7 +19,7 @@ from fast_lm.ops.layouts import BLOCK, SCALE_BLOCK, aligned_size, empty_gradient
 def launch(
     kernel: Any, grid: tuple[int, ...], *args: Any, again: tuple[Tensor, ...] = (), flops: int = 0, **options: Any
 ) -> None:
-    """Starts a kernel. For the cost model, `again` lists each further pass over a tensor, and `flops` its products."""
+    """Starts a kernel. For the cost model, `again` lists each further pass over a tensor, and `flops` its matmuls."""
     kernel[grid](*args, **options)
 
 

@@ -104,13 +104,14 @@ def activations(work: Workload) -> int:
         return 0
     width, tiles = work.lm.get_output_embeddings().in_features, work.flags.mlp_tiles
     attention, block_input = block.attention, width
-    if work.autocasts:  # the states are fp32, and backward keeps each product's cast input
+    if work.autocasts:  # the states are fp32, and backward keeps each matmul's cast input
         attention += 4 * width
         block_input *= 2
     mlp = block.mlp if tiles == 1 else 2 * width
     in_mlp = block.mlp_backward if tiles == 1 else 3 * width + (block.mlp + block.mlp_backward) / tiles
     in_attention = block.attention_backward * (1 if work.device_type == "cuda" else 0.5)
-    in_attention += 2 * width * (work.flags.sp_size > 1)  # what is on its way between ranks
+    if work.flags.sp_size > 1:
+        in_attention += 2 * width  # what is on its way between ranks
     in_head = 7 * width
     scores = _scores(work)
 

@@ -15,7 +15,7 @@ from common.files import read_json
 from common.flags import RecipeFlags
 from common.run.engine import Engine
 from common.run.folder import RunFolder
-from fast_lm.plan.cards import SIZE_FLAGS
+from fast_lm.plan.gpus import SIZE_FLAGS
 from fast_lm.plan.memory import Plan, free_device_bytes
 
 Changes = dict[str, Any]  # of flags

@@ -18,10 +18,10 @@ from common.flags import Flags
 from common.run.engine import Sharding
 from fast_lm.model.build import blocks_of, parameter_counts
 from fast_lm.model.family import Family
-from fast_lm.model.layers import Layers
 from fast_lm.model.linear import is_adapter
+from fast_lm.model.trained_modules import TrainedModules
 from fast_lm.plan.activations import mlp_results, offloaded_activations
-from fast_lm.plan.cards import USUAL_SHARE, Card, card_of, wait_for_host
+from fast_lm.plan.gpus import USUAL_SHARE, Gpu, gpu_of, wait_for_host
 from fast_lm.plan.terms import GIB, TERMS, flops_a_token
 from fast_lm.plan.workload import Workload
 
@@ -56,8 +56,8 @@ class Plan:
     flops_a_token: float = 0.0  # from `review` on
     host_seconds: float = 0.0  # to launch a micro-batch
     chosen: dict[str, Any] = field(default_factory=dict)  # the flags that the run has turned on to fit
-    card: Card | None = None
-    hours: float | None = None  # of a dry run on a known card
+    gpu: Gpu | None = None
+    hours: float | None = None  # of a dry run on a known GPU
     remark: str = ""  # on the run's speed
 
     @property
@@ -83,11 +83,11 @@ class Plan:
         if self.family and len(data.train):
             longest = max([*data.sizes.lengths, *map(len, data.held_out)])
             self.family.admit_rows(min(longest, config.max_length) if data.is_grouped else longest)
-        self.card = card_of(config)
+        self.gpu = gpu_of(config)
         self.flops_a_token = flops_a_token(self.work, data) if self.work else 0.0
-        if not (self.card and self.flops_a_token):
+        if not (self.gpu and self.flops_a_token):
             return
-        seconds_a_token = self.flops_a_token / (USUAL_SHARE * self.card.flops)
+        seconds_a_token = self.flops_a_token / (USUAL_SHARE * self.gpu.flops)
         if config.dry_run and len(data.train):
             tokens = data.sizes.tokens * sampler.steps / sampler.steps_per_epoch
             self.hours = tokens * seconds_a_token / self.ranks / 3600
@@ -96,12 +96,12 @@ class Plan:
 
     @property
     def peak_tokens_per_second(self) -> float | None:
-        """What all ranks would do at their cards' peak rate."""
-        return self.ranks * self.card.flops / self.flops_a_token if self.card and self.flops_a_token else None
+        """What all ranks would do at their GPUs' peak rate."""
+        return self.ranks * self.gpu.flops / self.flops_a_token if self.gpu and self.flops_a_token else None
 
     def layers(self, config: Flags, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any] | None:
         """Returns what the run puts on its base model, for run.json."""
-        return Layers.of(self.model, tokenizer, config).as_json() if self.model else None
+        return TrainedModules.of(self.model, tokenizer, config).as_json() if self.model else None
 
     def summary(self) -> str:
         return (
@@ -131,9 +131,9 @@ class Plan:
         }
 
     def show(self) -> None:
-        if self.card and self.hours:
+        if self.gpu and self.hours:
             say(
-                f"An estimate from its FLOPs: {self.hours:.3g} hours on {self.ranks} x {self.card.name}, at "
+                f"An estimate from its FLOPs: {self.hours:.3g} hours on {self.ranks} x {self.gpu.name}, at "
                 f"{USUAL_SHARE:.0%} of the peak rate."
             )
         if self.remark:
@@ -233,7 +233,7 @@ def make_plan(
 
 
 def free_device_bytes(config: Flags) -> int:
-    """Returns the memory that a rank may use: of the planned card, of this one as far as it is free, or of the host."""
+    """Returns the memory that a rank may use: of the planned GPU, of this one as far as it is free, or of the host."""
     if config.gpu_memory_gb or config.plan_gpus:
         return int((config.gpu_memory_gb or 80) * 2**30 * 0.99)
     if ranks.on_gpu():

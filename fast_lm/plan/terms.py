@@ -48,7 +48,9 @@ def working_memory(work: Workload) -> int:
     if work.flags.mlp_tiles == 1 and work.own_tokens <= MOST_REMEMBERED_TOKENS and work.device_type == "cuda":
         decoded += decoded // 2  # recomputation hands the first matrices on, and backward decodes the second
     gathered = 2 * max(work.base_sizes) if work.sharding.stage == 3 else 0
-    saved = 8 * max(work.trained.values(), default=0) if work.sharding.stage else 0  # a whole master, and its parts
+    saved = (
+        8 * max(work.trained.values(), default=0) if work.sharding.stage else 0
+    )  # an unsharded master, and its parts
     trial = TRIAL_BYTES if work.device_type == "cuda" and work.flags.kernels == "auto" else 0
     return max(max(_logits(work), decoded) + trial, saved) + gathered + _casts(work)
 

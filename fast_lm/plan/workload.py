@@ -83,7 +83,7 @@ class Workload:
 
     @property
     def autocasts(self) -> bool:
-        """Whether the model's own weights are fp32 masters, which each product casts."""
+        """Whether the model's own weights are fp32 masters, which each matmul casts."""
         return self.trained_itemsize != self.dtype.itemsize and self.added < sum(self.trained.values())
 
     def share(self, size: float, from_stage: int) -> int:

@@ -28,7 +28,7 @@ def load_config(folder: Path) -> PreTrainedConfig:
     try:
         return _convert_config({key.lstrip("_").removesuffix("_name"): value for key, value in lit.items()}, path)
     except (KeyError, AttributeError) as error:
-        raise UserError(f"{path} is not a whole lit-gpt config ({error!r}). Restore it.") from None
+        raise UserError(f"{path} is not a complete lit-gpt config ({error!r}). Restore it.") from None
 
 
 def _convert_config(lit: dict[str, Any], path: Path) -> PreTrainedConfig:
@@ -52,8 +52,10 @@ def _convert_config(lit: dict[str, Any], path: Path) -> PreTrainedConfig:
                     "final_logit_softcapping", "rope_local_base_freq", "latent_attention", "rope_interleave")
         if lit.get(key)
     ]  # fmt: skip
-    extras += ["rotary_percentage"] * (lit["rotary_percentage"] != 1)
-    extras += ["sliding_window_indices"] * (0 in (lit.get("sliding_window_indices") or []))
+    if lit["rotary_percentage"] != 1:
+        extras.append("rotary_percentage")
+    if 0 in (lit.get("sliding_window_indices") or []):
+        extras.append("sliding_window_indices")
     kind = (lit.get("norm_class", "LayerNorm"), lit.get("mlp_class", "GptNeoxMLP"), lit["parallel_residual"])
     epsilon = float(lit.get("norm_eps", 1e-5))
     if kind == ("RMSNorm", "LLaMAMLP", False) and not extras:

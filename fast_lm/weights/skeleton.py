@@ -64,7 +64,9 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
 
 def _remove_towers(module: nn.Module, decoder: nn.Module, head: nn.Module) -> None:
     """Removes all beside the decoder and the head, except tables of further tokens, which Gemma 3n always reads."""
-    for name, child in [] if module in (decoder, head) else list(module.named_children()):
+    if module in (decoder, head):
+        return
+    for name, child in list(module.named_children()):
         parts = list(child.modules())
         if decoder in parts or head in parts:
             _remove_towers(child, decoder, head)

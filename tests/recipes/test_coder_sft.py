@@ -186,10 +186,10 @@ def test_callbacks_work_and_keep_their_state_over_a_resume(train, tmp_path):
         source.replace("callbacks=[]", "callbacks=[__import__('transformers').EarlyStoppingCallback(2, 100.0)]")
     )
     flags = {"recipe": copy, "eval_steps": 1, "max_steps": 9, "load_best_model_at_end": True, "keep_checkpoints": 1}
-    whole = train(**flags)
+    in_full = train(**flags)
     resumed = train(output_dir=train(stop_after_steps=1, **flags).folder, **flags)
-    assert 1 < len(whole.series("train/loss")) < 9 and resumed.series("train/loss") == whole.series("train/loss")
-    reference.assert_same_weights(resumed, load_file(whole.final / "model.safetensors"), exact=True)
+    assert 1 < len(in_full.series("train/loss")) < 9 and resumed.series("train/loss") == in_full.series("train/loss")
+    reference.assert_same_weights(resumed, load_file(in_full.final / "model.safetensors"), exact=True)
 
 
 @pytest.mark.parametrize(

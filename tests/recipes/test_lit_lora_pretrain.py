@@ -148,7 +148,7 @@ def test_prepared_rows_come_by_weight_and_without_padding(model_of, prepared):
     data, held_out = open_corpora(model_of(), prepared)
     trained = [row for prefix, (rows, _) in CORPORA.items() if "TRAIN" in prefix for row in rows]
     assert sorted(row.input_ids.tolist() for row in data.train) == sorted(trained)
-    assert data.tally.dropped == {"only padding": 3 + 3 + 2 + 1 + 3} and set(held_out) == {"FR/Meetings", "EN/Talks"}
+    assert data.stats.dropped == {"only padding": 3 + 3 + 2 + 1 + 3} and set(held_out) == {"FR/Meetings", "EN/Talks"}
     sampler = BatchSampler(data.train, 0, 20, 20, 1, 500)
     drawn = Counter(int(row.input_ids[0]) for step in range(1, 501) for row in sampler.rows(step))
     for first, share in ((20, 0.6), (40, 0.1), (60, 0.3)):

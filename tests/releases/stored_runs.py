@@ -16,6 +16,7 @@ from tests.releases.record_third import COPIES
 STORED = Path(__file__).parent / "stored"
 RELEASES = ("0e743ff", "8ebc158", "c57419f")
 RECIPES = sorted(path.stem for path in ROOT.glob("recipes/*.py"))
+NOT_RESULTS = {"train/seconds", "train/tokens_per_second", "train/peak_memory_gb", "test/acceptance_length"}
 # What a user added to a copy of qlora_moe. 8ebc158 ignored these defaults.
 NEW_DEFAULTS = {
     "8ebc158": {"data: str | None": "pairs.jsonl", "train_on: str": "last", "use_rslora: bool": True},
@@ -73,8 +74,7 @@ class StoredRuns:
 
     def assert_ends_as_released(self, name, result):
         for found, expected in zip(result.metrics, self.runs[name]["metrics"], strict=True):
-            # The estimate of a draft's acceptance is a report, not a result.
-            compared = expected.keys() - {"train/seconds", "test/acceptance_length"}
+            compared = expected.keys() - NOT_RESULTS
             expected = {key: expected[key] for key in compared}
             assert {key: found[key] for key in compared} == pytest.approx(expected, rel=1e-4, abs=1e-6)
         results = load_file(STORED / self.release / f"{self.prefix}results.safetensors").items()

@@ -11,19 +11,26 @@ from tests.releases.stored_runs import RECIPES, STORED, StoredRuns, runs_of
 
 # One run for each file: the five recipes, and each example edit.
 NAMES = [name for name, run in runs_of("c57419f").items() if run["recipe"] == name]
-ASSIGNS_TO_FOUND = "    config.found.may_use_fp16 = False"
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_copy_resumes_its_run_and_starts_a_new_one(name, tmp_path):
     stored = StoredRuns("c57419f", tmp_path)
     copy = stored.users_copy(name)
-    if ASSIGNS_TO_FOUND in copy.read_text():
-        assert "cannot assign to field 'may_use_fp16'" in stored.start(name, copy, expect=1).output
-        assert ASSIGNS_TO_FOUND.strip() in (ROOT / "CHANGELOG.md").read_text()
-        copy.write_text(copy.read_text().replace(ASSIGNS_TO_FOUND, "    #"))
     stored.assert_ends_as_released(name, stored.start(name, copy))
     assert "Done: 4 steps" in stored.start(name, copy, output_dir=tmp_path / "new").output
+
+
+def test_an_assignment_to_found_fails_at_once_and_the_changelog_mends_it(tmp_path):
+    line = "config.found.may_use_fp16 = False"
+    stored = StoredRuns("c57419f", tmp_path)
+    copy = stored.users_copy("lit_lora_pretrain")
+    output = stored.start("lit_lora_pretrain", copy, ranks=2, expect=1).output
+    assert "cannot assign to field 'may_use_fp16'" in output
+    assert "rows to train on" not in output
+    assert line in (ROOT / "CHANGELOG.md").read_text()
+    copy.write_text(copy.read_text().replace(line, ""))
+    assert "Done: 4 steps" in stored.start("lit_lora_pretrain", copy, ranks=2).output
 
 
 @pytest.mark.quick

@@ -15,7 +15,7 @@ from tests.tiny import make_pairs, write_jsonl
 
 
 def content(data):
-    return [(row.input_ids.tolist(), row.labels.tolist(), row.origin) for row in data.train], data.tally
+    return [(row.input_ids.tolist(), row.labels.tolist(), row.origin) for row in data.train], data.stats
 
 
 @pytest.fixture
@@ -136,7 +136,7 @@ def test_a_transform_changes_or_drops_raw_rows_and_never_gets_a_stale_cache(mode
         )
         (row,) = data.train
         assert tokenizer.decode(row.labels[row.labels >= 0]) == f"red{ending[0]}<|im_end|>"
-        assert row.columns == {"score": 1.5} and data.tally.dropped == {"row for which the transform returns None": 1}
+        assert row.columns == {"score": 1.5} and data.stats.dropped == {"row for which the transform returns None": 1}
         fingerprints.add(data.fingerprint)
     assert len(fingerprints) == 3
     with pytest.raises(UserError, match="(?s)line 2: the transform fails.*KeyError"):

@@ -167,7 +167,7 @@ def test_a_bad_row_is_named_or_counted(line, cause, prepare, tmp_path):
         prepare(tmp_path / "rows.jsonl")
     assert cause in str(raised.value)
     data = prepare(tmp_path / "rows.jsonl", skip_bad_rows=True)
-    assert len(data.train) == 6 and data.tally.dropped == {"bad row": 1}
+    assert len(data.train) == 6 and data.stats.dropped == {"bad row": 1}
 
 
 @pytest.mark.parametrize(
@@ -199,8 +199,8 @@ def test_cut_rows_and_rows_with_nothing_to_train_are_counted(prepare, tmp_path):
     ]
     path = write_jsonl(tmp_path / "rows.jsonl", rows)
     data = prepare(path, max_length=32, eval_data=str(path))
-    assert data.tally.dropped == {"nothing to train within --max_length": 1, "nothing to train": 1}
-    assert data.tally.notes["row cut by --max_length"] == 1 and [len(row) for row in [*data.train, *data.held_out]] == [
+    assert data.stats.dropped == {"nothing to train within --max_length": 1, "nothing to train": 1}
+    assert data.stats.notes["row cut by --max_length"] == 1 and [len(row) for row in [*data.train, *data.held_out]] == [
         32,
         32,
     ]
@@ -254,7 +254,7 @@ def test_public_data_with_a_real_tokenizer(name, shared, prepare):
         assert tokenizer.decode(ids).strip() == content.strip() + tokenizer.eos_token
         return
     records = json.loads(content) if name.endswith(".json") else [json.loads(line) for line in content.splitlines()]
-    assert len(data.train) + data.tally.dropped.total() == len(records)
+    assert len(data.train) + data.stats.dropped.total() == len(records)
     texts, missing = {row.origin: tokenizer.decode(row.input_ids) for row in data.train}, 0
     for record, source in zip(records, file_formats.read_file(path, Layout()), strict=True):
         messages = (
@@ -266,7 +266,7 @@ def test_public_data_with_a_real_tokenizer(name, shared, prepare):
             missing += sum(
                 message.get("content", message.get("value")) not in texts[source.origin] for message in messages
             )
-    assert missing <= data.tally.notes["tool call dropped by the template"] and (missing > 0) == ("glaive" in name)
+    assert missing <= data.stats.notes["tool call dropped by the template"] and (missing > 0) == ("glaive" in name)
 
 
 def test_a_row_that_is_no_object_is_bad():

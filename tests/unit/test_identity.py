@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from common.data.columns import Layout
-from common.data.encode import Encoding
+from common.data.encode import TokenizeOptions
 from common.errors import UserError
 from common.files import check_format, write_json
 from common.flags import RecipeFlags, flag
@@ -53,10 +53,10 @@ def test_a_new_flag_counts_only_where_it_is_used():
 
 
 def test_a_new_field_leaves_a_cache_key_as_it_is():
-    later = make_dataclass("Later", [("train_on", str, "all")], bases=(Encoding,), frozen=True)
+    later = make_dataclass("Later", [("train_on", str, "all")], bases=(TokenizeOptions,), frozen=True)
     assert (
         later(Layout(), 8, 9).hashed()
-        == Encoding(Layout(), 8, 9).hashed()
+        == TokenizeOptions(Layout(), 8, 9).hashed()
         != later(Layout(), 8, 9, train_on="last").hashed()
     )
 

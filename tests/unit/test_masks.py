@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from common.data.columns import Layout
-from common.data.encode import Encoder, Encoding
+from common.data.encode import Encoder, TokenizeOptions
 from common.data.file_formats import Record
 from common.errors import UserError
 from tests.tiny import CHATML, make_tokenizer
@@ -58,8 +58,8 @@ CHATS = {
 
 
 def encode(tokenizer, row, max_length=100_000):
-    """The row's text, its trained stretches, its ids and the tally."""
-    encoder = Encoder(tokenizer, Encoding(Layout(), max_length, 10**6))
+    """The row's text, its trained stretches, its ids and the stats."""
+    encoder = Encoder(tokenizer, TokenizeOptions(Layout(), max_length, 10**6))
     (encoded,) = encoder.rows([Record("row 1", json.loads(json.dumps(row)))])
     stretches, previous = [], False
     for token, label in zip(encoded.input_ids.tolist(), encoded.labels.tolist(), strict=True):
@@ -69,7 +69,7 @@ def encode(tokenizer, row, max_length=100_000):
             stretches[-1].append(token)
         previous = label != -100
     ids = encoded.input_ids.tolist()
-    return tokenizer.decode(ids), [tokenizer.decode(stretch) for stretch in stretches], ids, encoder.tally
+    return tokenizer.decode(ids), [tokenizer.decode(stretch) for stretch in stretches], ids, encoder.stats
 
 
 def tokenizer_for(name):
@@ -85,13 +85,13 @@ def test_every_template_of_trl(name):
     tokenizer = tokenizer_for(name)
     for kind, row in CHATS.items():
         try:
-            text, trained, _, tally = encode(tokenizer, row)
+            text, trained, _, stats = encode(tokenizer, row)
         except UserError as error:
             assert kind == "tools" and "template refuses it" in str(error)
             with pytest.raises(Exception):  # noqa: B017  (whatever the template raises)
                 tokenizer.apply_chat_template(row["messages"], tools=TOOLS, tokenize=False)
             continue
-        calls_dropped = tally.notes["tool call dropped by the template"]
+        calls_dropped = stats.notes["tool call dropped by the template"]
         answers = [
             m["content"] or "Oslo"
             for m in row["messages"]
@@ -104,7 +104,7 @@ def test_every_template_of_trl(name):
             assert not re.search(r"(?i)assistant\b(?!>$)|>model|CHATBOT", stretch), f"{kind}: a header in {stretch!r}"
         assert (
             text.count("QUESTION")
-            == json.dumps(row).count("QUESTION") - tally.notes["tool message dropped by the template"]
+            == json.dumps(row).count("QUESTION") - stats.notes["tool message dropped by the template"]
         )
 
 
@@ -236,16 +236,16 @@ def test_a_template_with_no_stop_token_gets_one():
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
     )
-    _, trained, _, tally = encode(make_tokenizer(template), {"prompt": "a", "response": "b"})
-    assert trained == ["b\n<|im_end|>"] and "stop token added" in str(tally.notes)
+    _, trained, _, stats = encode(make_tokenizer(template), {"prompt": "a", "response": "b"})
+    assert trained == ["b\n<|im_end|>"] and "stop token added" in str(stats.notes)
 
 
 def test_reasoning_that_the_template_drops_is_reported():
-    text, trained, _, tally = encode(
+    text, trained, _, stats = encode(
         tokenizer_for("qwen3"), {"messages": chat("U1", "<think>r1</think>A1", "U2", "<think>r2</think>A2")}
     )
     assert trained == ["A1<|im_end|>", "<think>\nr2\n</think>\n\nA2<|im_end|>"] and "r1" not in text
-    assert tally.notes == {"reasoning dropped by the template": 1}
+    assert stats.notes == {"reasoning dropped by the template": 1}
 
 
 def test_a_system_message_that_the_template_drops_is_reported():
@@ -259,11 +259,11 @@ def test_a_system_message_that_the_template_drops_is_reported():
 def test_tool_arguments_are_encoded_once(name):
     call = CALL | {"function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
     row = {"tools": TOOLS, "messages": [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}]}
-    text, (trained,), _, tally = encode(tokenizer_for(name), row)
+    text, (trained,), _, stats = encode(tokenizer_for(name), row)
     assert '{"city": "Oslo"}' in trained and "\\" not in trained
-    assert ("Looks it up" in text) != ("tool list dropped by the template" in tally.notes)
+    assert ("Looks it up" in text) != ("tool list dropped by the template" in stats.notes)
 
 
 def test_a_dropped_tool_call_does_not_train_an_empty_answer():
-    _, trained, _, tally = encode(make_tokenizer(), CHATS["tools"])
-    assert trained == ["ANSWER two<|im_end|>"] and tally.notes["tool call dropped by the template"] == 1
+    _, trained, _, stats = encode(make_tokenizer(), CHATS["tools"])
+    assert trained == ["ANSWER two<|im_end|>"] and stats.notes["tool call dropped by the template"] == 1

@@ -179,7 +179,7 @@ def test_a_rejected_row_is_dropped_and_counted(mark, prepare, tmp_path):
     data = prepare(
         write_jsonl(tmp_path / "rows.jsonl", [{"messages": chat("q", "bad")} | mark, {"messages": chat("q", "a")}])
     )
-    assert trained(data) == ["a|"] and data.tally.dropped.total() == 1
+    assert trained(data) == ["a|"] and data.stats.dropped.total() == 1
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_nan_is_empty_and_zero_is_not(prepare, tmp_path):
     rows = [{"instruction": "i", "input": value, "system": math.nan, "output": "o"} for value in (math.nan, 0)]
     data = prepare(write_jsonl(tmp_path / "rows.jsonl", [*rows, {"instruction": "i", "output": math.nan}]))
     expected = [TOKENIZER.apply_chat_template(chat(asked, "o"))["input_ids"] for asked in ("i", "i\n\n0")]
-    assert [row.input_ids.tolist() for row in data.train] == expected and data.tally.dropped == {"nothing to train": 1}
+    assert [row.input_ids.tolist() for row in data.train] == expected and data.stats.dropped == {"nothing to train": 1}
 
 
 @pytest.mark.parametrize("result", ["tool_response", "ipython"])

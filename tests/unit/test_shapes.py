@@ -156,10 +156,10 @@ def test_a_tools_parameters_may_be_json_text_and_what_the_template_leaves_out_is
     data = read([{"messages": messages, "tools": tools, "id": number} for number in range(3)])
     assert TOKENIZER.decode(next(iter(data.train)).input_ids).startswith("sky(city,);")
     lost = ["'description' of a tool", "'enum' of a tool", "speaker's name"]
-    assert data.tally.notes == {f"{what} dropped by the template": 3 for what in lost}
-    assert data.tally.lines()[-2:] == ["  not used: column 'id'", "    rows with each: 3"]
+    assert data.stats.notes == {f"{what} dropped by the template": 3 for what in lost}
+    assert data.stats.lines()[-2:] == ["  not used: column 'id'", "    rows with each: 3"]
     whole = "{{ tools | tojson }}" + CHATML.replace("{{ m.role }}", "{{ m.role }} {{ m.name }}")
-    assert not read([{"messages": messages, "tools": tools}], whole).tally.notes
+    assert not read([{"messages": messages, "tools": tools}], whole).stats.notes
 
 
 def test_parts_become_calls_in_order(read):
@@ -167,7 +167,7 @@ def test_parts_become_calls_in_order(read):
     parts.append({"type": "tool_use", "id": "7", "name": "g", "input": {"b": 2}})
     data = read([{"messages": [say("user", "Go."), say("assistant", parts)]}])
     assert list(map(trained, data.train)) == ['CALL f {"a": 1};CALL g {"b": 2};<|im_end|>']
-    assert data.tally.unused == {"tool call key 'why'"}
+    assert data.stats.unused == {"tool call key 'why'"}
 
 
 @pytest.mark.parametrize("eos", ["<|im_end|>", "<s>"])
@@ -179,7 +179,7 @@ def test_a_closing_turn_of_the_template_is_not_trained(eos, read, model_of, tmp_
     rows = [{"messages": [*messages, say("assistant", "Five.")]}, {"messages": messages[:2]}]
     data = read(rows, REMINDER, model=str(model))
     assert list(map(trained, data.train)) == ['RUN add {"n": 2}!Five.<|im_end|>', 'RUN add {"n": 2}!']
-    assert data.tally.notes["tool call that the template ends with no token"] == 2
+    assert data.stats.notes["tool call that the template ends with no token"] == 2
 
 
 def test_pairs_that_the_cut_makes_equal_are_dropped_and_a_cut_counts_once(model_of, tmp_path):
@@ -188,8 +188,8 @@ def test_pairs_that_the_cut_makes_equal_are_dropped_and_a_cut_counts_once(model_
     rows[1]["rejected_messages"] = [say("user", "a"), say("assistant", "d" * 40)]
     flags = Flags(model=str(model_of()), data=str(write_jsonl(tmp_path / "a.jsonl", rows)), max_length=30)
     data = prepare_data(flags, load_tokenizer(flags), group=("chosen", "rejected"))
-    assert data.tally.dropped == {"answers that are the same within --max_length": 1}
-    assert data.tally.notes == {"row cut by --max_length": 1} and len(data.train) == 1
+    assert data.stats.dropped == {"answers that are the same within --max_length": 1}
+    assert data.stats.notes == {"row cut by --max_length": 1} and len(data.train) == 1
 
 
 def test_a_message_cannot_spell_a_new_token_that_the_template_writes(model_of, tmp_path):

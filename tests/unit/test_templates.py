@@ -8,7 +8,7 @@ import re
 import pytest
 
 from common.data.columns import Layout
-from common.data.encode import Encoder, Encoding
+from common.data.encode import Encoder, TokenizeOptions
 from common.data.opening import Record
 from common.data.tokenizer import stop_tokens
 from common.errors import UserError
@@ -69,16 +69,16 @@ def stock_texts(tokenizer, row):
 @pytest.mark.parametrize("name", NAMES)
 def test_random_chats(name):
     tokenizer, generator = tokenizer_for(name), random.Random(name)
-    encoder = Encoder(tokenizer, Encoding(Layout(), 10**6, 10**6))
+    encoder = Encoder(tokenizer, TokenizeOptions(Layout(), 10**6, 10**6))
     for _ in range(12):
         row = random_row(generator)
-        added = encoder.tally.notes["stop token added, as the template ends the chat with none"]
+        added = encoder.stats.notes["stop token added, as the template ends the chat with none"]
         try:
             (encoded,) = encoder.rows([Record("row", row)])
         except UserError as error:
             assert "template refuses it" in str(error) and None in stock_texts(tokenizer, row), (error, row)
             continue
-        added = encoder.tally.notes["stop token added, as the template ends the chat with none"] - added
+        added = encoder.stats.notes["stop token added, as the template ends the chat with none"] - added
         text = tokenizer.decode(encoded.input_ids[: len(encoded) - added])
         assert text in stock_texts(tokenizer, row), row
         stretches = itertools.groupby(encoded.labels.tolist(), lambda label: label >= 0)
@@ -96,7 +96,7 @@ def test_the_shortcuts_change_no_mask(name, monkeypatch):
     rows = [random_row(generator, 5) for _ in range(4)] + [{"messages": chat(*[f" t{n}\n" * n] * 4)} for n in (1, 2, 3)]
 
     def labels(groups):
-        encoding = Encoding(Layout(), 10**6, 10**6, skip_bad_rows=True)
+        encoding = TokenizeOptions(Layout(), 10**6, 10**6, skip_bad_rows=True)
         encoded = (Encoder(tokenizer, encoding).rows([Record("row", row) for row in group]) for group in groups)
         return [row.labels.tolist() for group in encoded for row in group]
 

@@ -28,11 +28,11 @@ class TrainedTensors(Protocol):
 
 
 @dataclass
-class Layers:
+class TrainedModules:
     """The adapters, the weights that are trained in full, the new tokens, and how the base was held."""
 
     loras: dict[str, Lora] = field(default_factory=dict)
-    whole: list[str] = field(default_factory=list)
+    in_full: list[str] = field(default_factory=list)
     tokens: list[str] = field(default_factory=list)
     quantization: Quantization | None = None
     chat_template: Any = None
@@ -41,8 +41,8 @@ class Layers:
     own: list[str] = field(default_factory=list)  # the tensors of a recipe's own modules
 
     @staticmethod
-    def of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, flags: Flags) -> "Layers":
-        return Layers(
+    def of(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, flags: Flags) -> "TrainedModules":
+        return TrainedModules(
             {name: module.lora for name, module in adaptable(model).items() if module.lora},
             [name for name, weight in model.named_parameters() if weight.requires_grad and not is_adapter(name)],
             tokenizer.convert_ids_to_tokens(list(flags.found.added_tokens)),
@@ -56,33 +56,35 @@ class Layers:
         for name, lora in self.loras.items():
             by_settings.setdefault(lora, []).append(name)
         loras = [[vars(lora), " ".join(names)] for lora, names in by_settings.items()]
-        plain = {"whole": " ".join(self.whole), "tokens": self.tokens, "chat_template": self.chat_template}
+        plain = {"whole": " ".join(self.in_full), "tokens": self.tokens, "chat_template": self.chat_template}
         quantization = self.quantization and dataclasses.asdict(self.quantization)
         shapes = {name: (lora.rank, lora.scale, lora.gaussian) for name, lora in self.loras.items()}
-        fingerprint = digest([shapes, self.whole, quantization])  # a run goes on only with the same
+        fingerprint = digest([shapes, self.in_full, quantization])  # a run resumes only with the same
         return {"loras": loras, "quantization": quantization, **plain, "fingerprint": fingerprint, "own": self.own}
 
     @staticmethod
-    def from_json(stored: dict[str, Any]) -> "Layers":
+    def from_json(stored: dict[str, Any]) -> "TrainedModules":
         loras = {name: Lora(**settings) for settings, names in stored["loras"] for name in names.split()}
         quantization = stored["quantization"] and Quantization(**stored["quantization"])
         own = stored.get("own", [])
-        return Layers(loras, stored["whole"].split(), stored["tokens"], quantization, stored["chat_template"], own=own)
+        return TrainedModules(
+            loras, stored["whole"].split(), stored["tokens"], quantization, stored["chat_template"], own=own
+        )
 
     def apply(self, model: PreTrainedModel, dropout: float | None = None) -> None:
         """Gives an `empty_model` these adapters, and has it train them and these weights alone."""
         embedding, head = vocabulary_layers(model)
         names = dict(model.named_parameters(remove_duplicate=False))
-        whole = [name for name in self.whole if name not in self.own and name not in dict(model.named_buffers())]
-        if unknown := sorted((self.loras.keys() - adaptable(model).keys()) | (set(whole) - names.keys())):
+        in_full = [name for name in self.in_full if name not in self.own and name not in dict(model.named_buffers())]
+        if unknown := sorted((self.loras.keys() - adaptable(model).keys()) | (set(in_full) - names.keys())):
             raise UserError(f"The base model has no {unknown[0]}. Give --model the one that this was trained from.")
-        if head.weight is embedding.weight and sum(names[name] is head.weight for name in whole) > 1:
+        if head.weight is embedding.weight and sum(names[name] is head.weight for name in in_full) > 1:
             head.weight = nn.Parameter(head.weight.data.clone())  # stock peft trains the two apart
             head.is_untied = True
         freeze_base(model)
         for name, lora in self.loras.items():
             model.get_submodule(name).add_lora(lora if dropout is None else dataclasses.replace(lora, dropout=dropout))
-        for module, leaf in (owner_of(model, name) for name in whole):
+        for module, leaf in (owner_of(model, name) for name in in_full):
             if codec_of(module, leaf):
                 module.set_codec(leaf, None)
             getattr(module, leaf).requires_grad_(True)

@@ -8,36 +8,36 @@ from common import ranks
 from common.data.batches import BatchSampler
 from common.flags import Flags
 
-USUAL_SHARE = 0.35  # of a card's peak rate, for estimates
+USUAL_SHARE = 0.35  # of a GPU's peak rate, for estimates
 SIZE_FLAGS = {"micro_batch_size", "micro_batch_tokens"}
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str  # a part of the name that it reports
     gib: int
-    flops: float  # its maker's peak for dense half-precision products with fp32 sums
+    flops: float  # its maker's peak for dense half-precision matmuls with fp32 sums
 
 
-CARDS = (
-    Card("H100 PCIe", 80, 756e12),
-    Card("H100 NVL", 94, 835e12),
-    Card("H100", 80, 989e12),
-    Card("H200", 141, 989e12),
-    Card("B200", 180, 2250e12),
-    Card("A100", 40, 312e12),
-    Card("L40S", 48, 362e12),
-    Card("RTX 3090", 24, 71e12),
-    Card("RTX 4090", 24, 165e12),
+GPUS = (
+    Gpu("H100 PCIe", 80, 756e12),
+    Gpu("H100 NVL", 94, 835e12),
+    Gpu("H100", 80, 989e12),
+    Gpu("H200", 141, 989e12),
+    Gpu("B200", 180, 2250e12),
+    Gpu("A100", 40, 312e12),
+    Gpu("L40S", 48, 362e12),
+    Gpu("RTX 3090", 24, 71e12),
+    Gpu("RTX 4090", 24, 165e12),
 )
 
 
-def card_of(flags: Flags) -> Card | None:
+def gpu_of(flags: Flags) -> Gpu | None:
     """Returns this rank's GPU, if we know it. A plan for other hardware takes the fastest of that size."""
     if flags.plan_gpus or flags.gpu_memory_gb:
-        alike = [card for card in CARDS if card.gib == (flags.gpu_memory_gb or 80)]
-        return max(alike, key=lambda card: card.flops, default=None)
+        alike = [gpu for gpu in GPUS if gpu.gib == (flags.gpu_memory_gb or 80)]
+        return max(alike, key=lambda gpu: gpu.flops, default=None)
     name = torch.cuda.get_device_name(ranks.device()) if ranks.on_gpu() else ""
-    return next((card for card in CARDS if card.name in name), None)
+    return next((gpu for gpu in GPUS if gpu.name in name), None)
 
 
 def wait_for_host(config: Flags, sampler: BatchSampler) -> str:

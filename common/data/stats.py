@@ -18,7 +18,7 @@ HINTS = {
 
 
 @dataclass
-class Tally:
+class DataStats:
     """Counts the rows that were dropped or changed, and keeps the first place of each kind."""
 
     dropped: Counter[str] = field(default_factory=Counter)  # reason -> rows
@@ -50,7 +50,7 @@ class Tally:
         if message not in self.warnings and len(self.warnings) < MAX_NAMED:
             self.warnings.append(message)
 
-    def add(self, later: "Tally") -> None:
+    def add(self, later: "DataStats") -> None:
         self.dropped += later.dropped
         self.notes += later.notes
         self.calls += later.calls
@@ -67,14 +67,14 @@ class Tally:
         return vars(self) | {"stop_tokens": sorted(self.stop_tokens), "unused": sorted(self.unused)}
 
     @staticmethod
-    def from_json(stored: dict[str, Any]) -> "Tally":
+    def from_json(stored: dict[str, Any]) -> "DataStats":
         counts = Counter(stored["dropped"]), Counter(stored["notes"]), stored["examples"], set(stored["stop_tokens"])
-        tally = Tally(*counts, set(stored.get("unused", [])), stored.get("warnings", []))
-        tally.unused_rows.update(stored.get("unused_rows", {}))
-        tally.calls.update(stored.get("calls", {}))
-        tally.rows_with_answers = stored.get("rows_with_answers", 0)
-        tally.answer_ends.update({int(end): rows for end, rows in stored.get("answer_ends", {}).items()})
-        return tally
+        stats = DataStats(*counts, set(stored.get("unused", [])), stored.get("warnings", []))
+        stats.unused_rows.update(stored.get("unused_rows", {}))
+        stats.calls.update(stored.get("calls", {}))
+        stats.rows_with_answers = stored.get("rows_with_answers", 0)
+        stats.answer_ends.update({int(end): rows for end, rows in stored.get("answer_ends", {}).items()})
+        return stats
 
     def lines(self, rows: int = 0) -> list[str]:
         """Returns the summary. What happened to much of the `rows` comes with the flag that helps."""
@@ -85,7 +85,8 @@ class Tally:
                 hints = [hint for words, hint in HINTS.items() if words in what and count >= MUCH * rows]
                 lines.append(f"  {verb}{count:,} x {what}{first}{''.join(f'. {hint}' for hint in hints[:1])}")
         if names := sorted(self.unused):
-            lines.append(f"  not used: {', '.join(names[:MAX_NAMED])}{' and more' * (len(names) > MAX_NAMED)}")
+            more = " and more" if len(names) > MAX_NAMED else ""
+            lines.append(f"  not used: {', '.join(names[:MAX_NAMED])}{more}")
         if self.unused_rows:
             lines.append(
                 f"    rows with each: {'; '.join(f'{self.unused_rows[name]:,}' for name in names[:MAX_NAMED])}"
