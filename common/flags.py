@@ -162,7 +162,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _TuningOff):
                 self.given.add(name)
         self._check_together()
         if not isinstance(self, RecipeFlags):
-            self.found = Origin(chosen=self.open_flags())
+            self.found = Origin(left_open=self.open_flags())
             self.choose_automatic_values()
 
     def _check_together(self) -> None:
@@ -212,7 +212,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _TuningOff):
     def is_default(self, name: str) -> bool:
         """Whether a flag stands at its default, or was left to the run."""
         field = self.__dataclass_fields__.get(name)
-        return name in self.found.chosen or (field is not None and getattr(self, name) == default_of(field))
+        return name in self.found.left_open or (field is not None and getattr(self, name) == default_of(field))
 
     def choose(self, **values: Any) -> dict[str, Any]:
         """Gives these values to the flags that are still open, and returns those that it gave."""

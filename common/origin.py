@@ -1,4 +1,4 @@
-"""What a run starts from. `common.run.start.resolve` makes it, and the config carries it as `config.found`."""
+"""What a run starts from. `common.run.resolve` makes it, and the config carries it as `config.found`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class Origin:
     folder: Path | None = None  # the run folder
     record: Mapping[str, Any] = field(default_factory=dict)  # run.json of a stored run; empty for a new one
     is_resumed: bool = False  # whether there is a complete checkpoint to resume from
-    chosen: frozenset[str] = frozenset()  # the flags that were None, so that the run chooses them
+    left_open: frozenset[str] = frozenset()  # the flags that were None, so that the run chooses them
     initial_adapter: InitialAdapter | None = None
     initial_checksums: list[str] | None = None  # of the files of --init_adapter or --init_draft
     target: Any = None  # the `ResultFiles` of a --model that is an adapter on `base`

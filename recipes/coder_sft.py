@@ -259,7 +259,7 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(config, config.prompt_format, fallback="instruction")
     data = prepare_data(config, tokenizer)
     run = folder.start(build_model, data, tokenizer, trainer_engine)
-    if run is None:  # it was a dry run, or is finished
+    if run is None:  # a dry run, or nothing is left to train
         return
     show_rows(data.train, tokenizer)
     train(run, run.model, zero)

@@ -327,7 +327,7 @@ def main(config: Config) -> None:
     if config.early_stopping and tokenizer and not held_out:
         raise UserError("--early_stopping needs held-out rows. Turn on --enable_validation, or give --eval_data.")
     run = folder.start(build_model, data, tokenizer, describe_engine)
-    if run is None:  # it was a dry run, or is finished
+    if run is None:  # a dry run, or nothing is left to train
         return
     if config.debug:
         show_rows(run.sampler.rows(1), tokenizer)

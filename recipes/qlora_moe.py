@@ -283,7 +283,7 @@ def train_with_zero(config: Config, run: TrainingRun, model: FastLM, zero: DeepS
 
 
 def set_up_deepspeed(config: Config) -> DeepSpeedSetup:
-    """Reads the file of --deepspeed. Without one, the result is false."""
+    """Reads the file of --deepspeed. Without one, the result is false. The memory plan may call it again."""
     zero = DeepSpeedSetup(config, config.deepspeed)
     if {"optimizer", "scheduler"} & set(zero.config):
         raise UserError(f"This recipe makes its own optimiser and schedule. Remove them from {config.deepspeed}.")
@@ -300,7 +300,7 @@ def main(config: Config) -> None:
     data = prepare_data(config, tokenizer)
     # This builds the model, plans its memory, and writes what it chooses to fit, such as ep_size, into the config.
     run = folder.start(build_model, data, tokenizer, set_up_deepspeed)
-    if run is None:  # it was a dry run, or is finished
+    if run is None:  # a dry run, or nothing is left to train
         return
     if zero:
         train_with_zero(config, run, run.model, zero)

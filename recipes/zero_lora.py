@@ -228,7 +228,7 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(config)
     data = prepare_data(config, tokenizer, partition_tokens=config.partition_tokens)
     run = folder.start(build_model, data, tokenizer, set_up_deepspeed)
-    if run is None:  # it was a dry run, or is finished
+    if run is None:  # a dry run, or nothing is left to train
         return
     train(config, run, run.model, zero)
     run.finish(as_adapter=False)

@@ -41,7 +41,7 @@ MOST_SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 def branches():
     for case, capability, dtype in itertools.product(RECIPES, ((7, 5), (8, 0), (9, 0)), ("bf16", "fp16")):
         case = replace(case, capability=capability, flags=case.flags | {"dtype": dtype})
-        print(case, flush=True)
+        print(case.recipe, case, flush=True)
         trace = trace_of(case, 7 if case.recipe == "eagle_draft" else 1)
         assert trace.launches and ("attention" in trace.kinds) == (capability >= (8, 0))
         loops_over_experts = capability < (8, 0) and case.model != LLAMA

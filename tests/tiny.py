@@ -116,7 +116,7 @@ def make_fp8(source, fp8_folder, twin_folder, block=(32, 32)):
 def tuning_flags(**flags):
     """The config of a recipe that tunes a language model, as it is once a new run has made its choices."""
     from common import LanguageModelFlags
-    from common.run.start import resolve
+    from common.run.resolve import resolve
 
     config = LanguageModelFlags(**flags)
     resolve(config)

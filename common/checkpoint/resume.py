@@ -197,7 +197,7 @@ def find_complete(run_folder: Path, trusted: Path | None = None) -> tuple[Path |
     return None, damaged
 
 
-def newest_complete(run_folder: Path, trusted: Path | None = None) -> Path | None:
+def set_aside_damaged(run_folder: Path, trusted: Path | None = None) -> Path | None:
     """As `find_complete`, but it renames and reports the damaged checkpoints."""
     complete, damaged = find_complete(run_folder, trusted)
     for folder, name in damaged.items():

@@ -109,7 +109,7 @@ def check_ready_rows(
     longest = max(ranks.on_main(rows.sizes).lengths, default=0)
     was_cut = any("--max_length" in what or "windows" in what for what in stats.dropped + stats.notes)
     if longest > flags.max_length + 1 or (was_cut and longest < flags.max_length != made_with.get("max_length")):
-        if "max_length" not in flags.found.chosen:
+        if "max_length" not in flags.found.left_open:
             ignored.append("max_length")
         else:
             say(f"{name}: its rows keep their lengths of up to {longest:,} tokens.")

@@ -5,9 +5,9 @@ from common.run.evaluate import evaluation_batches, held_out_metrics
 from common.run.folder import RunFolder
 from common.run.metrics import read_metrics
 from common.run.optimizers import adamw, learning_rates, require_plain_adamw, warmup_of, with_warmup
+from common.run.resolve import starts_from
 from common.run.result import locate
 from common.run.settings import settings_of
-from common.run.start import starts_from
 from common.run.stock import StockLM
 from common.run.training import TrainingRun
 

@@ -94,6 +94,8 @@ def reopen(folder: Path, steps_before: int, steps: int, newest: Path | None) -> 
         say(f"{verb} the run from {steps_before} to {steps} steps; the learning rate follows the new length.")
     (folder / "completed").unlink(missing_ok=True)
     if steps != steps_before and (folder / "final").exists():
+        if (folder / f"weights-{steps_before}").exists():
+            set_aside(folder / f"weights-{steps_before}", f"final-{steps_before}-fp32")
         say(f"The earlier result is now {set_aside(folder / 'final', f'final-{steps_before}')}")
     if not (folder / "final").exists():
         for stale in list(folder.glob("weights-[0-9]*/checkpoint.json")):

@@ -10,7 +10,7 @@ from typing import IO, Any, Protocol
 from transformers import PreTrainedTokenizerFast, set_seed
 
 from common import cleanup, ranks
-from common.checkpoint.resume import Checkpoint, checkpoint_folders, find_complete, newest_complete
+from common.checkpoint.resume import Checkpoint, checkpoint_folders, find_complete, set_aside_damaged
 from common.console import quiet, say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
@@ -21,12 +21,12 @@ from common.hub import commit_of, model_fingerprint, model_folder, weight_files
 from common.run import claim
 from common.run.engine import Engine
 from common.run.identity import default_folder, identity_of, is_same_value, request_of
-from common.run.migrate import list_token_caches
+from common.run.migrate import with_token_caches
 from common.run.out_of_memory import read_limit
 from common.run.record import MODEL, read_record, write_record
 from common.run.report import ModelPlan, data_warnings, refuse_flags_of_evaluation, report_plan, show_dry_run
+from common.run.resolve import SAMPLES, resolve
 from common.run.settings import settings_of, training_settings
-from common.run.start import resolve
 from common.run.training import Model, TrainingRun
 
 
@@ -60,7 +60,7 @@ class RunFolder:
         # Until there is a checkpoint nothing can be lost, so a failed start may be repeated with other settings.
         record = read_record(self.path)
         if record and (checkpoint_folders(self.path) or (self.path / "completed").exists()):
-            record = list_token_caches(record, config.cache)
+            record = with_token_caches(record, config.cache)
         else:
             record = None
         if config.rewind_to and not checkpoint_folders(self.path):
@@ -123,6 +123,10 @@ class RunFolder:
             ranks.on_main(lambda: show_dry_run(path, data, plan, tokenizer, plan_json))
             return None
 
+        if self._is_past_stop(sampler.steps):
+            say(f"This run is at {self._newest} already. Remove or raise --stop_after_steps to continue.")
+            return None
+
         for message in data_warnings(data):
             warn(message)
         weight_files(config.base)  # each node downloads now, while the others can wait without a time limit
@@ -141,17 +145,17 @@ class RunFolder:
         ranks.require_shared(self.path, "--output_dir")
         plan.warn_if_short(self.path, config.cache)
         checkpoint = Checkpoint(newest) if newest else None
-        if checkpoint and self._is_past_stop(checkpoint, sampler.steps):
-            say(f"This run is at step {checkpoint.step} already. Remove or raise --stop_after_steps to continue.")
-            return None
         say(f"Resuming from {newest}" if newest else f"Starting in {self.path}")
         run = TrainingRun(config, self.path, record, data, tokenizer, model, sampler, plan, checkpoint)
         model.before_training(run)
         return run
 
-    def _is_past_stop(self, checkpoint: Checkpoint, steps: int) -> bool:
-        stop_after = self.config.stop_after_steps or math.inf
-        return stop_after <= checkpoint.step < steps and not checkpoint.notes.get("ended_early")
+    def _is_past_stop(self, steps: int) -> bool:
+        """Whether the newest checkpoint has reached --stop_after_steps in a run that has steps left."""
+        if not (self._newest and self.config.stop_after_steps) or self.config.rewind_to:
+            return False
+        checkpoint = Checkpoint(self._newest)
+        return self.config.stop_after_steps <= checkpoint.step < steps and not checkpoint.notes.get("ended_early")
 
     # ---- steps and micro-batches
 
@@ -162,7 +166,7 @@ class RunFolder:
         config.choose(global_batch_size=rows_per_rank * config.planned_ranks)
         if record := config.found.record:
             before = record["settings"].get("rows_per_rank", rows_per_rank), record["world_size"]
-            if "global_batch_size" in config.found.chosen and before != (rows_per_rank, config.planned_ranks):
+            if "global_batch_size" in config.found.left_open and before != (rows_per_rank, config.planned_ranks):
                 say(f"Keeping this run's global batch of {config.global_batch_size} rows.")
 
     def batch_sampler(
@@ -179,7 +183,7 @@ class RunFolder:
                 f"--sp_size {config.sp_size} must divide the {config.planned_ranks} ranks. Lower it, or add ranks."
             )
         rows = math.ceil(size * config.sp_size / config.planned_ranks)
-        is_chosen = "micro_batch_size" in config.found.chosen
+        is_chosen = "micro_batch_size" in config.found.left_open
         if micro_batch_size and micro_batch_size > rows and not is_chosen:
             say(f"A step has {rows} rows for each rank, which caps --micro_batch_size. See --global_batch_size.")
         if not micro_batch_size or micro_batch_size > rows or (config.micro_batch_tokens and is_chosen):
@@ -204,7 +208,7 @@ class RunFolder:
 
     def _say_choices(self) -> None:
         settings = training_settings(self.config)
-        names = [name for name in settings if name in self.config.found.chosen and settings[name] is not None]
+        names = [name for name in settings if name in self.config.found.left_open and settings[name] is not None]
         shown = [name for name in names if name in ("learning_rate", "num_epochs", "max_length", "global_batch_size")]
         if shown:
             say(f"Chosen for this run: {' '.join(f'--{name} {settings[name]}' for name in shown)}")
@@ -225,6 +229,8 @@ class RunFolder:
         for name in found.record.get("chosen", ()):  # a later start may have spelled out what the first one chose
             if name in settings and is_same_value(found.record["settings"][name], settings[name]):
                 chosen.add(name)
+        if config.data == str(SAMPLES / config.sample):  # its path differs from one installation to the next
+            chosen.add("data")
         commit = commit_of(config.base)
         return {
             "settings": settings,
@@ -258,7 +264,7 @@ class RunFolder:
             rewinds = claim.go_to_step(path, config, steps, changes)
             if claim.is_finished(path, config, steps):
                 return None, None
-        newest = newest_complete(path, self._newest)
+        newest = set_aside_damaged(path, self._newest)
         if bool(newest) != config.found.is_resumed:
             raise UserError(f"The checkpoints in {path} changed while this run started. Run the same command again.")
         if config.found.record:

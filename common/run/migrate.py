@@ -59,7 +59,7 @@ def migrate_record(old: dict[str, Any], folder: Path) -> dict[str, Any]:
         "model": old.get("first_fingerprint") or old["identity"][MODEL],
         "reasoning_apart": release > 1,
     }
-    record["unlisted_caches"] = release  # for `list_token_caches`
+    record["unlisted_caches"] = release  # for `with_token_caches`
     if release < 3:
         record["control_tokens"] = []
         record["samples_all_hub_rows"] = True
@@ -98,7 +98,7 @@ def _settings(old: dict[str, Any], folder: Path) -> dict[str, Any]:
         request[name] = default
         chosen.add(name)
 
-    if SAMPLES in str(first["data"]):
+    if SAMPLES in str(first["data"]) and Path(first["data"]).is_absolute():
         left_to_run("data", defaults.get("data"))
         for name, value in stated.get("sample_settings", {}).items():
             if name in request and first[name] == value:
@@ -179,7 +179,7 @@ def _stated_defaults(recipe: Path) -> dict[str, Any]:
 # ---- data
 
 
-def list_token_caches(record: dict[str, Any], cache: Path) -> dict[str, Any]:
+def with_token_caches(record: dict[str, Any], cache: Path) -> dict[str, Any]:
     """Returns the record with its `token_caches`, which format 1 did not list. Of the caches with one key, a run used
     the newest kind that its release could write."""
     release = record.get("unlisted_caches")

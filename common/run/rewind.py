@@ -8,7 +8,7 @@ from common.checkpoint.resume import checkpoint_folders, damaged_file
 from common.console import say
 from common.errors import UserError
 from common.files import set_aside
-from common.run.metrics import METRICS
+from common.run.metrics import METRICS, SAMPLES
 
 
 def rewind(
@@ -16,6 +16,7 @@ def rewind(
 ) -> list[dict[str, Any]]:
     """Returns the run's rewinds for its record. The same command rewinds only once, so it can be repeated."""
     if earlier and earlier[-1]["step"] == step and not changes:
+        say(f"This run has been rewound to step {step} already, so it resumes from its newest checkpoint.")
         return earlier
     checkpoints = checkpoint_folders(folder)
     if step not in checkpoints:
@@ -25,9 +26,10 @@ def rewind(
     if name := damaged_file(checkpoints[step]):
         raise UserError(f"--rewind_to {step}: {checkpoints[step] / name} is damaged. Choose another step.")
     (kept := folder / f"before-rewind-{len(earlier) + 1}").mkdir(exist_ok=True)
-    if (folder / METRICS).exists():
-        shutil.copyfile(folder / METRICS, kept / METRICS)
+    for log in filter(Path.exists, [folder / METRICS, folder / SAMPLES]):
+        shutil.copyfile(log, kept / log.name)
     later = [path for number, path in checkpoints.items() if number > step]
+    later += folder.glob("weights-[0-9]*")
     for path in filter(Path.exists, [folder / "completed", folder / "final", *later]):
         if (kept / path.name).exists():
             set_aside(kept / path.name, f"{path.name}_")

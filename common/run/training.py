@@ -239,7 +239,9 @@ class TrainingRun:
         self.step_seconds, self.seconds_since_save = clocks[0]
         self._stall_seconds = max(self._stall_seconds, stall.STEPS * self.step_seconds)
         self._watchdog.allow(self._stall_seconds)
-        self.stopping = (any(requests) or step == self.config.stop_after_steps) and step < self.sampler.steps
+        self.stopping = (
+            any(requests) or step >= (self.config.stop_after_steps or math.inf)
+        ) and step < self.sampler.steps
 
         if ranks.is_main() and sum(map(len, fallbacks)) > self._recorded_fallbacks:
             self._recorded_fallbacks = sum(map(len, fallbacks))
@@ -369,8 +371,10 @@ class TrainingRun:
     def finish(self, as_adapter: bool = False, then: str = "") -> None:
         """Writes `final/` as an adapter or as a full model, unless the run was stopped. It holds the weights as they
         stand, or those of `notes["best_step"]`. Call it on every rank. `then` is the command to suggest next."""
+        if self.stopping and self._saved_step < self.step:  # an edited loop may not have asked `save_due`
+            self.save(self.step)
         self._watchdog.allow(None)
-        is_measured = "eval/loss" in self.metrics.line
+        evaluated_since_save = "eval/loss" in self.metrics.line  # a save empties that line
         self.metrics.close()
         self.progress.bar.close()
         if self.stopping and not self.ended_early:
@@ -379,7 +383,7 @@ class TrainingRun:
             return
 
         is_changed = save_later_changes(self.folder, self.step, self.state, self.notes)
-        remark = " The recipe changed the weights after that." if is_changed and not is_measured else ""
+        remark = " The recipe changed the weights after that." if is_changed and not evaluated_since_save else ""
 
         def write(folder: Path, checkpoint: Checkpoint) -> None:
             self.model.write_result(folder, checkpoint, self, as_adapter)

@@ -125,7 +125,11 @@ def quantization_of(config: Config) -> BitsAndBytesConfig | None:
 
 def adapters_of(config: Config, targets: list[str] | str) -> LoraConfig:
     in_full = [name.strip() for name in config.modules_to_save.split(",")]
+<<<<<<< /work/main/examples/coder_sft/stock.py
     # EDIT: what is trained. Any option of LoraConfig works, such as use_dora=True, and any other peft config.
+=======
+    # EDIT: what is trained
+>>>>>>> /work/main/recipes/coder_sft.py
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora_rank,
@@ -270,7 +274,7 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(config, config.prompt_format, fallback="instruction")
     data = prepare_data(config, tokenizer)
     run = folder.start(build_model, data, tokenizer, trainer_engine)
-    if run is None:  # it was a dry run, or is finished
+    if run is None:  # a dry run, or nothing is left to train
         return
     show_rows(data.train, tokenizer)
     train(run, run.model, zero)

@@ -531,7 +531,7 @@ def main(config: Config) -> None:
 
     build = functools.partial(outline, target=target, settings=settings)
     run = folder.start(build, data, target.tokenizer, set_up_deepspeed, {"draft": settings} | target.identity)
-    if run is None:  # it was a dry run, or is finished
+    if run is None:  # a dry run, or nothing is left to train
         return
     config.choose(save_steps=run.sampler.steps_per_epoch)
     train(config, run, run.model.make_lean(make_draft(config, settings, tensors)), target, zero)

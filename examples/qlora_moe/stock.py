@@ -191,7 +191,7 @@ def train_with_zero(config: Config, run: TrainingRun, model: StockLM, zero: Deep
 
 
 def set_up_deepspeed(config: Config) -> DeepSpeedSetup:
-    """Reads the file of --deepspeed. Without one, the result is false."""
+    """Reads the file of --deepspeed. Without one, the result is false. The memory plan may call it again."""
     zero = DeepSpeedSetup(config, config.deepspeed)
     if {"optimizer", "scheduler"} & set(zero.config):
         raise UserError(f"This recipe makes its own optimiser and schedule. Remove them from {config.deepspeed}.")
@@ -207,7 +207,7 @@ def main(config: Config) -> None:
     tokenizer = load_tokenizer(config, config.prompt_format)
     data = prepare_data(config, tokenizer)
     run = folder.start(build_model, data, tokenizer, set_up_deepspeed)
-    if run is None:  # it was a dry run, or is finished
+    if run is None:  # a dry run, or nothing is left to train
         return
     if zero:
         train_with_zero(config, run, run.model, zero)

@@ -17,8 +17,8 @@ from common.data.prepare import Data, prepare_data
 from common.data.tokenizer import load_tokenizer
 from common.files import digest
 from common.hints import hint
+from common.run.resolve import resolve, starts_from
 from common.run.result import locate
-from common.run.start import resolve, starts_from
 from common.run.training import TrainingRun
 from fast_lm.export.draft import StoredDraft, flat_settings, read_draft, read_files
 from fast_lm.export.opening import open_target

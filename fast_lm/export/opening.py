@@ -16,8 +16,8 @@ from common.errors import UserError
 from common.flags import Flags
 from common.hints import hint
 from common.hub import model_folder
+from common.run.resolve import files_digest
 from common.run.result import ResultFiles, base_of, find_result, is_stock, is_tuned_model
-from common.run.start import files_digest
 from fast_lm.export.peft_reader import Adapter
 from fast_lm.model.build import empty_model
 from fast_lm.model.load import load_weights

@@ -47,7 +47,7 @@ class Fitter:
             self.device_bytes = min(self.device_bytes, folder.memory_limit["planned_bytes"] - 1)
         # Whether a micro-batch holds as many tokens as fit. On a CPU, a recipe's usual size is as fast.
         has_size = config.micro_batch_size or config.micro_batch_tokens
-        self.fills = SIZE_FLAGS <= config.found.chosen and (config.plans_for_gpu or not has_size)
+        self.fills = SIZE_FLAGS <= config.found.left_open and (config.plans_for_gpu or not has_size)
 
     def fit(self) -> tuple[Any, BatchSampler, Plan]:
         """Sets the chosen flags in the config. Returns the run's model, which they may have changed, with its steps and
@@ -114,7 +114,7 @@ class Fitter:
         config = self._with(changes)
         options = {}
         for name, costs in config.memory_options().items():
-            if name in config.found.chosen and name not in changes:
+            if name in config.found.left_open and name not in changes:
                 least = costs.get(getattr(config, name), 0)
                 options[name] = {value: cost for value, cost in costs.items() if cost >= least}
         combinations = [dict(zip(options, values, strict=True)) for values in itertools.product(*options.values())]
@@ -142,7 +142,7 @@ class Fitter:
     def _choose(self) -> Changes:
         """Splits the experts over the fewest ranks that leave room for a full micro-batch. Else one row is enough."""
         config = self.config
-        if "ep_size" in config.memory_options() and "ep_size" in config.found.chosen:
+        if "ep_size" in config.memory_options() and "ep_size" in config.found.left_open:
             sizes = list(config.memory_options()["ep_size"])
             if self._stored_plan() and config.found.record["settings"].get("ep_size") in sizes:
                 sizes = [config.found.record["settings"]["ep_size"]]
@@ -176,7 +176,7 @@ class Fitter:
         """Returns what the user could change to save memory, the mildest first."""
         config = self.config
         savers: list[Changes] = [] if self.fills else [{"micro_batch_size": 1}]
-        fixed = {name: costs for name, costs in config.memory_options().items() if name not in config.found.chosen}
+        fixed = {name: costs for name, costs in config.memory_options().items() if name not in config.found.left_open}
         savers += [{name: list(costs)[-1]} for name, costs in fixed.items()]
         if "ep_size" in fixed:
             savers.append({"ep_size": 1})

@@ -43,7 +43,7 @@ def gpu_of(flags: Flags) -> Gpu | None:
 def wait_for_host(config: Flags, sampler: BatchSampler) -> str:
     """Names the flag that would make micro-batches large enough to hide the host; none, if memory is the limit."""
     is_whole_step = sampler.micro_batches == 1 and not sampler.micro_batch_tokens
-    flag = "global_batch_size" if is_whole_step else max(SIZE_FLAGS - config.found.chosen, default=None)
+    flag = "global_batch_size" if is_whole_step else max(SIZE_FLAGS - config.found.left_open, default=None)
     if flag is None:
         return ""
     return f"A micro-batch is so small that the GPU will wait for the host. A larger --{flag} would help."

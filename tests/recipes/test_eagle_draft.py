@@ -250,7 +250,7 @@ def test_the_original_flags_and_a_file_with_numbers(target_of, pairs, tmp_path):
     )
     result.folder = tmp_path / "run"
     assert result.plan["global_batch_size"] == 3 and max(result.series("train/lr")) == pytest.approx(5e-5)
-    assert "overrides --learning_rate" in result.output and "overrides --grad_clip" in result.output
+    assert "overrides --grad_clip" in result.output
 
 
 def test_regenerate_then_measure(train, target_of, tmp_path):

@@ -18,7 +18,12 @@ def edited(model_of, pairs, tmp_path):
         source = (ROOT / "recipes" / "qlora_moe.py").read_text()
         assert source.count(old) == 1
         (tmp_path / "mine.py").write_text(source.replace(old, new))
-        flags |= {"model": model_of("mixtral"), "output_dir": tmp_path / "run", "max_steps": 4, "learning_rate": 0.01}
+        flags = {
+            "model": model_of("mixtral"),
+            "output_dir": tmp_path / "run",
+            "max_steps": 4,
+            "learning_rate": 0.01,
+        } | flags
         return launch(tmp_path / "mine.py", **pairs, **flags)
 
     return edited
@@ -64,10 +69,51 @@ def test_options_of_the_lora_config_reach_the_adapter_and_a_change_of_them_is_no
     assert "other adapters" in edited("LoraConfig(\n", options % 5, launch=refused)
 
 
+BUILD = "    model = FastLM(lm, config)\n"
+
+
+@pytest.mark.parametrize("module", ["model.layers.0.mlp", "model.layers.0.post_attention_layernorm", "lm_head"])
+def test_a_hook_from_before_fast_lm_takes_effect(module, edited, model_of, pairs):
+    hook = f'    lm.get_submodule("{module}").register_forward_hook(lambda module, inputs, output: output * 0.5)\n'
+    result = edited(BUILD, hook + BUILD, model=model_of(), max_steps=1)
+    stock, rows = stock_model(model_of(), bits=4), chat_rows(pairs["eval_data"])
+    plain = mean_loss(stock, rows).item()
+    stock.get_submodule(module).register_forward_hook(lambda module, inputs, output: output * 0.5)
+    assert result.series("eval/loss")[0] == pytest.approx(mean_loss(stock, rows).item(), rel=1e-5)
+    assert result.series("eval/loss")[0] != pytest.approx(plain, rel=1e-5)
+
+
+def test_a_hook_inside_an_mlp_sees_all_tokens_even_with_tiles(edited, model_of):
+    hook = """    lengths = []
+    lm.model.layers[0].self_attn.o_proj.register_forward_hook(lambda m, i, o: lengths.append(o.shape[-2]))
+    lm.model.layers[0].mlp.down_proj.register_forward_hook(lambda m, i, o: print("same", o.shape[-2] == lengths[-1]))
+"""
+    output = edited(BUILD, BUILD + hook, model=model_of(), max_steps=1, mlp_tiles=2).output
+    assert "same True" in output
+    assert "same False" not in output
+
+
+def test_a_start_that_failed_before_a_checkpoint_leaves_the_batch_open(model_of, pairs, tmp_path):
+    flags = pairs | {"model": model_of(), "output_dir": tmp_path, "global_batch_size": None, "max_steps": 1}
+    fails = "import common.run; common.run.TrainingRun.start_step = None"
+    run("coder_sft", per_device_train_batch_size=8, before=fails, expect=1, **flags)
+    assert run("coder_sft", per_device_train_batch_size=2, **flags).plan["global_batch_size"] == 2
+
+
+def test_a_stop_that_is_reached_already_leaves_a_finished_run_as_it_is(model_of, pairs, tmp_path):
+    flags = pairs | {"model": model_of(), "output_dir": tmp_path}
+    run("qlora_moe", max_steps=1, **flags)
+    assert "Remove or raise --stop_after_steps" in run("qlora_moe", max_steps=3, stop_after_steps=1, **flags).output
+    assert (tmp_path / "completed").exists()
+    assert (tmp_path / "final").exists()
+
+
 def test_new_defaults_reach_the_run(model_of, pairs, tmp_path):
     source = (ROOT / "recipes" / "qlora_moe.py").read_text()
-    new = f'    data: str = flag("{pairs["data"]}")\n    use_rslora: bool = flag(True)\n    lora_r: int = flag(4,'
-    (tmp_path / "mine.py").write_text(source.replace("    lora_r: int = flag(16,", new))
+    new = (
+        f'    data: str = flag("{pairs["data"]}")\n    use_rslora: bool = flag(True)\n    lora_r: int | None = flag(4,'
+    )
+    (tmp_path / "mine.py").write_text(source.replace("    lora_r: int | None = flag(None,", new))
     flags = pairs | {"model": model_of("mixtral"), "max_steps": 3, "learning_rate": 0.01}
     by_default = run(tmp_path / "mine.py", output_dir=tmp_path / "a", **flags | {"data": None})
     by_flags = run("qlora_moe", "--use_rslora", lora_r=4, output_dir=tmp_path / "b", **flags)

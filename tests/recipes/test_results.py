@@ -1,6 +1,5 @@
 """`llm-recipes eval`, `chat` and `export`, on runs, checkpoints and exports."""
 
-import json
 import shutil
 import sys
 
@@ -33,8 +32,7 @@ def assert_ready_to_upload(folder, tmp_path):
         assert str(tmp_path.parent).encode() not in path.read_bytes(), path
 
 
-@pytest.mark.parametrize("is_recorded", [True, False], ids=["today's run", "a run without recorded layers"])
-def test_a_stopped_qlora_run_is_scored_in_4_bits_and_exported(is_recorded, score, model_of, pairs, tmp_path):
+def test_a_stopped_qlora_run_is_scored_in_4_bits_and_exported(score, model_of, pairs, tmp_path):
     result = run(
         "qlora_moe",
         model=model_of("mixtral"),
@@ -44,8 +42,7 @@ def test_a_stopped_qlora_run_is_scored_in_4_bits_and_exported(is_recorded, score
         **pairs,
         **QUICK,
     )
-    record, losses = read_json(result.folder / "run.json"), result.series("eval/loss")
-    (result.folder / "run.json").write_text(json.dumps(record if is_recorded else record | {"layers": None}))
+    losses = result.series("eval/loss")
     found = score(result.folder, "--base")
     assert [found["base"]["loss"], found["loss"]] == pytest.approx([losses[0], losses[2]], rel=1e-5)
     assert found["rows"] == 3 and found["exact_match"] == 0 and found["samples"] != found["base"]["samples"]

@@ -146,12 +146,14 @@ def test_an_added_token_is_learned_and_reloads_in_stock_peft(recipe, family, fla
     assert tokenizer.encode("<go><other>") == [259, 260]
     prompts = [tokenizer.encode(f"<|im_start|>user\n{n}<|im_end|>\n<|im_start|>assistant\n") for n in range(4)]
     rows = [(ids + [259, 1], [-100] * len(ids) + [259, 1]) for ids in prompts]
-    for bits in (4 if recipe == "qlora_moe" else None, None):
-        (base := stock_model(model, bits)).resize_token_embeddings(len(tokenizer), mean_resizing=False)
-        loss = mean_loss(PeftModel.from_pretrained(base, result.final).eval(), rows).item()
-        assert (recipe == "qlora_moe" and not bits) or loss == pytest.approx(
-            result.series("eval/loss")[-1], rel=1e-4, abs=1e-6
-        )
+
+    def loss_in(bits):
+        base = stock_model(model, bits)
+        base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        return mean_loss(PeftModel.from_pretrained(base, result.final).eval(), rows).item()
+
+    as_trained, loss = loss_in(4 if recipe == "qlora_moe" else None), loss_in(None)  # a merge is unquantised
+    assert as_trained == pytest.approx(result.series("eval/loss")[-1], rel=1e-4, abs=1e-6)
     command("merge", result.folder, "--dtype", "fp32")
     assert mean_loss(stock_model(result.folder / "merged"), rows).item() == pytest.approx(loss, rel=1e-4, abs=1e-6)
 

@@ -17,6 +17,13 @@ CASES = [
 ASKS_ONCE = "import io, sys; sys.stdin = io.StringIO('Hi')"
 
 
+def score(work, result, *words):
+    flags = {"data": "pairs.jsonl", "dtype": "fp32", "max_length": 256, "score": "none"}
+    (work / "score.json").unlink(missing_ok=True)
+    command("eval", result, *words, output="score.json", cwd=work, **flags)
+    return json.loads((work / "score.json").read_text())
+
+
 def folders_and_caches(work):
     return sorted({*work.glob("runs/*"), *work.glob("cache/*/*")} - {*work.glob("cache/bases/*")})
 
@@ -66,19 +73,23 @@ def test_a_finished_run_is_found_and_its_result_opens(release, name, tmp_path):
     stored.unpack("finished")
     folder = stored.folder(name)
     assert "This run is finished" in stored.start(name).output
-    if name == "eagle_draft":
-        command("eval", folder, data="pairs.jsonl", max_new_tokens=4, output="score.json", cwd=tmp_path)
-        assert json.loads((tmp_path / "score.json").read_text())
+    command("chat", folder, max_new_tokens=4, before=ASKS_ONCE, cwd=tmp_path)
+    if name == "eagle_draft":  # a draft has no score and no export
         return
 
-    command("chat", folder, max_new_tokens=4, before=ASKS_ONCE, cwd=tmp_path)
     command("export", folder, format="merged", dtype="fp32", output_dir="merged", cwd=tmp_path)
     losses = []
     for result in (folder, "merged"):
-        command("eval", result, data="pairs.jsonl", dtype="fp32", output="score.json", cwd=tmp_path)
-        losses.append(json.loads((tmp_path / "score.json").read_text())["loss"])
-        (tmp_path / "score.json").unlink()
+        losses.append(score(tmp_path, result, "--unquantized")["loss"])
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+def test_a_checkpoint_whose_run_did_not_record_its_layers_opens(tmp_path):
+    stored = StoredRuns("0e743ff", tmp_path)
+    before = score(tmp_path, stored.folder("qlora_moe"), "--base")
+    stored.start("qlora_moe", stop_after_steps=3)  # this records them
+    assert before["loss"] != before["base"]["loss"]
+    assert score(tmp_path, stored.folder("qlora_moe") / "checkpoint-2")["loss"] == pytest.approx(before["loss"])
 
 
 def test_an_exported_adapter_opens_as_its_run_does(tmp_path):

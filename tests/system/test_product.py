@@ -176,7 +176,7 @@ def test_help_is_grouped_and_every_recipe_plans_from_a_config_alone(recipe, shar
         for size in (400, 4)
     )
     assert large.plan["parameters"] == 8_030_261_248 and large.plan["fits"] and not small.plan["fits"]
-    assert "does not fit. No flag of this recipe mends that" in small.output or "It fits with: --" in small.output
+    assert "does not fit. It would not fit with any flag" in small.output
 
 
 def test_a_yaml_file_sets_defaults(model_of, pairs, tmp_path):

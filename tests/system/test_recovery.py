@@ -63,7 +63,9 @@ def test_no_result_is_made_of_damaged_or_changed_files(victim, model_of, pairs, 
     model = shutil.copytree(model_of(), tmp_path / "model")
     start, flags = starter("lit_lora_pretrain", model_of, pairs), {"model": model, "ranks": 1, "keep_checkpoints": 9}
     flip = f"p = pathlib.Path({str(tmp_path / victim)!r}); p.write_bytes(p.read_bytes()[:-4] + b'flip')"
-    hook = at_call("common.run.training.finish_run", "True", f"{flip}; a = (*a[:2], 2)")  # step 2 was the best
+    hook = at_call(
+        "common.run.TrainingRun.finish", "True", f"{flip}; a[0].notes['best_step'] = 2"
+    )  # step 2 was the best
     assert "so no result was written" in start(refused, tmp_path / "run", before=hook, **flags)
     assert not (tmp_path / "run" / "final").exists() and not (tmp_path / "run" / "completed").exists()
 

@@ -15,7 +15,7 @@ from common import UserError, flag
 from common.declare import declared
 from common.parser import parse
 from common.run.identity import request_of
-from common.run.start import resolve
+from common.run.resolve import resolve
 from tests.harness import ROOT, as_arguments
 from tests.resumable import RECIPES
 

@@ -134,6 +134,8 @@ def test_masks_equal_those_of_trls_training_templates(subtests):
                 continue
             if their_text != text or len(theirs) != len(trained):
                 outcomes["trl writes another text or other turns"] += 1
+                for word in re.findall(r"(?:ANSWER|QUESTION) \w+", their_text):  # but it trains the same messages
+                    assert (word in "".join(trained)) == (word in "".join(theirs)) or word not in text, (name, kind)
                 continue
             outcomes["compared"] += 1
             with subtests.test(name=name, kind=kind):

@@ -30,7 +30,7 @@ def resolve(
     A flag takes the first value that it is offered: the stored run's, that of the result which the run builds on, the
     bundled sample's, or its `auto`."""
     record = record or {}
-    chosen = config.open_flags()
+    left_open = config.open_flags()
     if record:
         _keep_stored_values(config, record)
     adapter = _open_initial_adapter(config, record, is_resumed)
@@ -51,7 +51,7 @@ def resolve(
         folder=folder,
         record=record,
         is_resumed=is_resumed,
-        chosen=chosen,
+        left_open=left_open,
         initial_adapter=adapter,
         initial_checksums=_initial_checksums(config, record, is_resumed),
         target=target,
@@ -69,12 +69,15 @@ def _keep_stored_values(config: RecipeFlags, record: dict[str, Any]) -> None:
         stored = record["settings"][name]
         if config.is_open(name):
             setattr(config, name, stored)
-        elif is_same_value(record["request"].get(name), values[name]) and not is_same_value(stored, values[name]):
-            if not str(stored).startswith(HIDDEN):
-                say(f"Keeping this run's --{name} {stored}; a new run would have {values[name]}.")
-                setattr(config, name, stored)
-                config.given.discard(name)
-    if "data" in record["chosen"] and config.data and config.data == record["request"]["data"]:
+            continue
+        # A default that the run's release ignored: the recipe still states it, but the run trained with another value.
+        was_ignored = is_same_value(record["request"].get(name), values[name])
+        if was_ignored and not is_same_value(stored, values[name]) and not str(stored).startswith(HIDDEN):
+            say(f"Keeping this run's --{name} {stored}; a new run would have {values[name]}.")
+            setattr(config, name, stored)
+            config.given.discard(name)
+    used_sample = "data" in record["chosen"] and record["settings"]["data"] != record["request"]["data"]
+    if used_sample and config.data and config.data == record["request"]["data"]:
         say(f"Keeping this run's bundled sample; a new run would read {config.data}.")
         config.data = None
 
