@@ -125,11 +125,7 @@ def quantization_of(config: Config) -> BitsAndBytesConfig | None:
 
 def adapters_of(config: Config, targets: list[str] | str) -> LoraConfig:
     in_full = [name.strip() for name in config.modules_to_save.split(",")]
-<<<<<<< /work/main/examples/coder_sft/stock.py
     # EDIT: what is trained. Any option of LoraConfig works, such as use_dora=True, and any other peft config.
-=======
-    # EDIT: what is trained
->>>>>>> /work/main/recipes/coder_sft.py
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora_rank,
