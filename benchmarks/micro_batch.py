@@ -93,7 +93,7 @@ def build(case: Case, layers: int) -> Built:
     with tempfile.TemporaryDirectory() as folder, quietly():
         config_of(case.model, **case.shape | {"num_hidden_layers": layers}).save_pretrained(folder)
         flags = {"dtype": "bf16", "max_length": case.length, "dry_run": True, "gpu_memory_gb": 80} | case.flags
-        config = recipe.Config(model=folder, **flags)
+        config = recipe.Config(model=folder, **flags).choose_automatic_values()
         if case.recipe == "eagle_draft":
             target = recipe.open_target(config)
             model, settings = target.model, recipe.derive_draft_config(config, target.model.config, None)

@@ -48,7 +48,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
     rate = matrix_rate()
-    print(f"{hardware}, {Flags().compute_dtype}, {rate / 1e9:,.0f} GFLOP/s in large matrix products")
+    print(f"{hardware}, {Flags().compute_dtype}, {rate / 1e9:,.0f} GFLOP/s in large matmuls")
     for name in arguments.names or (versus.WORKLOADS if arguments.profile else known):
         print(f"{name}:", flush=True)
         with tempfile.TemporaryDirectory() as folder:

@@ -28,20 +28,19 @@ def test_gpus_that_torch_cannot_use_are_an_error(device, model_of, pairs, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("kind", "capability", "recorded", "expected"),
+    ("kind", "capability", "given", "expected"),
     [
         (RecipeFlags, (7, 5), None, torch.float16),
-        (RecipeFlags, (7, 5), "torch.float32", torch.float32),
+        (RecipeFlags, (7, 5), "fp32", torch.float32),
         (RecipeFlags, (6, 1), None, torch.float32),
         (RecipeFlags, (8, 0), None, torch.bfloat16),
         (Flags, (7, 5), None, torch.float32),
     ],
 )
-def test_auto_uses_the_tensor_cores(kind, capability, recorded, expected):
-    card = {"get_device_capability": lambda: capability, "is_bf16_supported": lambda **_: capability[0] >= 8}
-    with mock.patch("common.ranks.on_gpu", lambda: True), mock.patch.multiple(torch.cuda, **card):
-        (flags := kind()).settle_dtype(recorded)
-        assert flags.compute_dtype == expected
+def test_auto_uses_the_tensor_cores(kind, capability, given, expected):
+    gpu = {"get_device_capability": lambda: capability, "is_bf16_supported": lambda **_: capability[0] >= 8}
+    with mock.patch("common.ranks.on_gpu", lambda: True), mock.patch.multiple(torch.cuda, **gpu):
+        assert kind(dtype=given or "auto").compute_dtype == expected
 
 
 def test_a_stored_run_keeps_the_dtype_that_auto_chose(model_of, pairs, tmp_path):
@@ -50,7 +49,7 @@ def test_a_stored_run_keeps_the_dtype_that_auto_chose(model_of, pairs, tmp_path)
         return starter("zero_lora-stage0", model_of, pairs)(run, tmp_path, dtype="auto", before=cpu, **flags)
 
     start(True, stop_after_steps=1)
-    assert "Keeping this run's dtype, torch.bfloat16" in start(False).output
+    assert "bfloat16 on cpu" in start(False).output
     assert json.loads((tmp_path / "run.json").read_text())["identity"]["dtype"] == "torch.bfloat16"
 
 

@@ -12,7 +12,6 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from common.data import cache
 from common.data.batches import BatchSampler
 from common.data.prepare import prepare_data
 from common.flags import Flags
@@ -195,7 +194,7 @@ def test_every_row_is_seen_once_an_epoch_with_one_partition_in_memory(sizes, mod
     for first in (1, 5):
         epochs.append([int(row.labels[1]) for step in range(first, first + 4) for row in sampler.rows(step)])
         assert Counter(epochs[-1]) == Counter(range(10, 23))
-        assert sum(tmp_path in path.parents for path in cache._loaded) == 1
+        assert len({path for partition in rows.partitions for path in partition.loaded}) == 1
     assert epochs[0] != epochs[1] and sorted(tmp_path.rglob("*")) == before
 
 
