@@ -235,7 +235,7 @@ def main(config):
     atexit.register(leave_a_thread_waiting_for_the_gil)
 
 atexit._clear()  # the libraries' handlers may free the GIL in passing
-entry.start(main, flags.Flags)
+entry.start(main, flags.RecipeFlags)
 """
 
 

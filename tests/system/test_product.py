@@ -117,13 +117,15 @@ def test_the_installed_package_runs_outside_the_checkout(checkout, model_of, tmp
 
     def files(root):
         return {
-            path.relative_to(root): path.read_bytes()
+            str(path.relative_to(root)).removeprefix("llm_recipes/bundled/"): path.read_bytes()
             for name in ("common", "fast_lm", "llm_recipes", "recipes", "ds_configs", "launch", "examples")
             for path in (root / name).rglob("*.*")
             if path.suffix != ".pyc"
         }
 
     assert files(site) == files(tmp_path / "from-git") == files(checkout)
+    top_level = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
+    assert top_level == {"bin", "common", "fast_lm", "llm_recipes", "recipes"}
     assert sorted(os.listdir(site / "bin")) == sorted(os.listdir(tmp_path / "from-git" / "bin"))
     shutil.rmtree(checkout)
     shutil.copy(site / "recipes" / "zero_lora.py", tmp_path / "mine.py")

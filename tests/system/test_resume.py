@@ -216,14 +216,14 @@ def test_a_loss_that_is_not_finite_stops_the_run(setup, model_of, tmp_path):
 
 
 def test_fp16_counts_the_steps_that_it_skips(setup, tmp_path):
-    too_large = at_call("common.run.TrainingRun.start_step", "a[1] == 1", "a[0].state.scaler.value = 2.0**40")
+    too_large = at_call("common.run.TrainingRun.start_step", "a[1] == 1", "a[0].state.engine.scaler.value = 2.0**40")
     result = setup("lit_lora_pretrain-fp16")[0](run, tmp_path, before=too_large)
     assert result.series("train/skipped_steps") == [1, 2, 3, 4, 5] and len(set(result.series("eval/loss"))) == 1
 
 
-def test_running_out_of_memory_says_how_to_go_on(setup, tmp_path):
+def test_running_out_of_memory_says_how_to_resume(setup, tmp_path):
     greedy = at_call("common.run.TrainingRun.start_step", "True", "import torch; torch.empty(2**60, dtype=torch.uint8)")
-    assert "goes on from its last checkpoint, with smaller micro-batches" in setup()[0](
+    assert "resumes from its last checkpoint, with smaller micro-batches" in setup()[0](
         refused, tmp_path, before=greedy
     )
 
