@@ -89,10 +89,8 @@ def example(model_of, pairs, tmp_path):
 
     def example(name, tolerance=reference.FP32, **flags):
         new.copy_recipe("qlora_moe", str(path := tmp_path / f"my_{name}.py"), name)
-        assert (
-            len(re.findall(r"(?m)^[+-](?!\+\+|--)", new.edits_of(ROOT / "recipes" / "qlora_moe.py")[name].read_text()))
-            <= 60
-        )
+        diff = new.edits_of(ROOT / "recipes" / "qlora_moe.py")[name].read_text()
+        assert len(re.findall(r"(?m)^[+-](?!\+\+|--)", diff)) <= 60
         flags = {"model": model_of("mixtral"), **pairs, **SETTINGS} | flags
         start = run(path, output_dir=tmp_path / "start", **flags | {"learning_rate": 0, "max_steps": 1})
         alone = run(path, output_dir=tmp_path / "alone", micro_batch_size=3, **flags)

@@ -119,7 +119,7 @@ def test_kimi_k2_needs_no_remote_code(model_of, tmp_path):
     added = {len(tokens): {"content": "[BOS]"}, len(tokens) + 2: {"content": "[EOS]"}}
     write_json(folder / "tokenizer_config.json", {"added_tokens_decoder": added, "eos_token": "[EOS]"})
     ranks_of = {token: rank for rank, token in enumerate(tokens)}
-    theirs = tiktoken.TokenizeOptions(
+    theirs = tiktoken.Encoding(
         "", pat_str="|".join(parts), mergeable_ranks=ranks_of, special_tokens={"[EOS]": len(tokens) + 2}
     )
     text = "ab aBab漢字a 12345[EOS]"

@@ -56,13 +56,11 @@ def test_a_file_that_is_not_what_it_seems_is_named(name, content, words, prepare
     assert words in str(raised.value)
 
 
-def test_a_guessed_code_page_warns_on_every_run(prepare, tmp_path, capsys):
+def test_a_code_page_is_never_guessed(prepare, tmp_path):
     (tmp_path / "rows.csv").write_bytes("prompt,response\nDokąd idziesz?,Idę do domu nad rzeką.\n".encode("cp1250"))
-    for _ in range(2):
+    with pytest.raises(UserError, match="line 2.*--encoding"):
         prepare(tmp_path / "rows.csv")
-        assert "--encoding" in capsys.readouterr().out
     assert trained(prepare(tmp_path / "rows.csv", encoding="cp1250")) == ["Idę do domu nad rzeką.|"]
-    assert "warning" not in capsys.readouterr().out
 
 
 def test_a_workbook(prepare, tmp_path, capsys):

@@ -100,9 +100,9 @@ def test_the_shortcuts_change_no_mask(name, monkeypatch):
         encoded = (Encoder(tokenizer, encoding).rows([Record("row", row) for row in group]) for group in groups)
         return [row.labels.tolist() for group in encoded for row in group]
 
-    monkeypatch.setattr(turns, "WHOLE_CONTEXT", 4)
+    monkeypatch.setattr(turns, "FULL_CONTEXT", 4)
     with_shortcuts = labels([rows])
-    monkeypatch.setattr(turns, "WHOLE_CONTEXT", 999)
+    monkeypatch.setattr(turns, "FULL_CONTEXT", 999)
     assert with_shortcuts == labels([row] for row in rows)
 
 
