@@ -55,7 +55,7 @@ def dpo(folder: Path, rounds: int) -> None:
 
     def run(size: int | None = None) -> tuple[float, int, int]:
         """Returns the pairs a second, the peak and the trained parameters: ours, or TRL's with `size` pairs a pass."""
-        own: dict[str, Any] = {"data": flags.data, "eval_fraction": 0, "cache_dir": folder}
+        own: dict[str, Any] = {"data": flags.data, "eval_fraction": 0, "cache_dir": folder, "lora_expert_r": 16}
         peers = {"data": folder / "in-order.jsonl", "bits": 4, "setting": size}
         measured = measure(
             "benchmarks/peers/trl_dpo.py" if size else str(folder / "my_dpo.py"), shared | (peers if size else own)

@@ -104,6 +104,7 @@ def build(case: Case, layers: int) -> Built:
                 weight.data = weight.data.to(config.compute_dtype)
         else:
             config.ep_size, config.plan_gpus = case.ep_size, case.ep_size
+            config.lora_expert_r = config.values().get("lora_r")  # the costly case: experts at the dense rank
             model = recipe.build_model(config)
         data = Data(Rows([]), [], DataStats(), "", Sizes())
         sampler = BatchSampler(data.train, 0, case.rows, case.rows, 1, 1)

@@ -106,6 +106,7 @@ class Contest:
         self.own |= {"learning_rate": 1e-4, "seed": SEED, "max_length": source.max_length}
         if workload.recipe == "qlora_moe":
             del self.own["micro_batch_size"]  # its default is measured
+            self.own["lora_expert_r"] = workload.lora_r  # as the peer's
         self.own["save_steps"] = workload.steps  # so that no save falls into a profile
 
     def run(self, setting: str | None = None, **changes: Any) -> Side:

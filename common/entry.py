@@ -25,7 +25,7 @@ OUT_OF_MEMORY = (
 )
 DISK_FULL = (
     "The disk is full ({error}). Existing checkpoints are intact. Free some space, lower --keep_checkpoints, or move "
-    "--output_dir or --cache_dir; the same command then resumes from the last checkpoint."
+    "--output_dir, --cache_dir or HF_HOME; the same command then resumes from the last checkpoint."
 )
 TOOL_OUT_OF_MEMORY = "Out of memory. Free some, or use a smaller --dtype, or in eval a lower --micro_batch_size."
 TOOL_DISK_FULL = "The disk is full ({error}). Free some space, or write to another disk, and run the command again."
@@ -89,6 +89,7 @@ def clear_errors(trains: bool = True) -> Iterator[None]:
 
 
 def _prepare_environment() -> None:
+    workarounds.avoid_cudnn_attention()
     if "PYTORCH_ALLOC_CONF" not in os.environ:  # every micro-batch has new shapes, which would fragment fixed segments
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if ranks.on_gpu() else "cpu")

@@ -5,6 +5,10 @@ class UserError(Exception):
     """Ends the program with status 2 and this message alone, so the message names the place and the fix."""
 
 
+class ScoreError(UserError):
+    """A score cannot be computed for answers that are written already."""
+
+
 class BadRow(Exception):
     """One row of data cannot be used. Whoever catches this adds the file and line."""
 

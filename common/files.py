@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,17 @@ def check_output(path: Path, inputs: list[Path]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not os.access(path.parent, os.W_OK):
         raise UserError(f"--output {path} lies in a folder that cannot be written. Name another file.")
+
+
+def free_bytes(folder: Path) -> int:
+    """Returns the free space of the disk that holds a folder, or will hold it."""
+    folder = folder.absolute()
+    return shutil.disk_usage(next(filter(Path.exists, (folder, *folder.parents)))).free
+
+
+def bytes_in(paths: Iterable[Path]) -> int:
+    """Returns the size of all the files under these folders."""
+    return sum(file.stat().st_size for path in paths for file in path.rglob("*") if file.is_file())
 
 
 def staging_path(folder: Path) -> Path:

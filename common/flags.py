@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
 import torch
 
 from common import ranks
+from common.checks import accepted_names
 from common.console import warn
 from common.declare import alternatives, as_declared, check_range, declared, default_of, flag, refuse_ignored_defaults
 from common.errors import UserError
@@ -68,15 +69,18 @@ class DataFlags:
     prompt_field: str | None = flag(None, "column with the prompt, if it is not recognised", **_ROW)
     response_field: str | None = flag(None, "column with the response", **_ROW)
     text_field: str | None = flag(None, "column with plain text", **_ROW)
+    messages_field: str | None = flag(None, "column with a chat", **_ROW)
     split_text: bool = flag(False, "a blank line in a text file ends a document", **_ROW)
     chat_template: str | None = flag(None, "Jinja file, or chatml_tools, instead of the tokenizer's", by_content=True)
     system_prompt: str | None = flag(None, "system message for chats that have none", **_ROW)
     max_samples: int | None = flag(None, "rows to keep after a shuffle, held-out ones included", positive=True)
-    max_length: int | Auto = flag(None, "tokens in a row", auto=1024, in_result=True)
+    max_length: int | None = flag(None, "most tokens in a row; without it, no chat is cut", in_result=True)
     skip_bad_rows: bool = flag(False, "skip and count bad rows instead of stopping")
     cache_dir: str | None = flag(None, "for tokens and quantised weights; else ~/.cache/llm-recipes", free=True)
     encoding: str | None = flag(None, "of text files that are not Unicode, such as cp1250 or shift_jis", **_ROW)
-    train_on: Literal["all", "last", "each"] = flag("all", "all answers of a chat, its last, or each as a row", **_ROW)
+    train_on: Literal["all", "last", "each"] | None = flag(
+        None, "all answers of a chat in one row, its last, or each as a row; else as the template needs", **_ROW
+    )
     chat_template_kwargs: str | None = flag(None, 'JSON for the template, such as {"enable_thinking": false}', **_ROW)
     keep_control_tokens: bool = flag(False, "control tokens that a message spells out become those tokens", **_ROW)
     data_split: str | None = flag(None, "of a data set, such as train_sft or train[:5000]; without it, train")
@@ -91,7 +95,7 @@ class ScheduleFlags:
     global_batch_size: int | None = flag(None, "rows in a step, over all ranks", positive=True, by_content=True)
     micro_batch_size: int | None = flag(None, "rows in a forward pass on one rank", **_AMOUNT)
     micro_batch_tokens: int | None = flag(None, "most tokens in a forward pass; whole rows, at least one", **_AMOUNT)
-    learning_rate: float | Auto = flag(None, "peak learning rate", auto=1e-4, not_negative=True)
+    learning_rate: float | Auto = flag(None, "peak learning rate; LoRA gets its own", auto=1e-4, not_negative=True)
     num_epochs: float | Auto = flag(None, "passes over the data, such as 2.5", auto=1.0, positive=True, by_content=True)
     max_steps: int | None = flag(None, "optimiser steps; wins over --num_epochs", positive=True, by_content=True)
     seed: int = flag(42, "for the data order, new weights and dropout", not_negative=True)
@@ -107,6 +111,7 @@ class RunFlags:
     keep_checkpoints: int = flag(3, "newest checkpoints to keep", **_AMOUNT)
     stop_after_steps: int | None = flag(None, "save and exit after this step; the schedule stays as it is", **_AMOUNT)
     report_to: str = flag("none", "wandb, tensorboard, or both with a comma, to log there too", free=True)
+    accept: str | None = flag(None, "names of failed checks to train despite; an error gives the name", free=True)
     dry_run: bool = flag(False, "load no weights: check the data, show the masks, print the plan", free=True)
     plan_gpus: int | None = flag(None, "with --dry_run: plan for this many GPUs", **_AMOUNT)
     gpu_memory_gb: float | None = flag(None, "with --dry_run: plan for GPUs of this many GiB", **_AMOUNT)
@@ -124,6 +129,7 @@ class _TuningOff:
     mix_weights: str | None = None
     init_adapter: str | None = None
     add_tokens: str | None = None
+    lora_expert_r: int | None = None
     eval_samples: int | Auto = 0
     eval_score: str | None = None
     offload_activations: bool | None = False
@@ -137,6 +143,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _TuningOff):
     """What the helpers read. `chat` and `eval` use it as it is, and it takes its automatic values at once."""
 
     trackers: ClassVar[set[str]] = {"none", "wandb", "tensorboard"}  # what --report_to takes
+    window_length: ClassVar[int] = 1024  # tokens in a row of plain text, without --max_length
 
     def __new__(cls, *positional: Any, **named: Any) -> Self:
         self = super().__new__(cls)
@@ -166,6 +173,7 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _TuningOff):
             self.choose_automatic_values()
 
     def _check_together(self) -> None:
+        accepted_names(self.accept)
         if self.seed >= 2**63:
             raise UserError(f"--seed is {self.seed}; it must be below 2**63.")
         if self.max_length is not None and self.max_length < 2:
@@ -291,11 +299,15 @@ class RecipeFlags(Flags):
     free_on_rewind: ClassVar[set[str]] = set()  # those that --rewind_to may change, beside the optimiser's
     engine_aliases: ClassVar[dict[str, str]] = {}  # further names for flags of the engine's own dataclass
     memory_savers: ClassVar[list[dict[str, Any]]] = []  # flags to advise if memory is short; the mildest first
-    stop_token_advice: ClassVar[str] = ""  # if the model never learned its stop token, and the head is frozen
 
     @property
     def scales_loss(self) -> bool:
         return "fused" not in self.passed_on.get("optim", "")  # Trainer's fused optimisers hide skipped steps
+
+    def given_lora_flags(self) -> list[str]:
+        """Returns the flags that were given, and that only LoRA reads."""
+        others = {"trainable", "modules_to_save", "use_rslora"}
+        return sorted(name for name in self.given - {"lora_dim"} if name.startswith("lora_") or name in others)
 
     def memory_options(self) -> dict[str, dict[Any, float]]:
         """Returns the flags that save memory and keep the result, and what each value costs as a fraction of the run's
@@ -311,6 +323,7 @@ class TuningFlags:
     mix_weights: str | None = flag(None, "their shares of the rows, such as 3,1; without it, every row once")
     init_adapter: str | None = flag(None, "start from a peft adapter, or from a run or checkpoint with adapters")
     add_tokens: str | None = flag(None, "new tokens, with commas; their rows in the embedding and the head are trained")
+    lora_expert_r: int | None = flag(None, "rank for routed experts; else the rank / the active experts", positive=True)
     use_rslora: bool | None = flag(None, "scale adapters by alpha / sqrt(rank)", auto=False)
     eval_samples: int | Auto = flag(None, "held-out prompts to answer at each evaluation", not_negative=True, free=True)
     eval_score: str | None = flag(None, "scores those answers: exact, number, tool_call or FILE.py:function", free=True)
@@ -354,9 +367,7 @@ class LanguageModelFlags(LongRowFlags, TuningFlags, RecipeFlags):
 
     def warn_of_unused_lora_flags(self, fix: str) -> None:
         """Names the given flags that only LoRA reads. Call it in a run without LoRA."""
-        others = {"trainable", "modules_to_save", "use_rslora"}
-        names = sorted(name for name in self.given - {"lora_dim"} if name.startswith("lora_") or name in others)
-        if names:
+        if names := self.given_lora_flags():
             warn(f"this run trains all weights, so it does not use --{', --'.join(names)}. {fix}")
 
     def memory_options(self) -> dict[str, dict[Any, float]]:

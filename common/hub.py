@@ -12,13 +12,19 @@ from typing import Any
 
 import xxhash
 import yaml
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
-from common.console import Progress
+from common.console import Progress, gib
 from common.errors import UserError
-from common.files import digest, read_json, write_file
+from common.files import digest, free_bytes, read_json, write_file
 from common.flags import Flags, default_cache
 from common.hints import hint
 from common.origin import ModelSource
@@ -41,20 +47,42 @@ def commit_of(model: ModelSource) -> str | None:
 
 @functools.cache
 def _fetch(model: str, patterns: tuple[str, ...], revision: str | None) -> Path:
+    options: dict[str, Any] = {"revision": revision, "allow_patterns": list(patterns)}
+    options["ignore_patterns"] = ["*/*.safetensors"]
     try:
-        folder = snapshot_download(
-            model, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*.safetensors"]
-        )
+        if patterns != SMALL_FILES:
+            _require_room(model, options)
+        return Path(snapshot_download(model, **options))
     except Exception as error:  # the hub client has no common base for network, access and name errors
-        if isinstance(error, OSError) and error.errno:
+        if isinstance(error, UserError) or (isinstance(error, OSError) and error.errno):
             raise
-        place = f"{model} in --revision {revision}" if revision else model
+        raise UserError(_download_failure(f"{model} in --revision {revision}" if revision else model, error)) from None
+
+
+def _require_room(model: str, options: dict[str, Any]) -> None:
+    """Stops if the files that are still to download would not fit the hub's cache."""
+    try:
+        files = snapshot_download(model, dry_run=True, **options)
+    except Exception:  # offline, say; the download itself then uses the cache, or gives the cause
+        return
+    need, free = sum(file.file_size for file in files if file.will_download), free_bytes(Path(constants.HF_HUB_CACHE))
+    if need > free:
         raise UserError(
-            f"No model at {place}: it is not a folder, and the "
-            f"hub says: {str(error).splitlines()[0][:200]}. "
-            "Give --model a folder or a hub id; for a gated model, run `hf auth login` first."
-        ) from None
-    return Path(folder)
+            f"Downloading {model} needs {gib(need)} in {constants.HF_HUB_CACHE}, which has {gib(free)} free. "
+            "Set HF_HOME to a folder on a larger disk."
+        )
+
+
+def _download_failure(place: str, error: Exception) -> str:
+    reason = (getattr(error, "server_message", None) or str(error) or type(error).__name__).splitlines()[0][:300]
+    if isinstance(error, GatedRepoError):
+        return f"{place} is gated: {reason} Accept its licence on the hub, and run `hf auth login`."
+    if isinstance(error, RepositoryNotFoundError | RevisionNotFoundError | LocalEntryNotFoundError | ValueError):
+        return (
+            f"No model at {place}: it is not a folder, and the hub says: {reason}. "
+            "Give --model a folder or a hub id; for a private model, run `hf auth login` first."
+        )
+    return f"The download of {place} failed: {reason}. Run the same command again; it keeps the finished files."
 
 
 def model_folder(model: ModelSource) -> Path:
@@ -206,9 +234,10 @@ def model_fingerprint(model: ModelSource, cache: Path | None = None) -> str:
 
 def _sha256(path: Path, memory: Path) -> str:
     """Returns a file's SHA-256: the hub's own, a remembered one, or one that is computed now."""
+    blob = path.readlink() if path.is_symlink() else path  # one link only: a blob may link to a store with other names
+    if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", blob.name):
+        return blob.name
     path = path.resolve()
-    if path.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", path.name):
-        return path.name
     status = path.stat()
     # The time of the last change too, which `cp -p` and rsync cannot set back.
     note = memory / digest([str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns])

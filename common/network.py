@@ -26,11 +26,19 @@ def _route_to(host: str) -> tuple[str, str]:
         ) from None
 
 
+def stay_on_loopback() -> None:
+    """Has gloo and NCCL listen only on loopback, which is enough on one node."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo")
+
+
 def choose_interface() -> None:
     """Sets GLOO_SOCKET_IFNAME on several nodes. gloo would announce the address of this host's name, which on Debian
     and Ubuntu is loopback."""
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
     if world_size == int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size):
+        if "WORLD_SIZE" in os.environ:
+            stay_on_loopback()
         return
     own, master = _route_to(os.environ["MASTER_ADDR"])
     store, rank, _ = next(dist.rendezvous("env://"))

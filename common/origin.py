@@ -36,3 +36,8 @@ class Origin:
     added_tokens: Mapping[int, list[int]] = field(default_factory=dict)  # each new id -> the ids that spelled it
     data_commits: Mapping[str, str] = field(default_factory=dict)  # of the hub's data sets
     kept_stock: tuple[str, ...] = ()  # parts of the model that a stored run left as transformers built them
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the folder holds no run yet. A run whose checkpoints are all damaged is neither new nor resumed."""
+        return not self.record

@@ -7,14 +7,13 @@ import socket
 import time
 import uuid
 from collections.abc import Callable
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from common import cleanup, stop, workarounds
+from common import cleanup, network, stop, workarounds
 from common.errors import UserError
 from common.hints import hint
 
@@ -31,7 +30,7 @@ def world_size() -> int:
 
 def on_node() -> int:
     """Returns the ranks on this node."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size())  # DeepSpeed's name
 
 
 def is_main() -> bool:
@@ -95,7 +94,14 @@ def connect(even_alone: bool = False) -> None:
         os.environ["MASTER_PORT"] = str(free_port())
     is_new = not dist.is_initialized()
     if "WORLD_SIZE" in os.environ and is_new:
-        dist.init_process_group("cuda:nccl,cpu:gloo" if device().type == "cuda" else "gloo")
+        backend = "cuda:nccl,cpu:gloo" if device().type == "cuda" else "gloo"
+        if os.environ["WORLD_SIZE"] == "1":  # torch's usual store would listen on every interface
+            network.stay_on_loopback()
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            dist.init_process_group(backend)
+    if world_size() > 1:
+        workarounds.wait_without_limit()
     cleanup.at_end(workarounds.forget_engines)
     if is_new and dist.is_initialized() and world_size() == 1:  # a launcher's ranks stay joined for the next run
         cleanup.at_end(dist.destroy_process_group)
@@ -141,7 +147,7 @@ def adopt(global_rank: int, local_rank: int, ranks_on_node: int) -> None:
 @functools.cache
 def _patient_group() -> dist.ProcessGroup:
     # Waiting on this group outlasts any tokenising or merging; a dead peer still fails it at once.
-    return dist.new_group(backend="gloo", timeout=timedelta(days=30))
+    return dist.new_group(backend="gloo", timeout=workarounds.NO_TIME_LIMIT)
 
 
 def all_gather(value: T) -> list[T]:

@@ -6,11 +6,14 @@ import os
 import sys
 import time
 import warnings
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
+NO_TIME_LIMIT = timedelta(days=30)
 # Warnings that the pinned libraries give in ordinary runs, and about which a user can do nothing.
 NOISY_WARNINGS = (
     r"`torch\.(jit|distributed)\.\w+` is deprecated",  # torch 2.13, of DeepSpeed 0.20.3's calls
@@ -32,6 +35,22 @@ def silence_known_noise() -> None:
         logger = logging.getLogger(name)
         logger.setLevel(logging.ERROR)
         logger.addFilter(lambda record: record.levelno >= logging.ERROR)  # DeepSpeed resets its level when imported
+    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.WARNING)  # a wait for a rate limit is no hang
+
+
+def avoid_cudnn_attention() -> None:
+    """Keeps SDPA off cuDNN, which torch 2.13 prefers on an H100 or B200. There cuDNN 9.20 decodes wrongly with few key
+    heads (pytorch#193893), can give NaN in backward (pytorch#196678), and builds a plan for each new shape."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def wait_without_limit() -> None:
+    """Lifts the time limit of every group, and of those to come (torch 2.13 has no public way). One step on long rows
+    can outlast it, and the run's watchdog ends a real stall."""
+    c10d: Any = torch.distributed.distributed_c10d
+    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = NO_TIME_LIMIT
+    for group in c10d._world.pg_map:
+        c10d._set_pg_timeout(NO_TIME_LIMIT, group)
 
 
 def wait_for_gloo_threads() -> None:

@@ -16,7 +16,7 @@ from fast_lm.model.experts import Experts
 from fast_lm.model.linear import Lora
 from fast_lm.model.lora import adaptable, add_lora, ends_with, match_modules
 from fast_lm.model.options import check_lora_options, lacks
-from fast_lm.model.trained_modules import TrainedModules, warn_of_whole_modules
+from fast_lm.model.trained_modules import TrainedModules
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -32,7 +32,7 @@ def add_adapters(model: PreTrainedModel, flags: Flags, config: "LoraConfig") -> 
     adds more. With --init_adapter it gets that one's instead, which neither a flag nor an edit may contradict."""
     check_lora_options(config)
     targets = _targets(model, config)
-    loras = _settings_of(model, config, targets)
+    loras = _settings_of(model, config, targets, _expert_rank(model, flags, config))
     in_full = _modules_to_save(model, config.modules_to_save or [])
     if flags.found.initial_adapter:
         initial = initial_layers(flags)
@@ -52,8 +52,6 @@ def add_adapters(model: PreTrainedModel, flags: Flags, config: "LoraConfig") -> 
         if any(getattr(part, name, None) for part in module.modules() for name in ("lora", "codec", "codecs")):
             raise UserError(f"--modules_to_save: '{entry}' is quantised or has an adapter. Remove it from the list.")
         module.requires_grad_(True)
-    if in_full:
-        warn_of_whole_modules(model, "To train only those, give --modules_to_save none.")
 
 
 def _targets(model: PreTrainedModel, config: "LoraConfig") -> list[str]:
@@ -104,20 +102,40 @@ def _experts_of(model: PreTrainedModel, parameters: list[str]) -> list[str]:
     return names
 
 
-def _settings_of(model: PreTrainedModel, config: "LoraConfig", targets: list[str]) -> dict[str, Lora]:
-    ranks = _apply_pattern(model, targets, config, "rank_pattern", config.r)
-    alphas = _apply_pattern(model, targets, config, "alpha_pattern", config.lora_alpha)
+def _expert_rank(model: PreTrainedModel, flags: Flags, config: "LoraConfig") -> int:
+    """Returns the rank for routed experts. By default, a token's experts have the rank of a dense layer together."""
+    is_flags_rank = config.r in [getattr(flags, name, None) for name in LORA_FLAGS["rank"]]
+    if "lora_expert_r" in flags.given:
+        if not any(isinstance(module, Experts) for module in adaptable(model).values()):
+            raise UserError(f"{flags.model} has no routed experts. Remove --lora_expert_r.")
+    elif not is_flags_rank:  # a rank that the recipe states itself
+        return config.r
+    return flags.lora_expert_r or max(1, config.r // model.family.experts_a_token)
+
+
+def _settings_of(model: PreTrainedModel, config: "LoraConfig", targets: list[str], expert_rank: int) -> dict[str, Lora]:
+    experts = {name for name in targets if isinstance(model.get_submodule(name), Experts)}
+    usual_ranks = {name: expert_rank if name in experts else config.r for name in targets}
+    ranks = _apply_pattern(model, usual_ranks, config, "rank_pattern")
+    # Experts keep the scale of the dense adapters. With all of alpha on a low rank, their updates are too noisy.
+    power = 0.5 if config.use_rslora else 1
+    usual_alphas = dict.fromkeys(targets, config.lora_alpha)
+    for name in experts:
+        if ranks[name] == expert_rank != config.r:
+            usual_alphas[name] *= (expert_rank / config.r) ** power
+    alphas = _apply_pattern(model, usual_alphas, config, "alpha_pattern")
     is_gaussian = config.init_lora_weights == "gaussian"
     return {
         name: Lora(ranks[name], alphas[name], config.lora_dropout, config.use_rslora, is_gaussian) for name in targets
     }
 
 
-def _apply_pattern(model: PreTrainedModel, targets: list[str], config: "LoraConfig", option: str, usual: Any) -> Any:
-    """Returns each target's value: that of the first key that matches the end of its name, as in peft."""
+def _apply_pattern(model: PreTrainedModel, usuals: dict[str, Any], config: "LoraConfig", option: str) -> Any:
+    """Returns each target's value: that of the first key that matches the end of its name, as in peft, or else its
+    usual one."""
     pattern = getattr(config, option) or {}
     values, used = {}, set()
-    for name in targets:
+    for name, usual in usuals.items():
         module = model.get_submodule(name)
         matrices = [f"{name}.{matrix}" for matrix in module.layout.matrices] if isinstance(module, Experts) else [name]
         keys = {_first_match(pattern, name, matrix) for matrix in matrices}
@@ -177,9 +195,12 @@ def _continue_adapters(
     others = set(targets) ^ initial.loras.keys()
     if given and others:
         raise UserError(f"--{min(given)} and --init_adapter disagree on {min(others)}. Remove the first.")
-    only_adapters = (
-        getattr(flags, "only_optimize_lora", False) or getattr(flags, "modules_to_save", "").lower() == "none"
-    )
+    stated = {name: str(getattr(flags, name)).lower() for name in flags.given}
+    only_adapters = stated.get("only_optimize_lora") == "true" or stated.get("modules_to_save") == "none"
+    experts = {name for name, module in adaptable(model).items() if isinstance(module, Experts)}
+    expert_ranks = {own.rank for name, own in initial.loras.items() if name in experts}
+    if "lora_expert_r" in flags.given and expert_ranks != {flags.lora_expert_r}:
+        raise UserError("--init_adapter decides the experts' rank, which cannot change. Remove --lora_expert_r.")
     if initial.in_full and only_adapters:
         raise UserError(
             f"--init_adapter also trains {initial.in_full[0]}, which cannot be left out. Remove --modules_to_save none "

@@ -12,7 +12,8 @@ from transformers import PreTrainedModel, set_seed
 
 from common.checkpoint.resume import REFERENCE, Checkpoint
 from common.checkpoint.state import split_ranges, trained_parameters
-from common.console import say, warn
+from common.checks import Finding, require_accepted
+from common.console import say
 from common.data.batches import Batch, BatchSampler
 from common.data.prepare import Data
 from common.data.rows import Row
@@ -40,7 +41,7 @@ from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
 from fast_lm.model.reference import Reference
 from fast_lm.model.router import logits_and_choices
-from fast_lm.model.untrained import warn_of_untrained_stop
+from fast_lm.model.untrained import unlearnable_tokens
 from fast_lm.ops import fallbacks, heap
 from fast_lm.ops.host import Streamer
 from fast_lm.plan.fitting import Fitter
@@ -169,6 +170,17 @@ class FastLM(PackedLM):
             metrics["eval/score"] = self._scorer(samples)
         return samples, metrics
 
+    def adapters(self) -> tuple[float, int, bool] | None:
+        """Returns the largest alpha, as it acts without rsLoRA, the width, and whether only adapters train."""
+        modules = [module for module in adaptable(self.lm).values() if module.lora]
+        if not modules:
+            return None
+        alpha = max(module.lora.scale * module.lora.rank for module in modules if module.lora)
+        return alpha, self.width, all(map(is_adapter, trained_parameters(self.lm)))
+
+    def unlearnable_stops(self, data: Data) -> list[int]:
+        return unlearnable_tokens(self.lm, self.flags, data.stats.stop_tokens)
+
     def fallbacks(self) -> list[str]:
         return fallbacks.taken
 
@@ -177,7 +189,7 @@ class FastLM(PackedLM):
         return Fitter(folder, data, build, (self, engine)).fit()
 
     def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding, device_bytes: int) -> Plan:
-        self._refuse_long_row_flags(config, sharding)
+        self._refuse_long_row_flags(config, sharding, data.max_tokens(1, config))
         self._set_precision()
         plan = make_plan(config, self.lm, data, sampler, sharding, device_bytes)
         for mlp in (module for module in self.lm.modules() if isinstance(module, GatedMLP)):
@@ -187,7 +199,7 @@ class FastLM(PackedLM):
             plan.per_rank["reference"] = size * sum(weight.numel() for weight in trained_parameters(self.lm).values())
         return plan
 
-    def _refuse_long_row_flags(self, config: Flags, sharding: Sharding) -> None:
+    def _refuse_long_row_flags(self, config: Flags, sharding: Sharding, longest: int) -> None:
         if config.offload_weights and (sharding.stage or getattr(config, "deepspeed", None) or config.eval_samples):
             raise UserError("--offload_weights works with neither --deepspeed nor --eval_samples. Remove one of them.")
         if config.offload_activations and not (
@@ -203,6 +215,8 @@ class FastLM(PackedLM):
             heads = [getattr(sizes, name, 0) for name in ("num_attention_heads", "linear_num_key_heads")]
             if not self.packed:
                 raise UserError(f"--sp_size needs packed rows, but {self.family.reason}. Remove the flag.")
+            if min(longest, config.max_length or longest) > self.family.rope_changes_after:
+                raise UserError("--sp_size needs packed rows, but this model's RoPE changes with such long ones.")
             if math.gcd(*heads) % config.sp_size:
                 raise UserError(f"--sp_size must divide the {math.gcd(*heads)} heads of this model. Lower it.")
 
@@ -237,10 +251,10 @@ class FastLM(PackedLM):
         earlier = getattr(self.lm, "trained_tensors", None)
         unknown = set(earlier.fields if earlier else ()) - self.lm.state_dict().keys()
         if lost := sorted(name for name in unknown if is_own(self.lm, name)):
-            warn(f"--init_adapter also holds {lost[0]}, which this recipe does not have, and leaves out.")
+            message = f"--init_adapter also holds {lost[0]}, which this recipe lacks. Use the recipe that made it."
+            require_accepted([Finding("lost_module", message)], flags.accept)
         if any(module.lora for module in adaptable(self.lm).values()) and (name := beyond_peft(self.lm)):
             say(f"peft's format cannot hold {name} beside the adapters, so the result will be a merged model.")
-        warn_of_untrained_stop(self.lm, flags, run.tokenizer, run.data.stats.stop_tokens, run.config.stop_token_advice)
 
     def write_result(self, folder: Path, checkpoint: Checkpoint, run: TrainingRun, as_adapter: bool) -> None:
         save_result(folder, checkpoint, self.lm, self.flags, run.tokenizer, as_adapter)

@@ -45,7 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--eval_split", "--data_split", help="of a data set; default: validation or test")
     evaluate.add_argument("--data_revision", help="of a hub data set")
-    for name in ("prompt_field", "response_field", "text_field", "system_prompt", "encoding"):
+    for name in ("prompt_field", "response_field", "messages_field", "text_field", "system_prompt", "encoding"):
         evaluate.add_argument(f"--{name}", help="as in the recipes; default: the run's")
     for name in ("max_samples", "max_length"):
         evaluate.add_argument(f"--{name}", type=int, help="as in the recipes")

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerFast
 
-from common.console import Progress, say, warn
+from common.console import Progress, quiet, say, warn
 from common.data.batches import Limits
 from common.data.prepare import held_out_rows
 from common.data.rows import Rows
 from common.data.sources import find_source
 from common.data.tokenizer import adds_bos
-from common.errors import UserError
+from common.errors import ScoreError, UserError
 from common.files import check_output, write_json
 from common.flags import Flags
 from common.hub import model_folder
@@ -25,8 +25,8 @@ from fast_lm.inference.samples import SCORED_TOKENS, Question, answer_rows, exac
 from fast_lm.inference.scores import Sample, Scorer, score_interval, student_interval
 from fast_lm.inference.server import Server
 
-FLAGS = """model dtype trust_remote_code prompt_field response_field text_field system_prompt encoding max_samples
-    max_length micro_batch_size eval_split data_revision""".split()
+FLAGS = """model dtype trust_remote_code prompt_field response_field messages_field text_field system_prompt encoding
+    max_samples max_length micro_batch_size eval_split data_revision""".split()
 
 
 def served_samples(server: Server, result: Result, rows: Rows, max_new_tokens: int | None) -> list[Sample]:
@@ -46,12 +46,18 @@ def served_samples(server: Server, result: Result, rows: Rows, max_new_tokens: i
 def rows_of(arguments: Namespace, flags: Flags, tokenizer: PreTrainedTokenizerFast) -> tuple[Rows, Rows]:
     """Returns the rows for the loss, and those whose last answers are scored."""
     rows = held_out_rows(arguments.data, flags, tokenizer)
-    if arguments.turns == "last" or arguments.score == "none":
+    if arguments.score == "none":
         return rows, rows
-    each = copy.copy(flags)
-    each.train_on, each.max_samples = "each", None  # every answer after its history, as inference shows that
-    turns, origins = held_out_rows(arguments.data, each, tokenizer), {row.origin for row in rows}
-    return rows, Rows(turns.partitions, np.flatnonzero([row.origin in origins for row in turns]))
+    asking = copy.copy(flags)  # for each answer after the prompt that inference sends
+    asking.train_on, asking.max_samples = "each" if arguments.turns == "all" else None, None
+    with quiet():
+        turns = held_out_rows(arguments.data, asking, tokenizer)
+    origins = {row.origin for row in rows}
+    asked = {}
+    for number, row in enumerate(turns):
+        if row.origin in origins:  # a chat's later row takes the place of its earlier one, unless all turns count
+            asked[row.origin if arguments.turns == "last" and row.has_prompt else number] = number
+    return rows, Rows(turns.partitions, np.array(sorted(asked.values()), dtype=np.int64))
 
 
 def evaluate(arguments: Namespace, result: Result) -> dict[str, dict[str, Any]]:
@@ -132,10 +138,19 @@ def run(arguments: Namespace) -> None:
     if arguments.output:
         inputs = [*find_source(arguments.data, True, result.flags).files, *result.folder.glob("*")]
         inputs += [result.folder.parent / "run.json", *model_folder(result.flags.base).glob("*")]
+        inputs.append(Path(arguments.score.rpartition(":")[0]))
         check_output(Path(arguments.output), [path for path in inputs if not _holds_scores(path)])
     data = [(arguments.data, True)]
     scorer = None if arguments.score == "none" else Scorer(arguments.score, result.flags, result.tokenizer, data)
-    scores = {name: summarise(name, **own, scorer=scorer) for name, own in evaluate(arguments, result).items()}
+    answered = evaluate(arguments, result)
+    try:
+        scores = {name: summarise(name, **own, scorer=scorer) for name, own in answered.items()}
+    except ScoreError as error:
+        if not arguments.output:
+            raise
+        unscored = {name: {"loss": own["loss"], "exact_match": None} | own for name, own in answered.items()}
+        write_json(Path(arguments.output), unscored.pop("tuned") | unscored)
+        raise UserError(f"{error}\nThe answers are in {arguments.output}") from None
     if scorer and "base" in scores:
         scores["tuned"] |= paired_difference(scores["tuned"]["samples"], scores["base"]["samples"])
     if arguments.output:

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, LlamaConfig, PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
-from common import Auto, RecipeFlags, UserError, entry_point, flag, ranks, say, start
+from common import RecipeFlags, UserError, entry_point, flag, ranks, say, start
 from common.data import IGNORE, Batch
 from common.engines import DeepSpeedSetup
 from common.run import RunFolder, TrainingRun, evaluation_batches
@@ -41,7 +41,7 @@ class Config(RecipeFlags):
     data: str | None = flag(None, aliases="--trainpath")
     eval_data: str | None = flag(None, aliases="--testpath")
     output_dir: str | None = flag(None, aliases="--savedir")
-    max_length: int | Auto = flag(None, "tokens in a row; longer rows are dropped and counted", auto=1536)
+    max_length: int | None = flag(None, "most tokens in a row; longer rows are dropped and counted")
     num_epochs: float | None = flag(None, auto=15.0)
     global_batch_size: int | None = flag(None, "rows in an optimiser step; without it, 2 for each rank")
     micro_batch_size: int | None = flag(None, auto=2)
@@ -67,6 +67,7 @@ class Config(RecipeFlags):
     chain: int = flag(3, "tokens drafted at a time, when acceptance is measured", positive=True, free=True)
 
     rows_per_rank: ClassVar = 2
+    window_length: ClassVar = 1536
     sample_settings: ClassVar = {
         "learning_rate": 1e-3, "draft_vocab_size": 2048, "num_epochs": 4.0, "global_batch_size": 4,
     }  # fmt: skip

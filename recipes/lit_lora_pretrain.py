@@ -28,7 +28,7 @@ from transformers import PreTrainedModel
 from common import Auto, LanguageModelFlags, Optim, Schedule, UserError, entry_point, flag, ranks, say, start
 from common.checkpoint import LossScale, TorchState
 from common.data import Batch, load_tokenizer, prepare_corpora, show_rows
-from common.run import Engine, RunFolder, TrainingRun, adamw, learning_rates, warmup_of
+from common.run import Engine, RunFolder, TrainingRun, adamw, by_rate, learning_rates, warmup_of
 from fast_lm import FastLM, add_adapters, empty_model, find_targets
 
 # ---- config
@@ -47,7 +47,7 @@ class Config(LanguageModelFlags):
     )
     data: str | None = flag(None, "raw corpora, or a folder of Lit-Claire's; without it, a sample", "--data_dir")
     output_dir: str | None = flag(None, aliases="--out_dir")
-    max_length: int | None = flag(None, "tokens in a row of raw corpora", auto=2048)
+    max_length: int | None = flag(None, "tokens in a row of raw corpora; else 2,048 of text, and chats in full")
     micro_batch_size: int | None = flag(None, auto=12)
     seed: int = flag(1337)
     gradient_checkpointing: bool | None = flag(None, "recompute activations; without it, on with FSDP")
@@ -61,7 +61,7 @@ class Config(LanguageModelFlags):
     num_nodes: int = flag(1, "nodes, when no launcher says", positive=True, free=True)
     precision: str | None = flag(None, "Fabric's name for --dtype, such as bf16-true", free=True)
     force_fsdp: bool = flag(False, "shard even on one device", free=True)
-    batch_size: int | None = flag(None, "rows on each rank in a step; else 132", positive=True, free=True)
+    batch_size: int | None = flag(None, "rows on each rank in a step; else up to 132", positive=True, free=True)
     optim: Optim = flag("adamw_torch", "on one device also adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
     lr_scheduler_type: Schedule | None = flag(None, "as in transformers; without it, constant after the warm-up")
     warmup_steps: float | Auto = flag(None, "warm-up; below 1, a fraction of the run", auto=50, not_negative=True)
@@ -77,7 +77,8 @@ class Config(LanguageModelFlags):
     lora_value: bool | None = flag(None, "adapt the values", auto=True)
     lora_projection: bool | None = flag(None, "adapt attention's output", auto=True)
     lora_mlp: bool | None = flag(None, "adapt the MLPs, and any experts", auto=True)
-    lora_head: bool | None = flag(None, "adapt the output layer", auto=True)
+    lora_head: bool | None = flag(None, "adapt the output layer", auto=False)
+    full_learning_rate: float | None = flag(None, "of weights that train in full beside adapters", not_negative=True)
     enable_validation: bool = flag(True, "evaluate on held-out rows")
     save_interval: float = flag(3540.0, "between checkpoints, in --interval_unit", positive=True, free=True)
     eval_interval: float = flag(3540.0, "between evaluations, in --interval_unit", positive=True, free=True)
@@ -90,11 +91,9 @@ class Config(LanguageModelFlags):
 
     rows_per_rank: ClassVar = 132
     sample: ClassVar = "corpora"
-    sample_settings: ClassVar = {
-        "max_length": 128, "global_batch_size": 4, "learning_rate": 1e-3, "warmup_steps": 2, "num_epochs": 2.0,
-    }  # fmt: skip
+    window_length: ClassVar = 2048
+    sample_settings: ClassVar = {"max_length": 128, "global_batch_size": 4, "num_epochs": 2.0}
     memory_savers: ClassVar = [{"use_lora": True}]
-    stop_token_advice: ClassVar = "Use --use_lora false."
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -240,7 +239,7 @@ def train(config: Config, run: TrainingRun, fabric: Fabric, model: FastLM, held_
         model.load_weights()
     engine = fabric.setup_module(model)
     model.require_engine(model)  # FSDP works through this module's own call
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    weights = by_rate(model.named_parameters(), config)
     # EDIT: the optimiser and its schedule
     optimizer = adamw(config.optim)(weights, config.learning_rate, betas=BETAS, weight_decay=config.weight_decay)
     warmup = warmup_of(config.warmup_steps, sampler.steps)

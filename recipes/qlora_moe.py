@@ -30,7 +30,7 @@ from common import LanguageModelFlags, Optim, Schedule, UserError, entry_point, 
 from common.checkpoint import LossScale, TorchState
 from common.data import Batch, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup
-from common.run import RunFolder, TrainingRun, adamw, learning_rates
+from common.run import RunFolder, TrainingRun, adamw, by_rate, learning_rates
 from fast_lm import FastLM, add_adapters, count_experts, empty_model, find_targets
 
 # ---- config
@@ -45,7 +45,7 @@ class Config(LanguageModelFlags):
 
     model: str | None = flag(None, auto="ibm-granite/granite-3.1-1b-a400m-instruct")
     gradient_checkpointing: bool | None = flag(None, auto=True)
-    global_batch_size: int | None = flag(None, "rows in an optimiser step; without it, 16 for each rank")
+    global_batch_size: int | None = flag(None, "rows in an optimiser step; without it, up to 16 for each rank")
     micro_batch_size: int | None = flag(None, "rows in a forward pass; without it, as many tokens as fit")
 
     prompt_format: Literal["chat", "plain"] | None = flag(None, "plain suits a base model; chat if there is a template")
@@ -55,6 +55,7 @@ class Config(LanguageModelFlags):
     lora_experts: bool | None = flag(None, "adapt the routed experts; without it, unless --lora_targets omits them")
     lora_targets: str | None = flag(None, "such as q_proj,experts; else every linear layer but routers and head")
     router_aux_loss_coef: float = flag(0.0, "weight of the load-balancing loss", not_negative=True)
+    full_learning_rate: float | None = flag(None, "of weights that train in full beside adapters", not_negative=True)
     optim: Optim = flag("adamw_torch", "or adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
     lr_scheduler_type: Schedule = flag("constant", "or linear, cosine, ..., as in transformers")
     warmup_steps: float = flag(0.0, "warm-up steps; below 1, a share of the run", not_negative=True)
@@ -66,10 +67,9 @@ class Config(LanguageModelFlags):
 
     rows_per_rank: ClassVar = 16
     # Without --data, the run trains on a bundled sample, and flags that are None get these values.
-    sample_settings: ClassVar = {"global_batch_size": 8, "learning_rate": 3e-4, "eval_fraction": 0.125}
+    sample_settings: ClassVar = {"global_batch_size": 8, "eval_fraction": 0.125}
     # A run that does not fit in memory is advised to try these.
     memory_savers: ClassVar = [{"optim": "adamw_8bit"}, {"lora_r": 8}, {"lora_r": 4}, {"lora_experts": False}]
-    stop_token_advice: ClassVar = "Use --prompt_format plain."
 
     def memory_options(self) -> dict[str, dict[Any, float]]:
         """Adds this recipe's own ways to fit, with the time that each value is estimated to add: 1 doubles it."""
@@ -205,7 +205,7 @@ def compute_loss(config: Config, engine: torch.nn.Module, model: FastLM, batch: 
 
 
 def make_optimizer(config: Config, model: FastLM) -> torch.optim.Optimizer:
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    weights = by_rate(model.named_parameters(), config)
     # EDIT: the optimiser. A group with a rate of its own keeps its ratio to --learning_rate.
     return adamw(config.optim)(weights, config.learning_rate, betas=BETAS, weight_decay=config.weight_decay)
 

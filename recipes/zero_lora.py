@@ -1,7 +1,7 @@
 """Full or LoRA tuning in a plain DeepSpeed loop, at any ZeRO stage, on a corpus larger than memory.
 
     make zero-lora                                      # a small real model on the bundled sample
-    make zero-lora DATA=book.txt ARGS='--lora_dim 8 --lora_alpha 16 --only_optimize_lora'
+    make zero-lora DATA=book.txt ARGS='--lora_dim 8'
     make zero-lora GPUS=8 MODEL=openlm-research/open_llama_13b DATA=chats.jsonl ARGS='--zero_stage 3 --offload'
 
 Raw data becomes a partitioned parquet cache, of which one partition is in memory at a time; a cache that jllm wrote
@@ -10,7 +10,7 @@ is read as it is. The result is a full model, with any LoRA merged in.
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from peft import LoraConfig
@@ -19,7 +19,7 @@ from transformers import PreTrainedModel, get_scheduler
 from common import Auto, LanguageModelFlags, Optim, Schedule, UserError, entry_point, flag, ranks, say, start
 from common.data import Batch, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup
-from common.run import RunFolder, TrainingRun, adamw, require_plain_adamw, warmup_of, with_warmup
+from common.run import RunFolder, TrainingRun, adamw, by_rate, require_plain_adamw, warmup_of, with_warmup
 from fast_lm import FastLM, add_adapters, empty_model, find_targets
 
 # ---- config
@@ -30,7 +30,7 @@ BETAS = (0.9, 0.95)
 @dataclass
 class Config(LanguageModelFlags):
     data: str | None = flag(None, "raw data in any form, or a cache folder; without it, a sample", "--train_data")
-    max_length: int | None = flag(None, auto=2048, aliases="--seq_length")
+    max_length: int | None = flag(None, aliases="--seq_length")
     micro_batch_size: int | None = flag(None, auto=1)
     num_epochs: float | None = flag(None, aliases="--num_train_epochs")
     seed: int = flag(1234)
@@ -42,11 +42,12 @@ class Config(LanguageModelFlags):
     offload: bool = flag(False, "keep the optimiser, and at stage 3 the weights, in host memory", free=True)
     deepspeed_config: str | None = flag(None, "DeepSpeed file to use instead of those two flags", free=True)
     lora_dim: int | None = flag(None, "rank of each adapter; 0 is full tuning", "--lora_r", auto=0, not_negative=True)
-    lora_alpha: float | None = flag(None, "adapters are scaled by alpha / rank", auto=1.0, positive=True)
+    lora_alpha: float | None = flag(None, "adapters are scaled by alpha / rank; else twice the rank", positive=True)
     lora_dropout: float | None = flag(None, "dropout on the adapters' input", auto=0.0, share=True)
     lora_module_name: str | Auto = flag(None, "parts of the names of the modules to adapt", auto="self_attn,mlp")
     lora_targets: str | None = flag(None, "their last names instead, such as q_proj,v_proj; or all-linear")
-    only_optimize_lora: bool = flag(False, "freeze the embeddings, norms and head too")
+    only_optimize_lora: bool | None = flag(None, "with false, the embeddings, norms and head train beside LoRA")
+    full_learning_rate: float | None = flag(None, "of weights that train in full beside adapters", not_negative=True)
     weight_decay: float = flag(0.01, "AdamW's decay; not on norms and biases", not_negative=True)
     grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping", not_negative=True)
     optim: Optim = flag("adamw_torch", "at stage 0 in fp32 also adamw_8bit, paged_adamw_8bit, paged_adamw_32bit")
@@ -57,14 +58,12 @@ class Config(LanguageModelFlags):
     )
     steps_per_print: int = flag(10, "steps between progress lines, without a terminal", positive=True, free=True)
 
-    sample_settings: ClassVar = {
-        "global_batch_size": 4, "micro_batch_size": 4, "learning_rate": 5e-5, "eval_fraction": 0.125,
-    }  # fmt: skip
+    window_length: ClassVar = 2048
+    sample_settings: ClassVar = {"global_batch_size": 4, "micro_batch_size": 4, "eval_fraction": 0.125}
     memory_savers: ClassVar = [
         {"zero_stage": 3}, {"offload": True},
         {"lora_dim": 8, "only_optimize_lora": True, "gradient_checkpointing": True},
     ]  # fmt: skip
-    stop_token_advice: ClassVar = "Remove --only_optimize_lora."
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,9 +73,15 @@ class Config(LanguageModelFlags):
             raise UserError("--only_optimize_lora leaves nothing to train without --lora_dim. Add --lora_dim 8.")
         if self.lora_targets and self.lora_module_name:
             raise UserError("--lora_targets and --lora_module_name both choose the modules. Keep one.")
-        if not self.only_optimize_lora:
+        if self.only_optimize_lora is False or not (self.lora_dim or self.init_adapter):
             self.choose(gradient_checkpointing=True)
         self.choose(micro_batch_size=self.per_device_train_batch_size)
+
+    def choose_automatic_values(self) -> Self:
+        if self.lora_dim:
+            self.choose(lora_alpha=2.0 * self.lora_dim, only_optimize_lora=True)
+        self.choose(lora_alpha=16.0)  # beside --init_adapter, which has its own
+        return super().choose_automatic_values()
 
     def requested_rows_per_rank(self) -> int | None:
         """Returns a rank's rows in a step, if a flag decides them."""
@@ -135,7 +140,6 @@ def build_model(config: Config) -> FastLM:
         for module in lm.modules():  # all but the matrices that have an adapter
             for name, weight in module.named_parameters(recurse=False):
                 weight.requires_grad |= name == "bias" or not getattr(module, "lora", None)
-        say("The embeddings, norms and head train too. To train only the adapters, add --only_optimize_lora.")
     return FastLM(lm, config)
 
 
@@ -163,12 +167,9 @@ def make_engine(config: Config, run: TrainingRun, model: FastLM, zero: DeepSpeed
     model.load_weights(zero.partitioner())
 
     # EDIT: the optimiser and its schedule
-    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [weight for name, weight in trained if name not in vectors]},
-        {"params": [weight for name, weight in trained if name in vectors], "weight_decay": 0.0},
-    ]
-    groups = [group for group in groups if group["params"]]
+    weights = dict(model.named_parameters())
+    groups = by_rate([(name, weight) for name, weight in weights.items() if name not in vectors], config)
+    groups += by_rate([(name, weight) for name, weight in weights.items() if name in vectors], config, weight_decay=0.0)
     settings: dict[str, Any] = {"lr": config.learning_rate, "betas": BETAS, "weight_decay": config.weight_decay}
     if "optimizer" in ds_config:
         optimizer = None

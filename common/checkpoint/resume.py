@@ -206,9 +206,9 @@ def set_aside_damaged(run_folder: Path, trusted: Path | None = None) -> Path | N
     return complete
 
 
-def rewind_advice(run_folder: Path) -> str:
-    """Returns how to resume from a checkpoint with other settings."""
-    if not (steps := list(checkpoint_folders(run_folder))):
+def rewind_advice(run_folder: Path, before: int | None = None) -> str:
+    """Returns how to resume with other settings, from the newest checkpoint or from one `before` a step."""
+    if not (steps := [step for step in checkpoint_folders(run_folder) if before is None or step < before]):
         return ""
     return (
         f"To resume with changed settings, add: --output_dir {shlex.quote(str(run_folder))} --rewind_to {steps[-1]} "

@@ -164,7 +164,7 @@ class BatchSampler:
         return self.fixed_count or self._count_by_rows(ranks.world_size())
 
     def _count_by_rows(self, world_size: int) -> int:
-        groups = world_size // self.sp_size
+        groups = max(1, world_size // self.sp_size)  # a dry run has fewer ranks than it plans for
         return math.ceil(min(self.global_batch_size, len(self.data)) / (groups * self.micro_batch_size))
 
     def fix_count(self, lengths: Counter[int], world_size: int) -> None:

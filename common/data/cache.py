@@ -160,7 +160,8 @@ def cached_rows(
             warn(f"the token cache {folder} is built again, since {damage}.")
             discard(folder)
         staging = stage(folder)
-        files = _write_parquet(staging, rows, partition_tokens) if partition_tokens else _write_arrow(staging, rows)
+        chats = _Chats(rows)
+        files = _write_parquet(staging, chats, partition_tokens) if partition_tokens else _write_arrow(staging, chats)
         manifest = {"format_version": FORMAT_VERSION, "partitions": files, **identity, **stats.as_json()}
         manifest["bytes"] = {path.name: path.stat().st_size for path in staging.iterdir()}
         manifest["checksums"] = {path.name: file_digest(path) for path in staging.iterdir()}
@@ -190,6 +191,26 @@ def open_complete_cache(folder: Path) -> tuple[Rows, DataStats]:
     return Rows(partitions), DataStats.from_json(manifest)
 
 
+class _Chats:
+    """Passes rows on, and notes for each whether it is of the same chat as the row before."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self.rows = rows
+        self.continues = bytearray()
+
+    def __iter__(self) -> Iterator[Row]:
+        origin = None
+        for row in self.rows:
+            self.continues.append(bool(row.origin == origin and row.has_prompt))
+            origin = row.origin
+            yield row
+
+    def save(self, partition: Path, count: int) -> None:
+        """Writes the notes of the next `count` rows beside their partition."""
+        np.save(partition.with_suffix(".chats.npy"), np.array(self.continues[:count], dtype=bool))
+        del self.continues[:count]
+
+
 def _groups(rows: Iterable[Row], tokens: int) -> Iterator[pa.RecordBatch]:
     def as_batch(group: list[Row]) -> pa.RecordBatch:
         edges = np.cumsum([0, *map(len, group)], dtype=np.int32)
@@ -217,7 +238,7 @@ def _hashes(group: pa.RecordBatch) -> np.ndarray:
     return np.array([row_hash(ids[start:stop]) for start, stop in itertools.pairwise(edges)], dtype=np.uint64)
 
 
-def _write_arrow(folder: Path, rows: Iterable[Row]) -> list[str]:
+def _write_arrow(folder: Path, rows: _Chats) -> list[str]:
     path = folder / "rows.arrow"
     sizes, hashes = [np.zeros((2, 0), dtype=np.int32)], [np.zeros(0, dtype=np.uint64)]
     groups = _groups(rows, GROUP_TOKENS)
@@ -228,12 +249,13 @@ def _write_arrow(folder: Path, rows: Iterable[Row]) -> list[str]:
             sizes.append(np.stack([group["tokens"].to_numpy(), group["trained_tokens"].to_numpy()]))
             hashes.append(_hashes(group))
     np.save(path.with_suffix(".hashes.npy"), np.concatenate(hashes))
+    rows.save(path, sum(map(len, hashes)))
     np.save(path.with_suffix(".sizes.npy"), np.concatenate(sizes, axis=1))
     np.save(path.with_suffix(".groups.npy"), np.cumsum([part.shape[1] for part in sizes]))
     return [path.name]
 
 
-def _write_parquet(folder: Path, rows: Iterable[Row], partition_tokens: int) -> list[str]:
+def _write_parquet(folder: Path, rows: _Chats, partition_tokens: int) -> list[str]:
     names: list[str] = []
     groups = _groups(rows, min(GROUP_TOKENS, partition_tokens))
     for first in groups:
@@ -246,4 +268,5 @@ def _write_parquet(folder: Path, rows: Iterable[Row], partition_tokens: int) -> 
                 writer.write_batch(group)
                 hashes.append(_hashes(group))
         np.save((folder / names[-1]).with_suffix(".hashes.npy"), np.concatenate(hashes))
+        rows.save(folder / names[-1], sum(map(len, hashes)))
     return names

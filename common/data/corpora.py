@@ -11,20 +11,14 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks
-from common.console import say, warn
+from common.checks import Finding
+from common.console import say
 from common.data import claire
 from common.data.data_sets import asked_split
+from common.data.findings import findings_of
+from common.data.held_out import split_off, without_trained
 from common.data.mixture import Mixture
-from common.data.prepare import (
-    Data,
-    encoding_of,
-    files_key,
-    prepare_data,
-    report,
-    sample_together,
-    stored_files,
-    warn_of_overlap,
-)
+from common.data.prepare import Data, encoding_of, files_key, prepare_data, report, sample_together, stored_files
 from common.data.rows import Row, Rows
 from common.data.sources import HELD_OUT_SPLITS, Source, find_all_splits, find_source
 from common.data.splits import SPLITS, without_split
@@ -73,8 +67,9 @@ def _prepared(
 ) -> list[Corpus]:
     vocab_size = encoding_of(flags).vocab_size
     claire.check_tokenizer(folder, flags.base, tokenizer, vocab_size)
-    if ignored := sorted(flags.given & {*flags.names_with("shapes_rows"), "max_length", "chat_template"}):
-        warn(f"{folder} holds tokens already, which --{' and --'.join(ignored)} cannot change.")
+    ignored = sorted(flags.given & {*flags.names_with("shapes_rows"), "max_length", "chat_template"})
+    if ignored and not flags.found.record:
+        raise UserError(f"{folder} holds tokens already, which --{ignored[0]} cannot change. Remove that flag.")
     prefixes: dict[str, dict[bool, list[str]]] = defaultdict(lambda: defaultdict(list))
     for prefix in claire.prefixes(folder):
         name, is_held_out = claire.corpus_name(prefix)
@@ -97,14 +92,14 @@ def _is_metadata(path: Path) -> bool:
     return bool(re.fullmatch(r"(.*metadata.*|weights)\.csv|claire_data_groups\.json", path.name, re.IGNORECASE))
 
 
-def _raw_sources(name: str, flags: Flags, held_out: bool) -> tuple[dict[str, dict[bool, Source]], Roles]:
-    """Returns each corpus's training and held-out source, and the role of each file."""
+def _raw_sources(name: str, flags: Flags, held_out: bool) -> tuple[dict[str, dict[bool, Source]], Roles, list[Finding]]:
+    """Returns each corpus's training and held-out source, the role of each file, and any failed check."""
     root = Path(name).expanduser()
     if (root / "cache.json").is_file():
         raise UserError(f"{root} is a token cache, which holds no corpora to weight. Give the raw data instead.")
     source = _find_files(name, flags, held_out)
     if not source.files or root.is_file():
-        return {Path(name).name.split(".")[0]: {False: source}}, {}
+        return {Path(name).name.split(".")[0]: {False: source}}, {}, []
     source.leave_out(list(filter(_is_metadata, source.files)), "the corpora's weights")
     with_train = {path.parent for path in source.files if path.name.startswith("train")}
     unsplit = [path for path in source.files if path.name.split(".")[0] == "full" and path.parent in with_train]
@@ -119,7 +114,8 @@ def _raw_sources(name: str, flags: Flags, held_out: bool) -> tuple[dict[str, dic
     for path in source.files:
         corpus, is_held_out = roles[names[path]] = stored.get(names[path]) or _role_of(source, path)
         sources[corpus].setdefault(is_held_out, Source(corpus, [])).files.append(path)
-    return sources, roles
+    source.files = [path for path in source.files if source.splits[path] not in HELD_OUT_SPLITS]
+    return sources, roles, [] if held_out else source.findings()
 
 
 def _find_files(name: str, flags: Flags, held_out: bool) -> Source:
@@ -151,17 +147,18 @@ def _role_of(source: Source, path: Path) -> tuple[str, bool]:
 
 def _raw(
     name: str, caches: TokenCaches, language: str | None, stats: DataStats, held_out: bool = False
-) -> tuple[list[Corpus], dict[str, Roles]]:
-    """Returns the corpora of raw data, and its entry in `Data.files`."""
-    sources, roles = _raw_sources(name, caches.flags, held_out)
+) -> tuple[list[Corpus], dict[str, Roles], list[Finding]]:
+    """Returns the corpora of raw data, its entry in `Data.files`, and the checks that it fails."""
+    sources, roles, findings = _raw_sources(name, caches.flags, held_out)
     corpora = [Corpus(corpus) for corpus in _in_language(list(sources), language, name)]
     for corpus in corpora:
         for is_held_out, source in sorted(sources[corpus.name].items()):
             rows, source_stats, key = caches.rows_of(source)
             report(f"{corpus.name} (held out)" if is_held_out else corpus.name, rows, source_stats)
             stats.add(source_stats)
+            findings += findings_of(source_stats, caches.flags)
             corpus.add(rows, key, is_held_out)
-    return corpora, {files_key(name, caches.flags, held_out): roles}
+    return corpora, {files_key(name, caches.flags, held_out): roles}, findings
 
 
 def _rows_to_evaluate(held: dict[str, Rows], most: int, seed: int) -> dict[str, list[Row]]:
@@ -223,10 +220,11 @@ def prepare_corpora(
     caches = TokenCaches(flags, tokenizer, encoding_of(flags))
     stats = DataStats()
     files: dict[str, Roles] = {}
+    findings: list[Finding] = []
     if claire.is_prepared(root):
         corpora = _prepared(root, flags, tokenizer, language, stats)
     else:
-        corpora, files = _raw(str(flags.data), caches, language, stats)
+        corpora, files, findings = _raw(str(flags.data), caches, language, stats)
         csv = csv or next((path for path in sorted(root.glob("*.csv")) if _is_metadata(path)), None)
     trained = [corpus for corpus in corpora if len(corpus.train)]
     shares = _given_weights(trained, weights, csv)
@@ -241,19 +239,23 @@ def prepare_corpora(
     fingerprints = [corpus.fingerprint for corpus in corpora]
     held = {corpus.name: corpus.held_out for corpus in corpora if len(corpus.held_out)}
     if flags.eval_sources:
-        evaluated, evaluated_files = _raw(flags.eval_sources[0], caches, None, DataStats(), held_out=True)
+        evaluated, evaluated_files, more = _raw(flags.eval_sources[0], caches, None, DataStats(), held_out=True)
         files |= evaluated_files
+        findings += more
         fingerprints += [corpus.fingerprint for corpus in evaluated]
         held = {corpus.name: corpus.held_out if len(corpus.held_out) else corpus.train for corpus in evaluated}
     elif held_out_rows and not claire.is_prepared(root):
         for corpus in trained:
             if corpus.name not in held:
-                corpus.train, held[corpus.name] = corpus.train.hold_out(flags.eval_fraction, flags.seed)
+                corpus.train, held[corpus.name] = split_off(corpus.train, flags)
     by_corpus = _rows_to_evaluate(held, held_out_rows, flags.seed) if held_out_rows else {}
 
-    held_out = list(itertools.chain(*by_corpus.values()))
-    ranks.on_main(lambda: warn_of_overlap([corpus.train for corpus in trained], held_out))
+    drawn = list(itertools.chain(*by_corpus.values()))
+    held_out, leak = without_trained(drawn, [corpus.train for corpus in trained], flags)
+    kept = set(map(id, held_out))
+    by_corpus = {name: [row for row in rows if id(row) in kept] for name, rows in by_corpus.items()}
     mixture = Mixture([corpus.train for corpus in trained], [shares[corpus.name] for corpus in trained])
     sizes = mixture.show([corpus.name for corpus in trained])
     fingerprint = digest([fingerprints, mixture.shares.round(12).tolist()])
-    return Data(mixture, held_out, stats, fingerprint, sizes, files=files, token_caches=caches.opened), by_corpus
+    data = Data(mixture, held_out, stats, fingerprint, sizes, False, files, caches.opened, findings + leak)
+    return data, {name: rows for name, rows in by_corpus.items() if rows}

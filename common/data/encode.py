@@ -4,6 +4,8 @@ import bisect
 import dataclasses
 import itertools
 import json
+import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -17,7 +19,7 @@ from common.data.columns import Layout, Unwanted
 from common.data.file_formats import Prose
 from common.data.opening import MAX_ROW_CHARACTERS, TOO_LARGE, Record
 from common.data.rows import IGNORE, Row
-from common.data.shapes import Example, Tokens, UnknownColumns
+from common.data.shapes import Completion, Example, Tokens, UnknownColumns
 from common.data.stats import DataStats
 from common.data.token_ids import PIECE_CHARACTERS, all_token_ids, first_token_from, leading_tokens
 from common.data.tokenizer import adds_bos
@@ -27,10 +29,15 @@ from common.masking.chat import Chat, Message
 from common.masking.lost import lost_parts
 from common.masking.outlines import Outlines
 from common.masking.template import Template
-from common.masking.turns import Rendered, Span
+from common.masking.turns import EARLIER_REASONING, Rendered, Span
 
+Replacements = dict[int, tuple[np.ndarray, np.ndarray]]  # a token's place -> the ids and labels to put there
 MAX_MESSAGES = 2000
 CUT = "row cut by --max_length"
+SPLIT = "chat split into a row for each answer, so that each has the prompt of inference"
+OTHER_PROMPT = "chat with an answer behind another prompt than inference sends"
+CHAT_AS_TEXT = "text that is a chat in the template already"
+DOUBTFUL_COLUMN = "row with an unused column that may change its meaning: "
 
 
 @dataclass(frozen=True)
@@ -38,15 +45,21 @@ class TokenizeOptions:
     """All that shapes the rows, besides the data and the tokenizer."""
 
     layout: Layout
-    max_length: int
+    max_length: int  # of a row; with `keeps_long`, only of a window of plain text
     vocab_size: int
     system_prompt: str | None = None
     skip_bad_rows: bool = False
     drop_long: bool = False
-    train_on: str = "all"
+    train_on: str | None = "all"  # None: all, unless only a row for each answer gives them their prompts
     chat_template_kwargs: str | None = None  # JSON
     keep_control_tokens: bool = False
     columns: tuple[str, ...] = ()  # numbers to carry to the batches
+    keeps_long: bool = False
+
+    @property
+    def limit(self) -> int:
+        """The most tokens in a chat, or in a row that is tokens already."""
+        return sys.maxsize if self.keeps_long else self.max_length
 
     def hashed(self) -> dict[str, Any]:
         """Returns the settings as they go into a cache's key."""
@@ -58,13 +71,14 @@ class TokenizeOptions:
         understood, options = False, json.loads(self.chat_template_kwargs or "{}")
         for record in records:
             unused: set[str] = set()
+            doubtful: set[str] = set()
             try:
                 # Text files have no columns, whatever the flags say about the other files.
                 is_prose = isinstance(record.value, Prose)
                 if is_prose and self.layout.group:
                     raise UnknownColumns(f"this recipe needs the columns {list(self.layout.group)}, not plain text.")
                 value = _take_numbers(record, self.columns)
-                example = value if is_prose else self.layout.recognise(value, unused)
+                example = value if is_prose else self.layout.recognise(value, unused, doubtful)
             except Unwanted as reason:
                 stats.drop(str(reason), record.origin)
                 continue
@@ -75,13 +89,15 @@ class TokenizeOptions:
                 continue
             understood = True
             stats.leave_unused(unused)
-            if isinstance(example, Chat | list):
-                chats = example if isinstance(example, list) else [example]
+            for name in doubtful:
+                stats.note(DOUBTFUL_COLUMN + name, record.origin)
+            members = example if isinstance(example, list) else [example]
+            if chats := [member for member in members if isinstance(member, Chat)]:
                 for chat in chats:
                     chat.options = options | chat.options
                     if self.system_prompt and chat.messages[0].role != "system":
                         chat.messages.insert(0, Message("system", self.system_prompt))
-            elif (self.system_prompt or options or self.train_on != "all") and not record.continues:
+            elif (self.system_prompt or options or self.train_on in ("last", "each")) and not record.continues:
                 stats.note("text or tokens, which flags such as --system_prompt do not change", record.origin)
             yield record, example
 
@@ -136,6 +152,7 @@ class Encoder:
         self.backend, self.eos, self.eos_id = tokenizer.backend_tokenizer, tokenizer.eos_token, tokenizer.eos_token_id
         self.special_ids = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.control_ids = self.special_ids - {tokenizer.unk_token_id}
+        self.control_texts = tuple(tokenizer.convert_ids_to_tokens(sorted(self.control_ids)))
         self._preamble = lru_cache(16)(self._tokenise_preamble)
         self.bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
 
@@ -162,32 +179,47 @@ class Encoder:
 
     def _pieces_of(self, example: Example, record: Record, stats: DataStats) -> Iterable[Piece]:
         if isinstance(example, str):
+            if self._is_written_chat(example):
+                stats.note(CHAT_AS_TEXT, record.origin)
+                example = example.rstrip()  # so that a stop token at its end counts as the text's EOS
             ids = all_token_ids(self.backend, as_text(example, "the text"))
             return [Piece(ids, None, record.origin, record.continues)]
         if isinstance(example, Tokens):
             return self._fit(record.origin, *self._ready_tokens(example), stats)
-        if isinstance(example, Chat):
-            return self._chat(example, record.origin, stats)
-        return self._group(example, record.origin, stats)
+        if isinstance(example, list):
+            return self._group(example, record.origin, stats)
+        return self._answered(example, record.origin, stats)
 
-    def _chat(self, chat: Chat, origin: str, stats: DataStats) -> Iterator[Piece]:
-        for number, rendered in enumerate(self._render(chat, origin, stats)):
-            if not number:
-                rendered.notes.update(lost_parts(self.template.for_chat(chat), chat))
-            if any(message.tool_calls for message in chat.messages):
-                stats.calls.update(rows=1, dropped=int("tool call dropped by the template" in rendered.notes))
+    def _is_written_chat(self, text: str) -> bool:
+        if not text.lstrip().startswith(self.control_texts):
+            return False
+        try:
+            return self.template.has_written(text)
+        except UserError:  # a run on plain text needs no working template
+            return False
+
+    def _answered(self, example: Chat | Completion, origin: str, stats: DataStats) -> Iterator[Piece]:
+        """Yields the rows of a chat, or of a text whose end is trained."""
+        if isinstance(example, Completion):
+            start = (self.tokenizer.bos_token if self.bos else "") + example.prompt
+            text = start + example.answer.removesuffix(self.eos) + self.eos
+            renderings: Iterable[Rendered] = [Rendered(text, [(len(start), len(text))], [], Counter(), False)]
+        else:
+            renderings = self._render(example, origin, stats)
+            for what in lost_parts(self.template.for_chat(example), example):
+                stats.note(what, origin)
+        for rendered in renderings:
             ids, labels = self._tokenise_chat(rendered, origin, stats)
-            if len(rendered.text) > PIECE_CHARACTERS and rendered.trained and len(ids) > self.encoding.max_length:
+            end = 0
+            if len(rendered.text) > PIECE_CHARACTERS and rendered.trained and len(ids) > self.encoding.limit:
                 end = len(all_token_ids(self.backend, rendered.text[: rendered.trained[-1][1]]))  # `ids` may be a part
-            else:
-                end = 0
             yield from self._fit(origin, ids, labels, stats, end)
 
-    def _group(self, chats: list[Chat], origin: str, stats: DataStats) -> Iterator[Piece]:
+    def _group(self, chats: list[Chat | Completion], origin: str, stats: DataStats) -> Iterator[Piece]:
         """Yields the chats as one row, unless one of them is dropped, or nothing tells them apart."""
         members, own = [], DataStats()
         for chat in chats:
-            if len(pieces := list(self._chat(chat, origin, own))) > 1:
+            if len(pieces := list(self._answered(chat, origin, own))) > 1:
                 raise BadRow("--train_on each would split an answer of several messages")
             if not pieces or pieces[0].labels is None:
                 break
@@ -240,7 +272,7 @@ class Encoder:
         return np.array(example.input_ids, dtype=np.int32), np.array(example.labels, dtype=np.int32)
 
     def _render(self, chat: Chat, origin: str, stats: DataStats) -> Iterator[Rendered]:
-        """Yields the chat's text, or with `--train_on each` that of the chat up to each answer."""
+        """Yields the chat's text, or else that of the chat up to each answer."""
         if sum(len(message.content) for message in chat.messages) > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LARGE)
         if len(chat.messages) > MAX_MESSAGES:
@@ -255,15 +287,24 @@ class Encoder:
                     stats.note("answer that already ended with the stop token", origin)
             if not message.trained:
                 stats.note("answer that is marked as not to be trained, or is part of the prompt", origin)
-        wanted = [index for index in answers if chat.messages[index].trained]
-        if self.encoding.train_on == "all" or not wanted:
-            yield self.outlines.render(chat)
-            return
+        mode = self.encoding.train_on
         history = [dataclasses.replace(message, trained=False) for message in chat.messages]
-        if self.encoding.train_on == "last":
-            history[answers[-1]] = chat.messages[answers[-1]]
-            yield self.outlines.render(chat.with_messages(history))
-            return
+        wanted = [index for index in answers if chat.messages[index].trained]
+        if mode == "last":
+            wanted = [index for index in wanted if index == answers[-1]]
+            chat = chat.with_messages([(chat.messages if i in wanted else history)[i] for i in range(len(history))])
+
+        if mode != "each" or not wanted:
+            rendered = self.outlines.render(chat)
+            is_exact = rendered.follows_prompts and not rendered.notes[EARLIER_REASONING]
+            is_one_row = len(wanted) > 1 and (mode == "all" or self.encoding.layout.group)
+            if is_one_row and not rendered.follows_prompts:
+                stats.note(OTHER_PROMPT, origin)
+            if is_exact or is_one_row or wanted == [len(history) - 1]:
+                yield rendered
+                return
+            if len(wanted) > 1:
+                stats.note(SPLIT, origin)
         for index in wanted:
             yield self.outlines.render(chat.with_messages([*history[:index], chat.messages[index]]))
 
@@ -286,20 +327,41 @@ class Encoder:
         skipped, preamble = self._preamble(rendered.text[:first_message])
         rest = rendered.without_start(skipped)
 
-        tokens = leading_tokens(self.backend, rest.text, self.encoding.max_length)
+        tokens = leading_tokens(self.backend, rest.text, self.encoding.limit)
         ids = np.array(tokens.ids, dtype=np.int32)
         labels = _label_spans(tokens, ids, rest.trained, stats)
-        ids, labels = self._escape_control_tokens(rest, tokens, ids, labels, origin, stats)
-        return np.concatenate([preamble, ids]), np.concatenate([np.full_like(preamble, IGNORE), labels])
+        replacements = self._escape_control_tokens(rest, tokens, ids, labels, origin, stats)
+        if rest.follows_prompts and self.encoding.train_on != "all" and self.template.generation_prompt:
+            replacements |= self._split_at_prompts(rest, tokens, ids)
+        id_parts, label_parts, copied = [preamble], [np.full_like(preamble, IGNORE)], 0
+        for index, (new_ids, new_labels) in sorted(replacements.items()):
+            id_parts += [ids[copied:index], new_ids]
+            label_parts += [labels[copied:index], new_labels]
+            copied = index + 1
+        return np.concatenate([*id_parts, ids[copied:]]), np.concatenate([*label_parts, labels[copied:]])
+
+    def _split_at_prompts(self, chat: Rendered, tokens: Any, ids: np.ndarray) -> Replacements:
+        """Splits a token that joins a prompt and its answer, since inference tokenises the prompt alone."""
+        replacements = {}
+        for boundary, _ in chat.trained:
+            index = first_token_from(tokens, boundary) - 1
+            start, end = tokens.token_to_chars(index) if index >= 0 else (0, 0)
+            if end > boundary:
+                before = self._as_plain_text(chat.text[start:boundary])
+                after = self._as_plain_text(chat.text[boundary:end])
+                parts = np.concatenate([before, after])
+                if self.backend.decode(parts.tolist()) == self.backend.decode([ids[index]]):
+                    replacements[index] = parts, np.concatenate([np.full_like(before, IGNORE), after])
+        return replacements
 
     def _escape_control_tokens(
         self, chat: Rendered, tokens: Any, ids: np.ndarray, labels: np.ndarray, origin: str, stats: DataStats
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> Replacements:
         """Turns a control token that a message merely spells out into plain text, so that it ends no turn."""
         quoted = sorted(chat.quoted)
         furthest_ends = list(itertools.accumulate((end for _, end in quoted), max))  # spans may nest
         special = [index for index, token in enumerate(ids.tolist()) if token in self.special_ids]
-        id_parts, label_parts, copied = [], [], 0
+        replacements = {}
         for index in special:
             start, end = tokens.token_to_chars(index)
             spans_before = bisect.bisect_left(quoted, (end,))
@@ -309,11 +371,9 @@ class Encoder:
                 stats.note("character that the tokenizer does not know", origin)
             elif not self.encoding.keep_control_tokens:
                 plain = self._as_plain_text(chat.text[start:end])
-                id_parts += [ids[copied:index], plain]
-                label_parts += [labels[copied:index], np.full_like(plain, IGNORE) if labels[index] == IGNORE else plain]
-                copied = index + 1
+                replacements[index] = plain, np.full_like(plain, IGNORE) if labels[index] == IGNORE else plain
                 stats.note("control token in a message, kept as plain text", origin)
-        return np.concatenate([*id_parts, ids[copied:]]), np.concatenate([*label_parts, labels[copied:]])
+        return replacements
 
     def _as_plain_text(self, text: str) -> np.ndarray:
         self.backend.encode_special_tokens = True
@@ -323,8 +383,9 @@ class Encoder:
 
     def _fit(self, origin: str, ids: np.ndarray, labels: np.ndarray, stats: DataStats, end: int = 0) -> Iterator[Piece]:
         """Cuts or drops a long row. `end` is where its last answer ends, if the labels do not show that."""
-        limit = self.encoding.max_length
+        limit = self.encoding.limit
         stats.rows_with_answers += 1
+        stats.longest = max(stats.longest, min(len(ids), limit))
         if len(ids) > limit and (end := end or int(np.flatnonzero(labels != IGNORE).max(initial=0)) + 1) > limit:
             stats.answer_ends[end + -end % 8] += 1
         if labels[1:].max(initial=IGNORE) == IGNORE:

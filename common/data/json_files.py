@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
@@ -34,8 +35,7 @@ class Decimal(float):
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
-        keys = [key for key, _ in pairs]
-        value["\0repeated"] = next(key for key in value if keys.count(key) > 1)
+        value["\0repeated"] = Counter(key for key, _ in pairs).most_common(1)[0][0]
     return value
 
 
@@ -175,6 +175,8 @@ def _read_json_values(
             cause = TOO_LARGE if cut_by_limit else f"invalid JSON ({error.msg if unread else 'the file ends early'})"
             line += text.count("\n", position, error.pos)
             raise UserError(f"{path}, line {line}: {cause}. Repair the file there.") from None
+        except ValueError:  # Python's limit on the digits of an integer
+            raise UserError(f"{path}, line {line}: a number has too many digits. Put it in quotes.") from None
         count += 1
         value = BadRow(TOO_LARGE) if end - position > MAX_ROW_CHARACTERS else _checked(value)
         yield Record(f"{path}, line {line} (row {count})", value)

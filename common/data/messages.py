@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from common.data.cells import as_json, as_switch, as_text, by_name, column_name, pop_text
+from common.data.vendors import as_chat_items, as_tools
 from common.errors import BadRow
 from common.masking.chat import Message
 
@@ -13,6 +14,7 @@ ROLES = {
     "gpt": "assistant", "model": "assistant", "bot": "assistant", "chatgpt": "assistant",
     "function_call": "assistant", "tool_call": "assistant", "tool": "tool", "function": "tool", "observation": "tool",
     "tool_response": "tool", "function_response": "tool", "tool_result": "tool", "ipython": "tool",
+    "reasoning": "assistant",
 }  # fmt: skip
 # Keys that say whether to train, and the value that means yes.
 MARKS = dict.fromkeys(
@@ -50,13 +52,19 @@ def read_messages(value: Any, unused: set[str]) -> list[Message]:
     if not isinstance(value, list) or not value:
         raise BadRow("a chat must be a list of at least one message")
     messages: list[Message] = []
-    for number, item in enumerate(_unpaired(value), start=1):
+    items = [item for exchange in _unpaired(value) for item in as_chat_items(exchange)]
+    previous_speaker = None
+    for number, item in enumerate(items, start=1):
         message, speaker = _message(item, number, unused)
-        before = messages[-1] if speaker == "tool_call" and messages else None
-        if before and (before.role, before.trained) == ("assistant", message.trained):  # ms-swift's calls of one turn
-            before.tool_calls += message.tool_calls
+        # ms-swift and the Responses API write one turn as several items.
+        continues = speaker == "tool_call" or (previous_speaker == "reasoning" and message.role == "assistant")
+        if continues and messages and (messages[-1].role, messages[-1].trained) == ("assistant", message.trained):
+            messages[-1].reasoning += message.reasoning
+            messages[-1].content += message.content
+            messages[-1].tool_calls += message.tool_calls
         else:
             messages.append(message)
+        previous_speaker = speaker
     return messages
 
 
@@ -95,7 +103,7 @@ def _message(value: Any, number: int, unused: set[str]) -> tuple[Message, str]:
     if speaker in ("function_call", "tool_call"):
         content, calls = "", as_json(content, speaker)
     if content is None and not calls and not message.reasoning:
-        raise BadRow(f"message {number} has no content")
+        raise BadRow(f"message {number} has no content; its other keys are {sorted(item)}")
     if message.role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
     if isinstance(content, list):
@@ -119,7 +127,8 @@ def _join_parts(parts: list[Any], message: Message, number: int, unused: set[str
             message.tool_calls.append(_call(part if stated is None else stated, unused))
             continue
         if key is None or (key != "text" and kind not in ("text", *REASONING)):
-            raise BadRow(f"message {number} has a part of type {kind!r}; only text can be trained")
+            what = f"with the keys {sorted(part)}" if kind == "text" else f"of type {kind!r}"
+            raise BadRow(f"message {number} has a part {what}; only text can be trained")
         text = as_text(part.pop(key), f"message {number}")
         if kind in REASONING:
             message.reasoning += text
@@ -151,9 +160,11 @@ def _call(value: Any, unused: set[str]) -> dict[str, Any]:
 def read_tools(value: Any) -> list[Any] | None:
     """Returns the tools in OpenAI's form. The list, a tool or its parameters may be JSON text."""
     tools = as_json(value or [], "tools")
+    if isinstance(tools, dict) and "tools" in tools:  # Bedrock's toolConfig
+        tools = tools["tools"]
     if not isinstance(tools, list):
         raise BadRow("'tools' must be a list of objects")
-    return [_tool(as_json(tool, "tools")) for tool in tools] or None
+    return [_tool(function) for tool in tools for function in as_tools(as_json(tool, "tools"))] or None
 
 
 def _tool(tool: Any) -> dict[str, Any]:

@@ -1,23 +1,24 @@
 """From the data flags to rows to train on and rows to hold out. Every recipe gets its data here."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks
+from common.checks import Finding
 from common.console import quiet, say, warn
 from common.data.cache import open_cache
 from common.data.columns import Layout
 from common.data.data_sets import asked_split
 from common.data.encode import TokenizeOptions
+from common.data.findings import findings_of
+from common.data.held_out import split_off, without_trained
 from common.data.jllm import is_jllm_cache, open_jllm_cache
 from common.data.mixture import ExactMixture, parse_weights
-from common.data.rows import Row, Rows, Sizes, row_hash
+from common.data.rows import Row, Rows, Sizes
 from common.data.sources import Source, find_source
 from common.data.stats import DataStats
 from common.data.tokenise import TokenCaches
@@ -40,10 +41,18 @@ class Data:
     is_grouped: bool = False
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each folder or glob, what each file is to it
     token_caches: dict[str, str] = field(default_factory=dict)  # each key -> the name of its cache
+    findings: list[Finding] = field(default_factory=list)  # the checks that it fails
 
-    def max_tokens(self, rows: int, max_length: int) -> int:
+    @property
+    def longest(self) -> int:
+        """The most tokens in one sequence, held-out ones included. A group has several sequences."""
+        trained = self.stats.longest if self.is_grouped else max(self.sizes.lengths, default=0)
+        return max([trained, *(len(member) for row in self.held_out for member in row.members())])
+
+    def max_tokens(self, rows: int, flags: Flags) -> int:
         """The most tokens that a micro-batch of this many rows can hold."""
-        longest = sorted(self.sizes.lengths.items(), reverse=True)[:rows] or [(max_length, rows)]
+        assumed = flags.max_length or flags.window_length  # in a plan without data
+        longest = sorted(self.sizes.lengths.items(), reverse=True)[:rows] or [(assumed, rows)]
         return sum([length for length, count in longest for _ in range(min(count, rows))][:rows])
 
 
@@ -59,8 +68,8 @@ def encoding_of(
         ) from None
     fields = flags.prompt_field, flags.response_field, flags.text_field
     return TokenizeOptions(
-        Layout(*fields, flags.split_text, prompts_suffice, flags.encoding, group),
-        flags.max_length,
+        Layout(*fields, flags.split_text, prompts_suffice, flags.encoding, group, flags.messages_field),
+        flags.max_length or flags.window_length,
         vocab_size=max(vocab_size(flags), max(flags.found.added_tokens, default=0) + 1),
         system_prompt=flags.system_prompt,
         skip_bad_rows=flags.skip_bad_rows,
@@ -68,6 +77,7 @@ def encoding_of(
         train_on=flags.train_on,
         chat_template_kwargs=flags.chat_template_kwargs,
         keep_control_tokens=flags.keep_control_tokens,
+        keeps_long=flags.max_length is None,
     )
 
 
@@ -79,6 +89,7 @@ def source_of(name: str, flags: Flags, held_out: bool = False) -> Source:
         both = [path for path in source.files if path.resolve() in evaluated]
         if len(both) < len(source.files):
             source.leave_out(both, "in --eval_data, so not trained on")
+        source.guessed = [path for path in source.guessed if path.resolve() not in evaluated]
     source.keep_choice(stored_files(name, flags, held_out))
     return source
 
@@ -98,7 +109,7 @@ def check_ready_rows(
     name: str, flags: Flags, rows: Rows, stats: DataStats, made_with: dict[str, Any], held_out: bool
 ) -> None:
     """Refuses the flags that rows which are tokens already cannot follow, unless they were `made_with` them."""
-    made_with = made_with | made_with.get("layout", {})
+    made_with = {"train_on": "all"} | made_with | made_with.get("layout", {})
     values = {name: getattr(flags, name) for name in flags.names_with("shapes_rows")}
     ignored = [name for name, value in values.items() if value not in (getattr(Flags, name), made_with.get(name))]
     split = asked_split(flags, held_out)
@@ -108,11 +119,9 @@ def check_ready_rows(
         )
     longest = max(ranks.on_main(rows.sizes).lengths, default=0)
     was_cut = any("--max_length" in what or "windows" in what for what in stats.dropped + stats.notes)
-    if longest > flags.max_length + 1 or (was_cut and longest < flags.max_length != made_with.get("max_length")):
-        if "max_length" not in flags.found.left_open:
-            ignored.append("max_length")
-        else:
-            say(f"{name}: its rows keep their lengths of up to {longest:,} tokens.")
+    limit = None if "max_length" in flags.found.left_open else flags.max_length
+    if limit and (longest > limit + 1 or (was_cut and longest < limit != made_with.get("max_length"))):
+        ignored.append("max_length")
     if not ignored:
         return
     message = f"{name} holds tokens already, which --{' and --'.join(ignored)} cannot change."
@@ -128,12 +137,13 @@ class Opened(NamedTuple):
     stats: DataStats
     fingerprint: str
     files: dict[str, dict[str, Any]]  # its entry in `Data.files`
+    findings: list[Finding]
 
 
 def _open(
     name: str, caches: TokenCaches, partition_tokens: int | None, held_out: bool, transform: Transform | None = None
 ) -> Opened:
-    files = {}
+    files, findings = {}, []
     path, flags = Path(name).expanduser(), caches.flags
     if (transform or caches.encoding.columns) and ((path / "cache.json").is_file() or is_jllm_cache(path)):
         raise UserError(f"{name} holds tokens already, and this recipe reads the raw rows. Give the raw data.")
@@ -153,11 +163,13 @@ def _open(
         source = source_of(name, flags, held_out)
         source.show()
         files = {files_key(name, flags, held_out): source.choice()}
+        if not held_out:
+            findings = source.findings()
         if transform:
             source = Transformed(source, transform, caches.encoding.layout)
         rows, stats, fingerprint = caches.rows_of(source, partition_tokens)
     report(name, rows, stats)
-    return Opened(rows, stats, fingerprint, files)
+    return Opened(rows, stats, fingerprint, files, findings + findings_of(stats, flags))
 
 
 def report(name: str, rows: Rows, stats: DataStats) -> None:
@@ -167,20 +179,6 @@ def report(name: str, rows: Rows, stats: DataStats) -> None:
         fix = "" if any(". " in line for line in lines) else " Check the file."
         raise UserError("\n".join([f"{name} has no rows to train on.{fix}", *lines]))
     say("\n".join([f"{name}: {len(rows):,} rows", *lines]))
-
-
-def warn_of_overlap(train: list[Rows], held_out: Iterable[Row]) -> None:
-    """Warns if held-out rows also stand in the training data."""
-    origins = {row_hash(row.input_ids): row.origin for row in held_out}
-    wanted, found = np.array(list(origins), dtype=np.uint64), set()
-    for hashes in (hashes for rows in train for hashes in (rows.hashes() if origins else ())):
-        found.update(wanted[np.isin(wanted, hashes)].tolist())
-    if found:
-        first = next(origin for key, origin in origins.items() if key in found)
-        warn(
-            f"{len(found):,} of {len(origins):,} distinct held-out rows also stand in the training data (first: "
-            f"{first}), so the held-out loss is too good. Remove the duplicates."
-        )
 
 
 def prepare_data(
@@ -218,10 +216,11 @@ def prepare_data(
     elif evaluated:
         held_out = [row for source in evaluated for row in source.rows]
     else:
-        splits = [rows.hold_out(flags.eval_fraction, flags.seed) for rows in sets]
+        splits = [split_off(rows, flags) for rows in sets]
         sets = [rest for rest, _ in splits]
         held_out = [row for _, held in splits for row in held.copies()]
-    ranks.on_main(lambda: warn_of_overlap(sets, held_out))
+    held_out, findings = without_trained(held_out, sets, flags)
+    findings += [finding for source in opened + evaluated for finding in source.findings]
 
     train: Rows | ExactMixture
     if len(sets) == 1:
@@ -231,7 +230,7 @@ def prepare_data(
         sizes = ranks.on_main(lambda: mixture.show(names))
     fingerprint = "".join(source.fingerprint for source in opened + evaluated)
     files = {key: choice for source in opened + evaluated for key, choice in source.files.items()}
-    return Data(train, held_out, stats, fingerprint, sizes, bool(group), files, caches.opened)
+    return Data(train, held_out, stats, fingerprint, sizes, bool(group), files, caches.opened, findings)
 
 
 def sample_together(sets: list[Rows], flags: Flags) -> list[Rows]:

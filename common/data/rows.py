@@ -47,6 +47,11 @@ class Row:
         return len(self.input_ids)
 
     @property
+    def has_prompt(self) -> bool:
+        """Whether it is not plain text, which is trained from its second token on."""
+        return len(self) > 1 and self.labels[1] == IGNORE
+
+    @property
     def trained_tokens(self) -> int:
         return int((self.labels >= 0).sum())
 
@@ -69,6 +74,12 @@ class Partition(Protocol):
 class Sizes:
     lengths: Counter[int] = field(default_factory=Counter)  # tokens in a row -> rows
     trained_tokens: int = 0
+
+    def length_that_keeps(self, share: float) -> int:
+        """Returns the shortest length that this share of the rows do not exceed."""
+        lengths = sorted(self.lengths)
+        kept = np.cumsum([self.lengths[length] for length in lengths])
+        return lengths[int(kept.searchsorted(share * kept[-1]))]
 
     @property
     def tokens(self) -> int:
@@ -134,6 +145,21 @@ class Rows:
         held = self._pick(count, seed, 4)
         rest = Rows(self.partitions, self.only, np.union1d(self.without, held))
         return rest, Rows(self.partitions, held)
+
+    def numbers(self) -> np.ndarray:
+        """Returns the rows' numbers, in file order."""
+        return np.concatenate([self._members(part) + self.bounds[part] for part in range(len(self.partitions))])
+
+    def chat_numbers(self) -> np.ndarray:
+        """Returns a number for each row, which the rows of one chat share. Only our caches know of such rows."""
+        continues = []
+        for partition in self.partitions:
+            path = getattr(partition, "path", None)
+            is_stored = path and path.with_suffix(".chats.npy").exists()
+            continues.append(
+                np.load(path.with_suffix(".chats.npy")) if path and is_stored else np.zeros(len(partition), bool)
+            )
+        return np.cumsum(~np.concatenate(continues))[self.numbers()]
 
     def copies(self) -> list[Row]:
         """Returns all the rows as a list in memory."""

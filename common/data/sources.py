@@ -2,14 +2,17 @@
 
 import glob
 import itertools
+import mimetypes
 import os
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
+from common.checks import Finding
 from common.console import say, warn
 from common.data.columns import Layout
 from common.data.data_sets import (
@@ -34,6 +37,18 @@ NOT_DATA = re.compile(
     r"|~\$.*|_success|.*(~|\.(bak|backup|old|orig|tmp|lock|crdownload|part|log))",
     re.IGNORECASE,
 )
+SECRETS = re.compile(
+    r".*\.(pem|key|p8|p12|pfx|jks|keystore|ppk|kdbx|gpg|ovpn|env|tfvars|tfstate)|\.env.*|\.(netrc|npmrc|pypirc|pgpass)"
+    r"|id_(rsa|dsa|ecdsa|ed25519).*|(client_secret|service[_-]?account).*\.json|(kaggle|token)\.json"
+    r"|(credentials?|secrets?|passwords?|api[_-]?keys?)(\.(json|txt|csv|ya?ml|toml|ini|py))?",
+    re.IGNORECASE,
+)
+# openai_key.txt, but also trade_secrets.csv
+MAYBE_SECRETS = re.compile(
+    r"(.*[._-])?(credentials?|secrets?|passwords?|(api|access)?keys?|token)(\.(json|txt|csv|ya?ml|toml|ini))?",
+    re.IGNORECASE,
+)
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")  # no README or licence has these
 SCRIPTS = (".sh", ".bat", ".ps1", ".ipynb", ".yaml", ".yml", ".toml")
 
 
@@ -49,6 +64,7 @@ class Source:
     is_local: bool = True  # else it is one split of a data set already
     part: str = ""  # the slice of its files that is read, if not all is
     bounds: slice | None = None  # of the records, unless `dataset` is sliced already
+    guessed: list[Path] = field(default_factory=list)  # files that are left out, but may be data
 
     def _paths(self) -> list[Path]:
         return self.files or [Path(entry["filename"]) for entry in self.dataset.cache_files]
@@ -75,6 +91,21 @@ class Source:
         gone = set(paths)
         self.left_out[reason] += [path for path in self.files if path in gone]
         self.files = [path for path in self.files if path not in gone]
+
+    def findings(self) -> list[Finding]:
+        """Returns the check that fails if files are left out by a guess."""
+        guessed = [path for path in self.guessed if path not in self.files]
+        if not guessed:
+            return []
+        pattern = shlex.quote(
+            str(Path(self.name if Path(self.name).is_dir() else ".") / "**" / f"*{guessed[0].suffix}")
+        )
+        message = (
+            f"{self.name}: {len(guessed):,} files that may be data would be left out, judging only by their names "
+            f"(first: {guessed[0]}). Name the files to train on with a glob, such as --data {pattern}, "
+            "or one by one with --mix. A file whose name suggests a key is read only if it is named itself."
+        )
+        return [Finding("guessed_files", message)]
 
     def every_file(self) -> dict[str, Path]:
         """Returns the files of a folder or a glob, read or not, by their names inside it."""
@@ -145,6 +176,7 @@ def find_source(name: str, held_out: bool = False, flags: Flags | None = None) -
 def _named_split(source: Source, held_out: bool, flags: Flags) -> Source:
     """Keeps the files that are named after the split of a flag, or lie in its folder. A single file is `train`."""
     asked = asked_split(flags, held_out) or ""
+    source.guessed = []  # the flag has decided
     source.bounds = bounds_of(asked, None)
     source.part = asked.partition("[")[2]
     if not source.splits:
@@ -167,9 +199,9 @@ def find_all_splits(name: str, held_out: bool = False, flags: Flags | None = Non
         rows, bounds = saved_split(path, held_out, flags)
         return _of_data_set(name, rows.select(range(len(rows))[bounds]) if bounds else rows, held_out, flags)
     if path.is_dir():
-        return _data_among(name, visible_files(path))
+        return _data_among(name, visible_files(path), flags)
     if matches := sorted(Path(match) for match in glob.glob(str(path), recursive=True) if Path(match).is_file()):
-        return _data_among(name, matches)
+        return _data_among(name, matches, flags)
     missing = f"No data at {name}: no such file or folder, and no file matches it."
     hub = hub_name(name)
     if not hub:
@@ -208,22 +240,57 @@ def outputs_among(files: list[Path]) -> list[Path]:
     return [path for path in files if not roots.isdisjoint(path.parents)]
 
 
-def _data_among(name: str, files: list[Path]) -> Source:
+def _holds_secrets(path: Path) -> bool:
+    if SECRETS.fullmatch(path.name):
+        return True
+    with path.open("rb") as file:
+        return bool(re.search(rb"-----BEGIN [A-Z ]*PRIVATE KEY", file.read(64)))
+
+
+def _is_text(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"\0" not in file.read(1024) and not (mimetypes.guess_type(path)[0] or "").startswith("image")
+
+
+def _data_among(name: str, files: list[Path], flags: Flags) -> Source:
+    """Chooses the data among the files of a folder or a glob. Where a name leaves a doubt, a glob's file is read, and
+    a folder's is left out and noted as `guessed`."""
     source, root = Source(name, files), Path(name).expanduser()
     if (root / "run.json").exists():
         raise UserError(f"{name} is a run folder. Give --output_dir a folder of its own, or name the data's files.")
+    keeps_guesses = flags.found.record.get("guesses_files", False)
+    reads_doubtful = not (root.is_dir() or keeps_guesses)
     source.leave_out(outputs_among([path for path in files if path.parent != root]), "a run or a cache, not data")
+    if not keeps_guesses:
+        source.leave_out(list(filter(_holds_secrets, source.files)), "keys or credentials, so never read")
+        source.guessed += [path for path in source.files if MAYBE_SECRETS.fullmatch(path.name)]
+        source.leave_out(source.guessed, "perhaps keys or credentials, so not read")
+
     scratch = {"_temporary", "_delta_log", "__pycache__", "_metadata"}
-    strays = [path for path in files if NOT_DATA.fullmatch(path.name) or scratch & set(_inside(path, name).parts)]
-    source.leave_out(strays, "not data")
+    source.leave_out([path for path in files if scratch & set(_inside(path, name).parts)], "not data")
+    strays = [path for path in source.files if NOT_DATA.fullmatch(path.name)]
+    doubtful = [path for path in strays if path.suffix in ROW_SUFFIXES and not path.name.startswith("~$")]
+    source.leave_out([path for path in strays if not (reads_doubtful and path in doubtful)], "not data")
+
     # Files of other suffixes, such as Markdown or source code, are data only where there is nothing else.
-    if any(map(format_of, source.files)):
-        source.leave_out([path for path in files if not format_of(path)], "not data")
+    others = [path for path in source.files if not format_of(path)]
+    if len(others) < len(source.files):
+        source.leave_out(others, "not data")
+        pages = [path for path in others if path.suffix not in SCRIPTS and _is_text(path)]
+        if len(pages) > len(source.files) or all(format_of(path) == "text" for path in source.files):
+            source.guessed += pages
     elif root.is_dir():
-        source.leave_out([path for path in files if path.suffix in SCRIPTS], "not data")
+        source.leave_out([path for path in others if path.suffix in SCRIPTS], "not data")
     if not source.files:
         raise UserError(f"{name} holds no data files. Point --data at a file, or at a folder of them.")
-    is_prose = [format_of(path) in ("text", None) for path in source.files]
-    splits = splits_of([_stem(path, name) for path in source.files], is_prose)
-    source.splits = dict(zip(source.files, splits, strict=True))
+
+    stems = [_stem(path, name) for path in source.files]
+    likely = splits_of(stems, [format_of(path) in ("text", None) for path in source.files])
+    certain = splits_of(stems, [True] * len(stems))
+    may_be_topics = "train" not in likely  # as web_dev.jsonl is; beside a train split, such a name is a split
+    source.splits = dict(zip(source.files, certain if reads_doubtful and may_be_topics else likely, strict=True))
+    if not reads_doubtful:
+        source.guessed += doubtful
+    if may_be_topics:
+        source.guessed += [x for x, split in zip(source.files, certain, strict=True) if split != source.splits[x]]
     return source

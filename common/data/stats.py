@@ -9,8 +9,8 @@ MAX_NAMED = 60
 MUCH = 0.05  # of the rows
 ANOTHER_TEMPLATE = "To keep it, give a template that has a place for it with --chat_template."
 HINTS = {
-    "reasoning dropped": "--train_on each keeps that of earlier answers. If none is kept, change --chat_template.",
-    "tool call dropped": "The template drops tool calls. --chat_template chatml_tools writes them.",
+    "earlier answer's reasoning": "--train_on each keeps it.",
+    "tool call dropped": "--chat_template chatml_tools writes them.",
     "dropped by the template": ANOTHER_TEMPLATE,
     "control token": "If these are meant as control tokens, add --keep_control_tokens.",
     "--max_length": "Raise --max_length.",
@@ -28,7 +28,7 @@ class DataStats:
     unused: set[str] = field(default_factory=set)  # columns and keys
     warnings: list[str] = field(default_factory=list)
     unused_rows: Counter[str] = field(default_factory=Counter)  # the rows that have each of `unused`
-    calls: Counter[str] = field(default_factory=Counter)  # the "rows" with tool calls, and those with them "dropped"
+    longest: int = 0  # the most tokens in a chat, or in one member of a group
     rows_with_answers: int = 0
     answer_ends: Counter[int] = field(default_factory=Counter)  # beyond --max_length -> rows
 
@@ -53,7 +53,7 @@ class DataStats:
     def add(self, later: "DataStats") -> None:
         self.dropped += later.dropped
         self.notes += later.notes
-        self.calls += later.calls
+        self.longest = max(self.longest, later.longest)
         self.rows_with_answers += later.rows_with_answers
         self.answer_ends += later.answer_ends
         self.examples = later.examples | self.examples
@@ -71,7 +71,7 @@ class DataStats:
         counts = Counter(stored["dropped"]), Counter(stored["notes"]), stored["examples"], set(stored["stop_tokens"])
         stats = DataStats(*counts, set(stored.get("unused", [])), stored.get("warnings", []))
         stats.unused_rows.update(stored.get("unused_rows", {}))
-        stats.calls.update(stored.get("calls", {}))
+        stats.longest = stored.get("longest", 0)
         stats.rows_with_answers = stored.get("rows_with_answers", 0)
         stats.answer_ends.update({int(end): rows for end, rows in stored.get("answer_ends", {}).items()})
         return stats

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -15,6 +16,7 @@ from common.errors import BadRow, UserError
 
 DELIMITERS = ",;\t|"
 HEADER_LINES = 30
+UNREAD_SHEET = "has rows to train on too, but only one sheet is read."
 
 
 def _known_header(lines: list[list[str]], layout: Layout) -> int | None:
@@ -75,7 +77,7 @@ def _fits_first_line(head: str, delimiter: str) -> bool:
 
 def _records(place: str, header: list[str], rows: Iterable[tuple[str, list[str]]], fix: str) -> Iterator[Record]:
     names = [column_name(name) for name in header]
-    if repeated := {name for name in names if name and names.count(name) > 1}:
+    if repeated := {name for name, count in Counter(names).items() if name and count > 1}:
         raise UserError(f"{place}: the column {sorted(repeated)} appears twice. Rename one.")
     while names and not names[-1]:
         names.pop()
@@ -139,6 +141,9 @@ def read_workbook(path: Path, layout: Layout, note: Warn) -> Iterator[Record]:
     name = min(tables, key=lambda name: (headers[name] is None, name.lower() in HELD_OUT_WORDS))
     if others := [other for other in tables if other != name]:
         note(f"{path}: the rows are those of the sheet '{name}'; not read: {', '.join(others)}")
+    for other in others:
+        if headers[other] is not None and other.lower() not in HELD_OUT_WORDS:
+            note(f"{path}: the sheet '{other}' {UNREAD_SHEET}")
     above = headers[name] or next(index for index, row in enumerate(tables[name]) if _filled(row))
     rows = [(f"{path}, sheet {name}, row {number}", row) for number, row in enumerate(tables[name], start=1)][above:]
     yield from _records(*rows[0], rows[1:], "give every column a name")

@@ -22,7 +22,7 @@ from common.files import digest
 from common.flags import Flags
 
 KEY_VERSION = 1  # a run's identity holds its cache's key, so this stays when the reading or the format changes
-READER_VERSION = 3  # ends a cache's name; raise it when the same files and options give other rows
+READER_VERSION = 4  # ends a cache's name; raise it when the same files and options give other rows
 
 
 class TokenCaches:

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import AddedToken, AutoTokenizer, PreTrainedTokenizerFast
 
+from common.checks import Finding
 from common.console import say, warn
 from common.data.tiktoken_file import from_tiktoken
 from common.errors import UserError
@@ -45,11 +46,17 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False, config: Any = 
         raise UserError(f"The tokenizer in {folder} needs a tokenizer.json, and an eos_token in tokenizer_config.json.")
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
-    sample = "one two three"
-    returned = tokenizer.decode(tokenizer.encode(sample, add_special_tokens=False)).strip()
-    if returned != sample:
-        warn(f"the tokenizer in {folder} turns {sample!r} into {returned!r}. Check tokenizer_class in its config.")
     return tokenizer
+
+
+def tokenizer_findings(tokenizer: PreTrainedTokenizerFast | None, flags: Flags) -> list[Finding]:
+    """Returns the check that fails if the tokenizer garbles plain words."""
+    sample = "one two three"
+    returned = tokenizer.decode(tokenizer.encode(sample, add_special_tokens=False)).strip() if tokenizer else sample
+    if returned == sample:
+        return []
+    message = f"The tokenizer of {flags.model} turns {sample!r} into {returned!r}. Check its tokenizer_class."
+    return [Finding("tokenizer", message)]
 
 
 def load_tokenizer(flags: Flags, prompt_format: str | None = None, fallback: str = "plain") -> PreTrainedTokenizerFast:
@@ -112,7 +119,8 @@ def add_tokens(
     if control is None and tokenizer.chat_template:
         with contextlib.suppress(UserError):  # a run on plain text needs no working template
             control = [token for token in filter(Template(tokenizer).writes, pieces) if token not in TAGS_IN_TEXT]
-    tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in (control or ())) for token in pieces])
+    new = [token for token in pieces if token not in tokenizer.get_vocab()]  # a stop token may only need training
+    tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in (control or ())) for token in new])
     return {tokenizer.convert_tokens_to_ids(token): ids for token, ids in pieces.items()}
 
 

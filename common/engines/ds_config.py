@@ -179,8 +179,11 @@ def fill_ds_config(
                 section[key] = values[key]
 
     fill(config, "")
-    if "optimizer" in config and ranks.device().type == "cpu" and not offloads(config, "optimizer"):
-        config["optimizer"].setdefault("params", {}).setdefault("torch_adam", True)  # spares compiling a fused one
+    is_adam = config.get("optimizer", {}).get("type", "").lower() in ("adam", "adamw")
+    if is_adam and not offloads(config, "optimizer"):  # DeepSpeed's own fused Adam needs nvcc of torch's CUDA version
+        params = config["optimizer"].setdefault("params", {})
+        if params.setdefault("torch_adam", True) and ranks.on_gpu():
+            params.setdefault("fused", True)
     return config
 
 

@@ -17,6 +17,7 @@ from common.checkpoint.state import TorchState
 from common.engines.step import guard_optimizer_step, step_was_skipped
 from common.engines.zero import engine_state
 from common.errors import UserError
+from common.run.optimizers import by_rate
 from common.run.training import TrainingRun
 
 
@@ -47,9 +48,23 @@ class CheckpointingTrainer(Trainer):
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         numbers = {name.removeprefix("eval_"): x for name, x in metrics.items() if not isinstance(x, str | dict | list)}
         self.run.metrics.log(self.run.step, {f"eval/{name}": float(value) for name, value in numbers.items()})
+        if self.run.stopping:  # the loss may have diverged
+            self.control.should_save = self.control.should_training_stop = True
         if (best := self.args.metric_for_best_model) and best.removeprefix("eval_") not in numbers:
             raise UserError(f"--metric_for_best_model {best} is not measured. Choose from {sorted(numbers)}.")
         return {f"eval_{name}": float(value) for name, value in numbers.items()}
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        """Gives the weights that train in full beside adapters their own rate."""
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(model)
+        if is_new and getattr(self.run.config, "full_learning_rate", None) is not None:
+            names = {weight: name for name, weight in self.model.named_parameters()}
+            groups, optimizer.param_groups = optimizer.param_groups, []
+            for group in groups:
+                weights = [(names[weight], weight) for weight in group["params"]]
+                optimizer.param_groups += [group | part for part in by_rate(weights, self.run.config)]
+        return optimizer
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         self.grad_norm = self.engine_norm() if self.engine_norm else super()._get_grad_norm(model, grad_norm)

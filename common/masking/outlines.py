@@ -53,7 +53,8 @@ class Outlines:
             return rendered
         rendered = render_with_spans(self.template, chat)
         answers = [index for index, m in enumerate(chat.messages) if m.role == "assistant" and m.trained]
-        if not rendered.notes and rendered.quoted == sorted(rendered.quoted) and len(self._known) < MAX_OUTLINES:
+        is_plain = rendered.follows_prompts and not rendered.notes and rendered.quoted == sorted(rendered.quoted)
+        if is_plain and len(self._known) < MAX_OUTLINES:
             edges = [0, *(edge for span in rendered.quoted for edge in span), len(rendered.text)]
             gaps = [rendered.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
             spans = zip(answers, rendered.trained, strict=True)

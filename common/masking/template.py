@@ -147,6 +147,11 @@ class Template:
         opening = plain.removeprefix(prompt).partition(ANSWERED)[0] if plain.startswith(prompt) else ""
         return Message("assistant", text.removeprefix(opening) if opening.strip() else text)
 
+    def has_written(self, text: str) -> bool:
+        """Whether a text is a chat in this template: it begins with a control token, and has an answer's header."""
+        header = self.generation_prompt.strip().partition("\n")[0].partition("<think>")[0]
+        return bool(header and self.control_tokens.match(text.lstrip()) and header in text)
+
     def reads(self, option: str) -> bool:
         """Whether this keyword argument can change the text."""
         return option == "chat_template" or option in self.source

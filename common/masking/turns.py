@@ -16,7 +16,7 @@ import json
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.errors import BadRow
 from common.masking.chat import Chat, Message
@@ -26,6 +26,14 @@ from common.masking.template import ASKED_AGAIN, Template
 TAGS = re.compile(r"(</?think>|</?tool_response>)")
 FULL_CONTEXT = 16  # messages; rendering all before each answer would take quadratic time
 Span = tuple[int, int]
+THOUGHT = re.compile("think|thought|reason", re.IGNORECASE)  # in the markers around reasoning
+CLOSES = re.compile(r"^[<\[]/|^<[^|]*\|>$|end", re.IGNORECASE)  # as </think>, [/THINK] and <channel|> do
+
+# Notes that a run acts on.
+EARLIER_REASONING = "earlier answer's reasoning dropped by the template"
+PREFILLED = "answer put behind the template's generation prompt"
+OPEN_THOUGHT = "answer without reasoning, though the generation prompt opens a thought"
+CLOSED_THOUGHT = "answer with reasoning, though the generation prompt closes the thought"
 
 
 @dataclass
@@ -36,12 +44,20 @@ class Rendered:
     trained: list[Span]
     quoted: list[Span]  # the user's own text
     notes: Counter[str]
+    follows_prompts: bool = True  # whether each trained answer stands behind the prompt that inference sends
 
     def without_start(self, characters: int) -> "Rendered":
         """Returns the rest of the text, with its spans."""
         trained = [(start - characters, end - characters) for start, end in self.trained]
         quoted = [(start - characters, end - characters) for start, end in self.quoted]
-        return Rendered(self.text[characters:], trained, quoted, self.notes)
+        return Rendered(self.text[characters:], trained, quoted, self.notes, self.follows_prompts)
+
+
+class _Part(NamedTuple):
+    """A rendering of some of a chat's messages, and where each mark stood in it."""
+
+    text: str
+    places: dict[int, int]
 
 
 @dataclass
@@ -120,11 +136,13 @@ def render_with_spans(template: Template, chat: Chat) -> Rendered:
         return list(map(hide, value)) if isinstance(value, list) else value
 
     messages = [dataclasses.replace(m, tool_calls=hide(m.tool_calls), extras=hide(m.extras)) for m in chat.messages]
-    rendered = _render(template, Chat(messages, hide(chat.tools), chat.options))
+    hidden = Chat(messages, hide(chat.tools), chat.options)
+    rendered, restored = _render(template, hidden), template.render(hidden)
     for token, stand_in in stand_ins.items():
         rendered.quoted += [match.span() for match in re.finditer(stand_in, rendered.text)]
         rendered.text = rendered.text.replace(stand_in, token)
-    if rendered.text.startswith(template.render(chat)):  # a stop token may have been added
+        restored = restored.replace(stand_in, token)
+    if restored == template.render(chat):
         return rendered
     return _render(template, chat)  # the template escapes them, or acts on them
 
@@ -147,18 +165,12 @@ class _Turns:
         self.openings = sorted(place for mark, place in self.places.items() if mark % 2 == 0)
         self.notes: Counter[str] = Counter()
         users = (index if message.role == "user" else 0 for index, message in enumerate(chat.messages))
+        self.answers = [i for i, message in enumerate(chat.messages) if message.role == "assistant" and message.trained]
         self.last_user = list(itertools.accumulate(users, max))
 
     def rendered(self) -> Rendered:
-        kept, quoted, lost = [], [], set()
-        for number, piece in enumerate(self.marks.pieces):
-            if 2 * number in self.places and 2 * number + 1 in self.places:
-                kept.append(number)
-                quoted.append((self.places[2 * number], self.places[2 * number + 1]))
-            elif piece.kind != "reasoning" or self.chat.messages[piece.message].trained:
-                role = self.chat.messages[piece.message].role
-                lost.add((piece.message, f"{role} message" if piece.kind == "text" else piece.kind))
-        self.notes.update(f"{what} dropped by the template" for _, what in lost)
+        kept = self._kept(self.places)
+        self._note_dropped(set(kept))
         if any(message.role == "user" and not message.content.strip() for message in self.chat.messages):
             self.notes["empty user message"] += 1
         if self.chat.tools and self._ignores_tools():
@@ -169,16 +181,81 @@ class _Turns:
         kept.sort(key=lambda number: self.places[2 * number])
         for index, run in itertools.groupby(kept, lambda number: self.marks.pieces[number].message):
             runs.setdefault(index, []).append(list(run))
-        trained = []
-        for index, message in enumerate(self.chat.messages):
-            if message.role != "assistant" or not message.trained:
-                continue
-            for number, pieces in enumerate(runs.get(index, [])):
-                start = self._own_text(pieces[0]) if number else self._start(index, pieces[0])
-                trained.append((start, self._end(index, pieces, is_last=number + 1 == len(runs[index]))))
+        trained, follows_prompts = [], True
+        for index in self.answers:
             if index not in runs:  # training its stop token alone would teach the model to say nothing
                 self.notes["assistant turn left empty, so not trained"] += 1
-        return Rendered(self.text, trained, quoted, self.notes)
+                continue
+            prompt = self._part(self._context(index), prompt=True)
+            follows_prompts &= self._follows_prompt(index, prompt)
+            for number, pieces in enumerate(runs[index]):
+                start = self._own_text(pieces[0]) if number else self._start(prompt, pieces[0])
+                trained.append((start, self._end(index, pieces, is_last=number + 1 == len(runs[index]))))
+        rendered = Rendered(self.text, trained, self._quoted(self.places), self.notes, follows_prompts)
+        if not follows_prompts and self.answers == [len(self.chat.messages) - 1]:
+            return self._behind_prompt(rendered, runs[self.answers[0]][0][0])
+        return rendered
+
+    def _kept(self, places: dict[int, int]) -> list[int]:
+        """Returns the numbers of the pieces that reach a rendering."""
+        return [number for number in range(len(self.marks.pieces)) if {2 * number, 2 * number + 1} <= places.keys()]
+
+    def _quoted(self, places: dict[int, int]) -> list[Span]:
+        return [(places[2 * number], places[2 * number + 1]) for number in self._kept(places)]
+
+    def _note_dropped(self, kept: set[int]) -> None:
+        dropped = set()
+        for number, piece in enumerate(self.marks.pieces):
+            message = self.chat.messages[piece.message]
+            is_history = message.role == "assistant" and not message.trained  # inference drops the same of it
+            if number in kept or (is_history and piece.kind != "tool call"):
+                continue
+            # Some templates take the text beside a call for its reasoning.
+            is_reasoning = piece.kind == "reasoning" or (piece.kind == "text" and message.tool_calls)
+            if is_reasoning and piece.message + 1 < len(self.chat.messages):
+                dropped.add((piece.message, EARLIER_REASONING))
+            else:
+                what = f"{message.role} message" if piece.kind == "text" else piece.kind
+                dropped.add((piece.message, f"{what} dropped by the template"))
+        self.notes.update(note for _, note in dropped)
+
+    def _follows_prompt(self, index: int, prompt: _Part | None) -> bool:
+        """Whether the text before answer `index` is what inference would send. `prompt` is that of its `_context`."""
+        if not prompt:
+            return True
+        if not self.template.generation_prompt:  # what it writes after a last message is no prompt
+            return index > FULL_CONTEXT or self.text.startswith(prompt.text[: max(prompt.places.values(), default=0)])
+        if index <= FULL_CONTEXT:
+            return self.text.startswith(prompt.text)
+        if index == self.answers[-1] and (full := self._part(self.marks.chat.messages[:index], prompt=True)):
+            return self.text.startswith(full.text)
+        anchor, tail = self._tail(prompt)
+        return not self.template.closing and self.text.startswith(tail, anchor)
+
+    def _behind_prompt(self, rendered: Rendered, first: int) -> Rendered:
+        """Moves the chat's last answer, which begins with piece `first`, behind the prompt that inference sends."""
+        prompt = self._part(self.marks.chat.messages[:-1], prompt=True)
+        if not prompt or not self.template.generation_prompt:
+            return rendered
+        anchor, tail = self._tail(prompt)
+        shared = self.template.shared_length(self.text[anchor:], tail)
+        start, has_reasoning = rendered.trained[0][0], self.marks.pieces[first].kind == "reasoning"
+        markers = self.template.marker.findall(tail)
+        if shared < len(tail) and markers and THOUGHT.search(tail):  # the prompt prefills a thought
+            is_open = not CLOSES.search(markers[-1])
+            if is_open != has_reasoning:
+                rendered.notes[OPEN_THOUGHT if is_open else CLOSED_THOUGHT] += 1
+                return rendered
+            if is_open or "</think>" in self.marks.pieces[first].lead:  # without the answer's own tags
+                start = self.places[2 * first]
+        elif has_reasoning:
+            start = min(start, anchor + shared)  # with the marker that opens it
+
+        end, shift = rendered.trained[-1][1], len(prompt.text) - start
+        trained = [(max(a, start) + shift, b + shift) for a, b in rendered.trained]
+        quoted = self._quoted(prompt.places) + [(a + shift, b + shift) for a, b in rendered.quoted if a >= start]
+        rendered.notes[PREFILLED] += 1
+        return Rendered(prompt.text + self.text[start:end], trained, quoted, rendered.notes)
 
     def _ignores_tools(self) -> bool:
         try:
@@ -198,24 +275,29 @@ class _Turns:
         system = messages[:1] if asked and messages[0].role == "system" else []
         return [*system, messages[asked], *messages[next(answers, asked + 1) : stop]]
 
-    def _tail(self, messages: list[Message], prompt: bool = False) -> tuple[int, str] | None:
-        """Renders a part of the chat: where its last text ends in the whole chat, and what follows that text."""
+    def _part(self, messages: list[Message], prompt: bool = False) -> _Part | None:
+        """Renders some of the marked messages; None if the template refuses them."""
         try:
-            text, places = self.marks.locate(self.template.render(self.chat.with_messages(messages), prompt))
+            return _Part(*self.marks.locate(self.template.render(self.chat.with_messages(messages), prompt)))
         except BadRow:
             return None
+
+    def _tail(self, part: _Part) -> tuple[int, str]:
+        """Returns where a part's last text ends in the full chat, and what follows that text in the part."""
+        text = part.text
         if closing := self.template.closing:  # it does not stand between the turns of a longer chat
             text = "".join(text.rsplit(closing, 1))
-        shared = [mark for mark in places if mark in self.places]
+        shared = [mark for mark in part.places if mark in self.places]
         if not shared:
             return 0, text
-        last = max(shared, key=places.__getitem__)
-        return self.places[last], text[places[last] :]
+        last = max(shared, key=part.places.__getitem__)
+        return self.places[last], text[part.places[last] :]
 
-    def _start(self, index: int, first: int) -> int:
+    def _start(self, before: _Part | None, first: int) -> int:
+        """Returns where the answer that has the prompt `before` it, and begins with piece `first`, is trained from."""
         piece, opening = self.marks.pieces[first], self.places[2 * first]
-        if tail := self._tail(self._context(index), prompt=True):
-            anchor, prompt = tail
+        if before:
+            anchor, prompt = self._tail(before)
             gap, header = self.text[anchor:opening], self.template.generation_prompt
             if anchor <= opening and header and gap.startswith(prompt):
                 # After a tool's result, some templates prompt with nothing and yet write the header.
@@ -256,8 +338,8 @@ class _Turns:
         context = self._context(index + 1)
         if not is_last:
             context[-1] = dataclasses.replace(context[-1], content="")
-        tail = self._tail(context)
-        return len(gap[: self.template.shared_length(gap, tail[1])].rstrip()) if tail else 0
+        part = self._part(context)
+        return len(gap[: self.template.shared_length(gap, self._tail(part)[1])].rstrip()) if part else 0
 
     def _through_stop(self, gap: str, call_length: int) -> int | None:
         """Returns how much of the `gap` runs through the token that stops the turn; None if there is none."""
@@ -282,10 +364,9 @@ class _Turns:
         return match if match and match[0] in self.template.added_tokens else None
 
     def _append_stop(self, is_call: bool, call_length: int) -> int:
-        tail = self._tail(
-            [*self._context(len(self.chat.messages)), Message("tool" if is_call else "user", ASKED_AGAIN)]
-        )
-        header = self._header_token(tail[1][call_length:]) if tail else None
+        next_message = Message("tool" if is_call else "user", ASKED_AGAIN)
+        part = self._part([*self._context(len(self.chat.messages)), next_message])
+        header = self._header_token(self._tail(part)[1][call_length:]) if part else None
         self.text += header[0] if header else self.template.tokenizer.eos_token
         self.notes["stop token added, as the template ends the chat with none"] += 1
         return len(self.text)

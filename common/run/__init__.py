@@ -4,7 +4,7 @@ from common.run.engine import Engine, Sharding
 from common.run.evaluate import evaluation_batches, held_out_metrics
 from common.run.folder import RunFolder
 from common.run.metrics import read_metrics
-from common.run.optimizers import adamw, learning_rates, require_plain_adamw, warmup_of, with_warmup
+from common.run.optimizers import adamw, by_rate, learning_rates, require_plain_adamw, warmup_of, with_warmup
 from common.run.resolve import starts_from
 from common.run.result import locate
 from common.run.settings import settings_of
@@ -13,4 +13,4 @@ from common.run.training import TrainingRun
 
 __all__ = ["Engine", "RunFolder", "Sharding", "StockLM", "TrainingRun", "starts_from"]
 __all__ += ["evaluation_batches", "held_out_metrics", "locate", "read_metrics", "settings_of"]
-__all__ += ["adamw", "learning_rates", "require_plain_adamw", "warmup_of", "with_warmup"]
+__all__ += ["adamw", "by_rate", "learning_rates", "require_plain_adamw", "warmup_of", "with_warmup"]

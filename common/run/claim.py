@@ -1,22 +1,37 @@
 """Takes a run folder for this start: locks it, checks that any run in it is this one, and makes it ready."""
 
 import fcntl
+import re
 import shutil
 from pathlib import Path
 from typing import IO, Any
 
 from common.checkpoint.resume import Checkpoint, checkpoint_folders
-from common.console import say, warn
+from common.checks import Finding, accepted_names, require_accepted
+from common.console import say
 from common.errors import UserError
 from common.files import discard, read_json, set_aside
 from common.flags import RecipeFlags
-from common.run.identity import differences, refuse_differences
-from common.run.record import MODEL, has_recorded_model
+from common.run.identity import differences, is_edited, refuse_differences
+from common.run.record import DATA, MODEL, has_recorded_model
 from common.run.rewind import rewind
 
 # What a run writes. A folder with one of these and no run.json belongs to another tool.
 OURS = """checkpoint-* final metrics.jsonl metrics.csv samples.jsonl curves.png completed hparams.json
     lora_config.json""".split()
+OUR_PARTIALS = re.compile(r"\.partial-([0-9a-f]{8}-|probe-|checkpoint-\d|weights-\d|final$|stall$)")
+
+
+def require_no_foreign_plan(folder: Path, config: RecipeFlags) -> None:
+    """Stops if a file of the user's has the name of one that a run or a dry run writes."""
+    plan, preview = folder / "plan.json", folder / "preview.jsonl"
+    has_our_plan = plan.is_file() and bool(re.match(rb'\{\s*"rows": \d+,\s*"held_out_rows"', plan.read_bytes()))
+    data = [Path(name).expanduser().resolve() for name in config.train_sources + config.eval_sources]
+    foreign = [plan] if plan.exists() and not has_our_plan else []
+    if config.dry_run and preview.exists() and (not has_our_plan or preview.resolve() in data):
+        foreign.append(preview)
+    if foreign:
+        raise UserError(f"{foreign[0]} would be replaced. Move it, or choose another --output_dir.")
 
 
 def lock(folder: Path) -> IO[bytes]:
@@ -32,7 +47,7 @@ def lock(folder: Path) -> IO[bytes]:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise UserError(f"Another process is training in {folder}. Stop it, or choose another --output_dir.") from None
-    for partial in folder.glob(".partial-*"):
+    for partial in [path for path in folder.iterdir() if OUR_PARTIALS.match(path.name)]:
         if partial.is_dir():
             shutil.rmtree(partial)
         else:
@@ -46,6 +61,8 @@ def require_same_run(folder: Path, config: RecipeFlags, recipe: Path, facts: dic
     stored = dict(record["identity"])
     if has_recorded_model(record, config.base, config.cache):
         stored[MODEL] = identity[MODEL]
+    if "other_rows" in accepted_names(config.accept):  # its files may need an --encoding now
+        stored |= {name: identity[name] for name in (DATA, "encoding")}
     refuse_differences(folder, stored, identity, config)
     was, now = ((each.get("layers") or {}).get("fingerprint") for each in (record, facts))
     if was and was != now:
@@ -53,7 +70,12 @@ def require_same_run(folder: Path, config: RecipeFlags, recipe: Path, facts: dic
             f"{folder} holds a run with other adapters, trained weights or quantisation than {recipe.name} "
             f"now has. Restore the recipe from {folder / 'src'}, or choose another --output_dir."
         )
-    warn_if_edited(folder, recipe)
+    if is_edited(record, recipe, config):
+        message = (
+            f"The code of {recipe.name} has changed since the run in {folder} last started. Restore it from "
+            f"{folder / 'src' / record['source_file']}, or choose another --output_dir."
+        )
+        require_accepted([Finding("edited_recipe", message)], config.accept)
     return differences(stored, identity, config)
 
 
@@ -62,7 +84,9 @@ def is_finished(folder: Path, config: RecipeFlags, steps: int) -> bool:
     return steps == config.found.record["steps"] and (folder / "completed").exists() and (folder / "final").exists()
 
 
-def go_to_step(folder: Path, config: RecipeFlags, steps: int, changes: dict[str, list[Any]]) -> list[dict[str, Any]]:
+def rewind_and_check_length(
+    folder: Path, config: RecipeFlags, steps: int, changes: dict[str, list[Any]]
+) -> list[dict[str, Any]]:
     """Carries out any --rewind_to, and refuses a run of fewer `steps` than it has made. Returns the run's rewinds."""
 
     def require_steps(reached: int) -> None:
@@ -102,19 +126,15 @@ def reopen(folder: Path, steps_before: int, steps: int, newest: Path | None) -> 
             discard(stale.parent)
 
 
-def warn_of_other_rows(folder: Path, plan: dict[str, Any]) -> None:
-    """Warns if the same files no longer give the rows that the run's plan.json counted."""
+def other_rows(folder: Path, plan: dict[str, Any]) -> list[Finding]:
+    """Returns the check that fails if the same files no longer give the rows that the run's plan.json counted."""
     before = read_json(folder / "plan.json") if (folder / "plan.json").exists() else plan
     counts = ("rows", "held_out_rows", "tokens", "trained_tokens")
-    if changes := [f"{key} {before[key]:,}, now {plan[key]:,}" for key in counts if before[key] != plan[key]]:
-        warn(f"the token cache of this run is gone, and it resumes with other rows ({'; '.join(changes)}).")
-
-
-def warn_if_edited(folder: Path, recipe: Path) -> None:
-    """Warns if the recipe's source differs from the copy that the run began with."""
-    copy = folder / "src" / recipe.name
-    if not copy.exists() or copy.read_bytes() != recipe.read_bytes():
-        warn(
-            f"{recipe.name} is not the recipe that this run began with, which is in {copy.parent}. "
-            "If the change affects training, give it another --output_dir."
-        )
+    changes = [f"{key} {before[key]:,}, now {plan[key]:,}" for key in counts if before[key] != plan[key]]
+    if not changes:
+        return []
+    message = (
+        f"The token cache of this run is gone, and its files now give other rows ({'; '.join(changes)}). "
+        "Restore the cache, or give its place as --cache_dir."
+    )
+    return [Finding("other_rows", message)]

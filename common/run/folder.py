@@ -4,30 +4,35 @@ import math
 import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 from transformers import PreTrainedTokenizerFast, set_seed
 
 from common import cleanup, ranks
 from common.checkpoint.resume import Checkpoint, checkpoint_folders, find_complete, set_aside_damaged
+from common.checks import Finding, accepted_names, require_accepted
 from common.console import quiet, say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
+from common.data.tokenizer import tokenizer_findings
 from common.errors import UserError
 from common.files import write_json
 from common.flags import RecipeFlags
 from common.hub import commit_of, model_fingerprint, model_folder, weight_files
-from common.run import claim
+from common.run import choices, claim
 from common.run.engine import Engine
-from common.run.identity import default_folder, identity_of, is_same_value, request_of
+from common.run.identity import default_folder, identity_of, is_same_value, request_of, source_digest
 from common.run.migrate import with_token_caches
 from common.run.out_of_memory import read_limit
-from common.run.record import MODEL, read_record, write_record
-from common.run.report import ModelPlan, data_warnings, refuse_flags_of_evaluation, report_plan, show_dry_run
-from common.run.resolve import SAMPLES, resolve
+from common.run.record import DATA, MODEL, read_record, write_record
+from common.run.report import ModelPlan, refuse_flags_of_evaluation, report_plan, show_dry_run, warn_of_cut_answers
+from common.run.resolve import SAMPLES, other_base, resolve
 from common.run.settings import settings_of, training_settings
 from common.run.training import Model, TrainingRun
+
+SHOWN_CHOICES = "learning_rate full_learning_rate warmup_steps global_batch_size num_epochs max_length".split()
 
 
 class PlannedModel(Model, Protocol):
@@ -35,9 +40,26 @@ class PlannedModel(Model, Protocol):
 
     def fit(
         self, folder: "RunFolder", data: Data, engine: Engine, build: Callable[[Any], tuple[Any, Engine]]
-    ) -> tuple[Model, BatchSampler, ModelPlan]:
+    ) -> tuple["PlannedModel", BatchSampler, ModelPlan]:
         """Returns the model to train, the run's steps and its plan. `build` returns the model and the engine that
         other flags would give."""
+
+    def adapters(self) -> tuple[float, int, bool] | None:
+        """Returns LoRA's alpha, the model's width, and whether only adapters train; None without LoRA."""
+
+    def unlearnable_stops(self, data: Data) -> list[int]:
+        """Returns the data's stop tokens that the model cannot learn unless their rows in the head are trained."""
+
+
+class Planned(NamedTuple):
+    """A run that is ready to be checked."""
+
+    model: PlannedModel
+    engine: Engine
+    sampler: BatchSampler
+    plan: ModelPlan
+    plan_json: dict[str, Any]
+    findings: list[Finding]
 
 
 class RunFolder:
@@ -80,7 +102,7 @@ class RunFolder:
         if asked is None:
             return
         newest = [path.resolve() for path in checkpoint_folders(self.path).values()][-1:]
-        is_repeated = record and asked in record["command"]  # the run has come further since
+        is_repeated = record and asked in [word.split("=")[-1] for word in shlex.split(record["command"])]
         if not (is_repeated or asked.lower() in ("true", "false") or Path(asked).resolve() in newest):
             raise UserError(
                 f"--resume_from_checkpoint {asked} is not the newest checkpoint of this run, in {self.path}. For an "
@@ -110,43 +132,86 @@ class RunFolder:
             with quiet():  # the recipe's own call has said all
                 return model, set_up_engine(candidate)
 
-        self._choose_global_batch()
-        first_model, engine = build(config)
-        model, sampler, plan = first_model.fit(self, data, engine, build)
-        plan.review(config, data, sampler)
+        self._choose_global_batch(len(data.train))
+        planned = self._plan(build, data)
+        self._check(planned, data, tokenizer)
+        if config.dry_run:
+            say("Remove --dry_run to train.")
+            warn_of_cut_answers(data)
+            return None
+
+        warn_of_cut_answers(data)
+        self._require_room(planned.plan)
+        weight_files(config.base)  # each node downloads now, while the others can wait without a time limit
+        ranks.barrier()
+        if config.found.is_new:
+            require_accepted(ranks.on_main(lambda: other_base(config)), config.accept)
+            if self._add_unlearnable_stops(planned.model, data, tokenizer):
+                with quiet():
+                    planned = self._plan(build, data)
+        return self._open(planned, data, tokenizer, planned.engine.resume_identity | (identity or {}))
+
+    def _plan(self, build: Callable[[Any], tuple[PlannedModel, Engine]], data: Data) -> Planned:
+        """Builds the model, and makes the choices that depend on it."""
+        config = self.config
+        model, engine = build(config)
+        findings = list(data.findings)
+        if adapters := model.adapters():
+            choices.choose_rates(config, data, engine, *adapters)
+        else:
+            findings += choices.unused_lora_flags(config)
+        model, sampler, plan = model.fit(self, data, engine, build)
+        choices.shorten_warmup(config, sampler.steps)
+        findings += plan.review(config, data, sampler)
         plan_json = report_plan(config, data, sampler, plan)
         self._say_choices()
+        return Planned(model, engine, sampler, plan, plan_json, findings)
+
+    def _check(self, planned: Planned, data: Data, tokenizer: PreTrainedTokenizerFast) -> None:
+        """Stops a new run at its failed checks. A dry run shows its preview first."""
+        config = self.config
         if tokenizer and not len(data.held_out):
             refuse_flags_of_evaluation(config)
         if config.dry_run:
             path = self.path / "dry_run" if (self.path / "run.json").exists() else self.path  # a run keeps its own plan
-            ranks.on_main(lambda: show_dry_run(path, data, plan, tokenizer, plan_json))
-            return None
+            claim.require_no_foreign_plan(path, config)
+            ranks.on_main(lambda: show_dry_run(path, data, planned.plan, tokenizer, planned.plan_json))
+        if config.found.is_new:
+            require_accepted(planned.findings + tokenizer_findings(tokenizer, config), config.accept)
 
-        if self._is_past_stop(sampler.steps):
-            say(f"This run is at {self._newest} already. Remove or raise --stop_after_steps to continue.")
-            return None
+    def _require_room(self, plan: ModelPlan) -> None:
+        findings = ranks.on_main(lambda: plan.check_room(self.path, self.config.cache))
+        if self.config.found.is_new:
+            require_accepted(findings, self.config.accept)
+        for finding in findings:
+            warn(finding.message)
 
-        for message in data_warnings(data):
-            warn(message)
-        weight_files(config.base)  # each node downloads now, while the others can wait without a time limit
-        ranks.barrier()
-        facts = self._facts(data, sampler.steps, engine.resume_identity | (identity or {}))
-        facts["layers"] = plan.layers(config, tokenizer)
+    def _add_unlearnable_stops(self, model: PlannedModel, data: Data, tokenizer: PreTrainedTokenizerFast) -> bool:
+        """Has the run train the row of any stop token that its model never learned. Returns whether there is one."""
+        config = self.config
+        tokens = ranks.on_main(lambda: model.unlearnable_stops(data))
+        if tokens:
+            names = " and ".join(tokenizer.convert_ids_to_tokens(tokens))
+            say(f"The model never learned its stop token {names}, so this run also trains that token's row.")
+            added = {**config.found.added_tokens, **{token: [token] for token in tokens}}
+            config.found = replace(config.found, added_tokens=added)
+        return bool(tokens)
+
+    def _open(
+        self, planned: Planned, data: Data, tokenizer: PreTrainedTokenizerFast, identity: dict[str, Any]
+    ) -> TrainingRun | None:
+        """Takes the folder, and returns the run at its newest checkpoint; None if there is nothing to train."""
+        config, model, sampler = self.config, planned.model, planned.sampler
+        facts = self._facts(data, sampler.steps, identity)
+        facts["layers"] = planned.plan.layers(config, tokenizer)
         facts["control_tokens"] = _control_tokens(config, tokenizer)
-        record, newest = ranks.on_main(lambda: self._claim(facts, plan_json))
+        record, newest = ranks.on_main(lambda: self._claim(facts, planned.plan_json))
         if record is None:
-            say(
-                f"This run is finished; its result is in {self.path / 'final'}. To train further, raise "
-                f"--num_epochs or --max_steps and give --output_dir {shlex.quote(str(self.path))}."
-            )
             return None
-
         ranks.require_shared(self.path, "--output_dir")
-        plan.warn_if_short(self.path, config.cache)
         checkpoint = Checkpoint(newest) if newest else None
         say(f"Resuming from {newest}" if newest else f"Starting in {self.path}")
-        run = TrainingRun(config, self.path, record, data, tokenizer, model, sampler, plan, checkpoint)
+        run = TrainingRun(config, self.path, record, data, tokenizer, model, sampler, planned.plan, checkpoint)
         model.before_training(run)
         return run
 
@@ -159,11 +224,13 @@ class RunFolder:
 
     # ---- steps and micro-batches
 
-    def _choose_global_batch(self) -> None:
+    def _choose_global_batch(self, rows: int) -> None:
         """A stored run keeps its global batch on any number of ranks."""
         config = self.config
         rows_per_rank = self.rows_per_rank or config.rows_per_rank
-        config.choose(global_batch_size=rows_per_rank * config.planned_ranks)
+        if self.rows_per_rank:
+            config.choose(global_batch_size=self.rows_per_rank * config.planned_ranks)
+        config.choose(global_batch_size=choices.default_batch_size(config, rows))
         if record := config.found.record:
             before = record["settings"].get("rows_per_rank", rows_per_rank), record["world_size"]
             if "global_batch_size" in config.found.left_open and before != (rows_per_rank, config.planned_ranks):
@@ -208,8 +275,9 @@ class RunFolder:
 
     def _say_choices(self) -> None:
         settings = training_settings(self.config)
-        names = [name for name in settings if name in self.config.found.left_open and settings[name] is not None]
-        shown = [name for name in names if name in ("learning_rate", "num_epochs", "max_length", "global_batch_size")]
+        shown = [name for name in SHOWN_CHOICES if name in self.config.found.left_open and settings[name] is not None]
+        if self.config.max_steps and "num_epochs" in shown:
+            shown.remove("num_epochs")
         if shown:
             say(f"Chosen for this run: {' '.join(f'--{name} {settings[name]}' for name in shown)}")
 
@@ -219,7 +287,7 @@ class RunFolder:
         fingerprint = ranks.on_main(lambda: model_fingerprint(config.base, config.cache))
         by_content = {
             MODEL: fingerprint,
-            "data, tokenizer and template (fingerprint)": data.fingerprint,
+            DATA: data.fingerprint,
             "global_batch_size": config.global_batch_size,
             "dtype": str(config.compute_dtype),
         }
@@ -237,6 +305,8 @@ class RunFolder:
             "request": self.request,
             "chosen": sorted(chosen),
             "steps": steps,
+            "source": source_digest(self.recipe),
+            "accepted": sorted(accepted_names(config.accept) | set(found.record.get("accepted", ()))),
             "identity": identity_of(config, by_content | identity),
             "model_commit": commit,
             "model_folder": None if commit else str(model_folder(config.base).resolve()),
@@ -250,9 +320,10 @@ class RunFolder:
         }
 
     def _claim(self, facts: dict[str, Any], plan_json: dict[str, Any]) -> tuple[dict[str, Any] | None, Path | None]:
-        """Locks the folder and writes the record and the plan. Call it on rank 0. Returns the record, or None if the
-        run is finished, and its newest complete checkpoint."""
+        """Locks the folder and writes the record and the plan. Call it on rank 0. Returns the record, or None if
+        there is nothing to train, and its newest complete checkpoint."""
         path, config, steps = self.path, self.config, facts["steps"]
+        claim.require_no_foreign_plan(path, config)
         self._lock = claim.lock(path)
         cleanup.at_end(self._lock.close)
 
@@ -260,9 +331,16 @@ class RunFolder:
         if config.found.record:
             changes = claim.require_same_run(path, config, self.recipe, facts)
             if not claim.is_finished(path, config, steps):
-                claim.warn_of_other_rows(path, plan_json)
-            rewinds = claim.go_to_step(path, config, steps, changes)
-            if claim.is_finished(path, config, steps):
+                require_accepted(claim.other_rows(path, plan_json), config.accept)
+            rewinds = claim.rewind_and_check_length(path, config, steps, changes)
+            if claim.is_finished(path, config, steps):  # a rewind may have changed that
+                say(
+                    f"This run is finished; its result is in {path / 'final'}. To train further, raise "
+                    f"--num_epochs or --max_steps and give --output_dir {shlex.quote(str(path))}."
+                )
+                return None, None
+            if self._is_past_stop(steps):
+                say(f"This run is at {self._newest} already. Remove or raise --stop_after_steps to continue.")
                 return None, None
         newest = set_aside_damaged(path, self._newest)
         if bool(newest) != config.found.is_resumed:

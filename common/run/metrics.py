@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ class Metrics:
     """Collects each step's values into one line, which rank 0 writes. A resumed run's lines past its checkpoint are
     removed, since they are about to be made again."""
 
-    def __init__(self, run_folder: Path, resumed_step: int | None) -> None:
+    def __init__(self, run_folder: Path, resumed_step: int | None, on_evaluation: Callable[[float], None]) -> None:
+        self.on_evaluation = on_evaluation  # gets each held-out loss
         self.path = run_folder / METRICS
         self.line: dict[str, Any] = {}  # of the current step
         self.wandb: Any = None
@@ -76,6 +78,7 @@ class Metrics:
                 f", {key.removeprefix('eval/')} {x:.4g}" for key, x in others.items() if isinstance(x, float)
             )
             say(f"step {step}: held-out loss {values['eval/loss']:.4f}{by_corpus}{more}")
+            self.on_evaluation(values["eval/loss"])
 
     def lines(self) -> list[dict[str, Any]]:
         """Returns the lines that are written."""

@@ -55,6 +55,8 @@ def migrate_record(old: dict[str, Any], folder: Path) -> dict[str, Any]:
     record["initial_checksums"] = old.get("first_stage")
     record["inputs"] = newest.notes.get("inputs", {}) if newest else {}
     record["fingerprint_may_be_sampled"] = True
+    record["holds_out_by_position"] = True  # without regard to equal rows
+    record["guesses_files"] = True
     record["regenerated_with"] = {
         "model": old.get("first_fingerprint") or old["identity"][MODEL],
         "reasoning_apart": release > 1,
@@ -135,6 +137,9 @@ def _settings(old: dict[str, Any], folder: Path) -> dict[str, Any]:
     if "use_rslora" not in first and "draft" in identity:
         del request["use_rslora"], settings["use_rslora"]
 
+    if rank := settings.get("lora_r") or settings.get("lora_rank") or settings.get("lora_dim"):
+        settings["lora_expert_r"] = rank
+        left_to_run("lora_expert_r", None)
     settings["dtype"] = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}[identity["dtype"]]
     if settings["global_batch_size"] is None:
         settings["global_batch_size"] = identity["global_batch_size"]

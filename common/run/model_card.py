@@ -32,7 +32,7 @@ def _is_path(word: str) -> bool:
 
 
 def _without_paths(command: str) -> str:
-    """Returns the command with each path as its last name. Any other word stays as it is."""
+    """Returns the command with each path as its last name, and without the system prompt."""
     words, flag = [], ""
     for word in shlex.split(command):
         start, value = "", word
@@ -43,6 +43,8 @@ def _without_paths(command: str) -> str:
             is_path = _is_path(value)
         else:
             is_path = os.path.lexists(os.path.expanduser(value)) and not TEXT_FLAG.fullmatch(flag)
+        if flag == "--system_prompt" and value != flag and not value.startswith("--"):
+            value = "(see llm_recipes.json)"
         words.append(start + (public_name(value) if is_path and "/" in value else value))
     return shlex.join(words)
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from transformers import get_scheduler
@@ -32,6 +33,20 @@ def adamw(optim: str) -> Callable[..., torch.optim.Optimizer]:
         say(f"--optim {optim} pages nothing on the CPU; the result is the same.")
     is_paged = "paged" in optim and ranks.on_gpu()
     return functools.partial(bitsandbytes.optim.AdamW, optim_bits=8 if "8bit" in optim else 32, is_paged=is_paged)
+
+
+def by_rate(weights: Iterable[tuple[str, torch.Tensor]], config: Any, **options: Any) -> list[dict[str, Any]]:
+    """Returns the named weights that train as an optimiser's groups, with these `options`: the adapters, and then the
+    weights that get --full_learning_rate, if the run has one."""
+    adapters, in_full = [], []
+    for name, weight in weights:
+        is_adapter = "lora_" in name or name.endswith("token_rows")
+        if weight.requires_grad and (is_adapter or config.full_learning_rate is None):
+            adapters.append(weight)
+        elif weight.requires_grad:
+            in_full.append(weight)
+    groups = [{"params": adapters, **options}, {"params": in_full, "lr": config.full_learning_rate, **options}]
+    return [group for group in groups if group["params"]]
 
 
 def warmup_of(warmup_steps: float, steps: int) -> int:

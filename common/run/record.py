@@ -23,7 +23,10 @@ from common.run.settings import as_command, command_line, settings_of
 
 FORMAT_VERSION = 2
 # What a run decides at its first start, and every later start keeps.
-KEPT = "id date request kept_stock inputs regenerated_with control_tokens samples_all_hub_rows".split()
+KEPT = """id date request kept_stock inputs regenerated_with control_tokens samples_all_hub_rows holds_out_by_position
+    guesses_files""".split()
+DATA = "data, tokenizer and template (fingerprint)"  # its key in a run's identity
+START = ("version", "git_commit", "versions", "world_size")  # recorded for each start
 LIBRARIES = ("torch", "transformers", "accelerate", "bitsandbytes", "deepspeed", "lightning", "tokenizers")
 
 
@@ -72,17 +75,23 @@ def write_record(folder: Path, config: Flags, recipe: Path, facts: dict[str, Any
         "gpus": [torch.cuda.get_device_name(index) for index in range(gpus)],
         **facts,
     }
+    earlier = config.found.record
+    this_start = {key: record[key] for key in START} | {"date": record["date"]}
+    first_start = [{key: earlier.get(key) for key in (*START, "date")}] if earlier else []
+    record["starts"] = [*earlier.get("starts", first_start), this_start]
     record |= {key: value for key, value in config.found.record.items() if key in KEPT}
+
+    copy, source = folder / "src" / recipe.name, recipe.read_bytes()
+    if copy.exists() and copy.read_bytes() != source:  # edited between two starts: keep both
+        copy = copy.with_stem(f"{copy.stem}-{digest(source)[:6]}")
+    copy.parent.mkdir(exist_ok=True)
+    write_file(copy, source)
+    record["source_file"] = copy.name
 
     path = folder / "run.json"
     if path.exists() and (version := read_json(path)["format_version"]) < FORMAT_VERSION:
         write_file(folder / f"run.v{version}.json", path.read_bytes())
     write_json(path, record)
-    copy, source = folder / "src" / recipe.name, recipe.read_bytes()
-    copy.parent.mkdir(exist_ok=True)
-    if copy.exists() and copy.read_bytes() != source:  # edited between two starts: keep both
-        copy = copy.with_stem(f"{copy.stem}-{digest(source)[:6]}")
-    write_file(copy, source)
     return record
 
 

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from transformers import PreTrainedTokenizerFast
 
+from common.checks import Finding
 from common.console import say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
@@ -17,8 +18,8 @@ from common.flags import Flags
 class ModelPlan(Protocol):
     """What is known of a model before its weights load."""
 
-    def review(self, config: Flags, data: Data, sampler: BatchSampler) -> None:
-        """Refuses rows that the model cannot take, and estimates the run's speed."""
+    def review(self, config: Flags, data: Data, sampler: BatchSampler) -> list[Finding]:
+        """Estimates the run's speed, and returns the checks that its rows fail."""
 
     def layers(self, config: Flags, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any] | None:
         """Returns what the run puts on its base model, for run.json."""
@@ -29,7 +30,8 @@ class ModelPlan(Protocol):
 
     def show(self) -> None: ...
 
-    def warn_if_short(self, run_folder: Path, cache: Path) -> None: ...
+    def check_room(self, run_folder: Path, cache: Path) -> list[Finding]:
+        """Returns the checks that fail for lack of memory or disk."""
 
 
 def refuse_flags_of_evaluation(config: Flags) -> None:
@@ -78,24 +80,16 @@ def show_dry_run(
     path.mkdir(parents=True, exist_ok=True)
     write_json(path / "plan.json", facts)
     write_preview(path / "preview.jsonl", data.train)
-    say(f"Wrote plan.json and preview.jsonl in {path}. Remove --dry_run to train.")
-    if warnings := data_warnings(data):
-        warn(" ".join(warnings))
+    say(f"Wrote plan.json and preview.jsonl in {path}.")
 
 
-def data_warnings(data: Data) -> list[str]:
-    """Returns warnings about dropped tool calls and truncated answers."""
-    stats, warnings = data.stats, []
-    if 2 * stats.calls["dropped"] > stats.calls["rows"]:
-        warnings.append(
-            f"The template drops the tool calls of {stats.calls['dropped']:,} of the {stats.calls['rows']:,} rows that "
-            "have some, so the model would not learn to call tools. Give --chat_template chatml_tools."
-        )
+def warn_of_cut_answers(data: Data) -> None:
+    """Warns if a given --max_length cuts many answers."""
+    stats = data.stats
     cut = sorted(stats.answer_ends.elements())
     if cut and 4 * len(cut) >= stats.rows_with_answers:
         length = cut[max(0, len(cut) - 1 - stats.rows_with_answers // 100)]
-        warnings.append(
+        warn(
             f"--max_length cuts the answers of {len(cut):,} of {stats.rows_with_answers:,} rows, so the model would "
             f"not learn to finish them. --max_length {length} keeps 99%."
         )
-    return warnings

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common import ranks
+from common.checks import Finding
 from common.console import quiet, say, warn
 from common.data.data_sets import hub_name, look_up_commit
 from common.data.tokenizer import asked_tokens
@@ -14,7 +15,7 @@ from common.files import file_digest
 from common.flags import DTYPE_NAMES, Flags, LanguageModelFlags, RecipeFlags
 from common.origin import InitialAdapter, ModelSource, Origin
 from common.run.identity import is_same_value
-from common.run.model_card import public_name
+from common.run.record import MODEL, has_recorded_model
 from common.run.result import ResultFiles, find_result, is_tuned_model, locate, new_token_ids, record_of
 from common.run.settings import HIDDEN
 
@@ -59,13 +60,17 @@ def resolve(
         kept_stock=target.flags.found.kept_stock if target else tuple(record.get("kept_stock", ())),
     )
     tokens = [*(adapter.tokens if adapter else []), *asked_tokens(config)]
+    tokens += [token for token in (record.get("layers") or {}).get("tokens", ()) if token not in tokens]  # stop tokens
     config.found = replace(config.found, added_tokens=new_token_ids(config, tokens))
 
 
 def _keep_stored_values(config: RecipeFlags, record: dict[str, Any]) -> None:
     """Gives the config what a stored run has chosen. The data is not among that: it may move, and is compared."""
     values = config.values()
-    for name in sorted(values.keys() & set(record["chosen"]) - {"data", "eval_data"}):
+    kept = set(record["chosen"]) - {"data", "eval_data"}
+    if config.learning_rate not in (None, record["settings"]["learning_rate"]):  # a given rate is that of all weights
+        kept.discard("full_learning_rate")
+    for name in sorted(values.keys() & kept):
         stored = record["settings"][name]
         if config.is_open(name):
             setattr(config, name, stored)
@@ -106,9 +111,6 @@ def _open_initial_adapter(config: RecipeFlags, record: dict[str, Any], is_resume
     files = _open_result(config, str(locate(name, exact=True)), model=config.model, revision=config.revision)
     if files.is_draft or not (files.is_adapter or files.is_checkpoint):
         raise UserError(f"{name} has no adapter. To train a full model further, give it as --model.")
-    trained_from = files.record.get("settings", {}).get("model", config.model)
-    if config.model and public_name(trained_from) != public_name(config.model):
-        warn(f"{name} was trained from {trained_from}, and this run puts it on {config.model}.")
     config.choose(model=files.flags.model)
     return InitialAdapter(*files.tokens_and_template, files)
 
@@ -137,6 +139,17 @@ def _data_commits(config: RecipeFlags, record: dict[str, Any]) -> dict[str, str]
             if match[1] not in commits and (commit := look_up_commit(match[1], config)):
                 commits[match[1]] = commit
     return commits
+
+
+def other_base(config: RecipeFlags) -> list[Finding]:
+    """Returns the check that fails if a new run puts --init_adapter on other weights than it was trained on."""
+    adapter = config.found.initial_adapter
+    record = adapter.files.record if adapter and adapter.files and not config.found.record else {}
+    if MODEL not in record.get("identity", {}) or has_recorded_model(record, config.base, config.cache):
+        return []
+    trained_from = record["settings"]["model"]
+    message = f"{config.init_adapter} was trained on {trained_from}, and {config.model} has other weights."
+    return [Finding("other_base", f"{message} Give the first as --model.")]
 
 
 def files_digest(folder: Path) -> list[str]:

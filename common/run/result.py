@@ -176,7 +176,7 @@ def find_result(name: str, exact: bool = False, **given: Any) -> ResultFiles:
     is_in_run = run_record_of(folder) is not None
     carried = Flags().names_with("in_result")
     if is_in_run:
-        carried += ["trust_remote_code", "cache_dir"]
+        carried.append("cache_dir")
     if "dtype" in record.get("chosen", ()):  # then it follows this machine's hardware
         carried.remove("dtype")
     settings = {name: value for name, value in record.get("settings", {}).items() if name in carried}

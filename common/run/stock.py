@@ -15,6 +15,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from common import ranks
 from common.checkpoint.resume import Checkpoint
 from common.checkpoint.state import trained_parameters
+from common.checks import Finding
 from common.console import say
 from common.data.batches import Batch, BatchSampler
 from common.data.prepare import Data
@@ -29,7 +30,7 @@ from common.run.result import locate
 from common.run.training import TrainingRun
 
 NEED_FAST_LM = """add_tokens eval_samples eval_score kernels plan_gpus gpu_memory_gb host_memory_gb offload_activations
-    offload_weights mlp_tiles sp_size""".split()
+    offload_weights mlp_tiles sp_size lora_expert_r""".split()
 ADAPTER_FLAGS = {"lora_r": "r", "lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
 ADAPTER_FLAGS |= dict.fromkeys(("lora_targets", "trainable"), "target_modules")
 
@@ -116,6 +117,16 @@ class StockLM(nn.Module):
         folder.limit_micro_batches(sampler, data, engine)
         return self, sampler, _NoPlan()
 
+    def adapters(self) -> tuple[float, int, bool] | None:
+        """Judges by the flags, since the model is not made yet."""
+        flags = self.flags.values()
+        if not flags.get("use_lora", True) or "lora_alpha" not in flags:
+            return None
+        return flags["lora_alpha"], self.width, flags.get("modules_to_save", "none").lower() == "none"
+
+    def unlearnable_stops(self, data: Data) -> list[int]:
+        return []
+
     def before_training(self, run: TrainingRun) -> None:
         """Does nothing: there is nothing to check before the model has loaded."""
 
@@ -145,10 +156,10 @@ class StockLM(nn.Module):
 class _NoPlan:
     """The `ModelPlan` of a stock model."""
 
-    def review(self, *arguments: object) -> None:
-        pass
+    def review(self, *arguments: object) -> list[Finding]:
+        return []
 
-    warn_if_short = review
+    check_room = review
 
     def layers(self, config: Flags, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
         return {"stock": True, "tokens": [], "chat_template": tokenizer.chat_template}

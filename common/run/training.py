@@ -19,11 +19,12 @@ from transformers import PreTrainedTokenizerFast, set_seed
 from common import cleanup, ranks, stall, stop
 from common.checkpoint.resume import Checkpoint, prune, rewind_advice, save_checkpoint
 from common.checkpoint.run_state import RunState
+from common.checks import Finding, accepted_names, require_accepted
 from common.console import Progress, say, warn
 from common.data.batches import Batch, BatchSampler, sum_metrics
 from common.data.prepare import Data
 from common.data.rows import Row, Rows, trained_tokens
-from common.errors import UserError, is_out_of_memory
+from common.errors import ScoreError, UserError, is_out_of_memory
 from common.files import read_json, write_json
 from common.flags import RecipeFlags
 from common.hints import hint
@@ -36,6 +37,7 @@ from common.run.report import ModelPlan
 
 SECONDS_BETWEEN_SAVES = 30 * 60
 MAX_SKIPPED_IN_A_ROW = 30
+EVALUATING = ("evaluate", "evaluate_corpora", "held_out_metrics", "answer_samples")  # ours, and the recipes'
 
 
 def _peak_bytes() -> int:
@@ -103,19 +105,22 @@ class TrainingRun:
         self._first_step = self.step + 1
         self._saved_step = self.step
         self._recorded_fallbacks = 0
+        self._score_failure: str | None = None
+        self._weight_versions: int | None = None  # when the last step ended
         self._stall_seconds = 60 * (config.stall_minutes or stall.MINUTES)
         self._step_started: float | None = None
         self._last_save = time.monotonic()
 
+        self._refuse_divergence()
         ranks.on_main(self._prune)  # before any save, since the disk may be full
         self._watchdog = stall.Watchdog(folder)
         self.progress = Progress("training", sampler.steps, "steps", done=self.step)
-        self.metrics = Metrics(folder, self.step if checkpoint else None)
+        self.metrics = Metrics(folder, self.step if checkpoint else None, self._watch_loss)
         if "wandb" in config.report_to.split(","):
             ranks.on_main(lambda: self.metrics.report_to_wandb(record["id"], record["settings"]))
         if "tensorboard" in config.report_to.split(","):
             ranks.on_main(lambda: self.metrics.report_to_tensorboard(config.run_name or folder.resolve().name))
-        cleanup.at_error(self._handle_out_of_memory)
+        cleanup.at_error(self._handle_error)
 
     def restore(self, state: Any, scheduler: LRScheduler | None = None, save: Callable[[], None] | None = None) -> None:
         """Takes the `TorchState` or `ZeroState` that checkpoints hold, and fills it from the newest one, if there is
@@ -164,6 +169,7 @@ class TrainingRun:
         """Puts values like those of `weights` into the model and its engine. Call it on every rank."""
         for name, value in weights.items():
             self.state.set_weight(name, value)
+        self._weight_versions = None
 
     def reset_optimizer(self, names: Iterable[str]) -> None:
         """Has the optimiser begin anew with these trained weights, under any engine. Call it on every rank."""
@@ -233,6 +239,7 @@ class TrainingRun:
         local_tokens = sum(len(batch.input_ids) for batch in batches if batch.loss_weight)
         local_clocks = now - (self._step_started or self._last_save), now - self._last_save
         self._step_started = None
+        self._weight_versions = self._count_weight_writes()
         local = local_tokens, stop.requested(), local_clocks, _peak_bytes(), self.model.fallbacks()
         counts, requests, clocks, peaks, fallbacks = zip(*ranks.all_gather(local), strict=True)
         tokens = sum(counts)
@@ -292,9 +299,38 @@ class TrainingRun:
             return {}
         wanted = {index * len(rows) // count for index in range(count)}
         chosen = [row for index, row in enumerate(rows) if index in wanted]
-        samples, metrics = self.model.answer_samples(engine, chosen, self)
+        failure = None
+        try:
+            samples, metrics = self.model.answer_samples(engine, chosen, self)
+        except ScoreError as error:  # it comes after the last collective, so the ranks are still in step
+            failure = str(error)
+        if failure := next(filter(None, ranks.all_gather(failure)), None):
+            if self.step == self._saved_step:
+                raise UserError(failure)
+            self._score_failure, self.stopping = failure, True
+            return {}
         self.metrics.write_samples([{"step": self.step} | sample for sample in samples])
         return metrics
+
+    def _watch_loss(self, loss: float) -> None:
+        """Has the run save and stop if its held-out loss has clearly diverged, unless it keeps its best step."""
+        if self.step == 0:
+            self.notes["first_eval_loss"] = loss
+        first = self.notes.get("first_eval_loss")
+        self.notes.pop("diverged", None)
+        if first is None or self.notes.get("best_step") or "diverged" in accepted_names(self.config.accept):
+            return
+        if not loss <= first + max(1, abs(first) / 2):  # or is NaN
+            self.notes["diverged"] = f"The held-out loss has risen from {first:.4f} to {loss:.4f} at step {self.step}"
+            self.stopping = True
+
+    def _refuse_divergence(self) -> None:
+        if cause := self.notes.get("diverged"):
+            message = (
+                f"{cause}, so the run has stopped; that step is saved. Lower --learning_rate or --num_epochs. "
+                f"{rewind_advice(self.folder, before=self.step)}"
+            )
+            require_accepted([Finding("diverged", message.strip())], self.config.accept)
 
     def is_last(self, step: int) -> bool:
         """Whether the run ends with this step."""
@@ -334,6 +370,27 @@ class TrainingRun:
     def _prune(self) -> None:
         prune(self.folder, self.config.keep_checkpoints, self.notes.get("best_step"))
 
+    def _count_weight_writes(self) -> int:
+        return sum(weight._version for weight in self.state.engine.parameters.values())
+
+    def _handle_error(self, error: Exception) -> None:
+        """Saves a finished step whose evaluation has failed. With several ranks that is not safe, since the others may
+        wait inside the evaluation. Nor is it if the recipe has put other weights in place to evaluate them."""
+        functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+        is_evaluating = self._step_started is None and not functions.isdisjoint(EVALUATING)
+        if is_evaluating and self.step > self._saved_step and ranks.world_size() == 1:
+            traceback.clear_frames(error.__traceback__)  # they hold the activations
+            if self._weight_versions == self._count_weight_writes():
+                self._save_now()
+                say(f"The evaluation failed. Step {self.step} is saved, and the same command resumes from it.")
+        self._handle_out_of_memory(error)
+
+    def _save_now(self) -> None:
+        if self._save_with_engine:
+            self._save_with_engine()
+        else:
+            self.save(self.step)
+
     def _handle_out_of_memory(self, error: Exception) -> None:
         """Saves what it safely can, and has the next start ask for less. Only the rank that has failed calls it."""
         if isinstance(error, UserError) or not is_out_of_memory(error):
@@ -362,10 +419,7 @@ class TrainingRun:
             self._freezing.end_step()
         self.step -= 1
         self.metrics.line = {}
-        if self._save_with_engine:
-            self._save_with_engine()
-        else:
-            self.save(self.step)
+        self._save_now()
         return True
 
     def finish(self, as_adapter: bool = False, then: str = "") -> None:
@@ -377,8 +431,15 @@ class TrainingRun:
         evaluated_since_save = "eval/loss" in self.metrics.line  # a save empties that line
         self.metrics.close()
         self.progress.bar.close()
+        self._refuse_divergence()
+        if self._score_failure:
+            raise UserError(f"{self._score_failure}\nStep {self.step} is saved, and the same command resumes from it.")
         if self.stopping and not self.ended_early:
-            way = "Remove --stop_after_steps, and the" if self.config.stop_after_steps else "The"
+            way = (
+                "Remove --stop_after_steps, and the"
+                if self.step >= (self.config.stop_after_steps or math.inf)
+                else "The"
+            )
             say(f"Stopped and saved after step {self.step}. {way} same command resumes it.")
             return
 

@@ -1,7 +1,7 @@
 """Instruction tuning of a stock transformers model, with stock peft and bitsandbytes: any peft method works.
 
     make coder-sft                                      # a small real model on the bundled sample
-    make coder-sft DATA=tasks.jsonl ARGS='--use_lora --bits 4 --modules_to_save none'
+    make coder-sft DATA=tasks.jsonl ARGS='--use_lora --bits 4'
     make coder-sft GPUS=8 MODEL=deepseek-ai/deepseek-coder-6.7b-instruct DATA=tasks.jsonl \\
         ARGS='--deepspeed ds_configs/zero3_offload.json --learning_rate 2e-5'
 
@@ -39,14 +39,13 @@ from common.run import RunFolder, StockLM, TrainingRun, held_out_metrics
 # ---- config
 
 ALL_PROJECTIONS = "q_proj,v_proj,k_proj,o_proj,gate_proj,down_proj,up_proj"  # stands for any family's own names
-EMBEDDINGS = "embed_tokens,lm_head"
 
 
 @dataclass
 class Config(LanguageModelFlags):
     model: str | None = flag(None, auto="HuggingFaceTB/SmolLM2-135M-Instruct", aliases="--model_name_or_path")
     data: str | None = flag(None, aliases="--data_path")
-    max_length: int | None = flag(None, auto=512, aliases="--model_max_length")
+    max_length: int | None = flag(None, aliases="--model_max_length")
     learning_rate: float | None = flag(None, auto=5e-5)
     micro_batch_size: int | None = flag(None, auto=8)
     num_epochs: float | None = flag(None, auto=3.0, aliases="--num_train_epochs")
@@ -59,7 +58,8 @@ class Config(LanguageModelFlags):
     lora_rank: int | None = flag(None, "rank of each adapter", "--lora_r", auto=8, positive=True)
     lora_alpha: float | None = flag(None, "adapters are scaled by alpha / rank", auto=32.0, positive=True)
     lora_dropout: float | None = flag(None, "dropout on the adapters' input", auto=0.1, share=True)
-    modules_to_save: str | Auto = flag(None, "trained in full beside the adapters; or none", auto=EMBEDDINGS)
+    modules_to_save: str | Auto = flag(None, "trained in full too, such as embed_tokens,lm_head", auto="none")
+    full_learning_rate: float | None = flag(None, "of weights that train in full beside adapters", not_negative=True)
     bits: Literal[4, 8, 16, 32] = flag(16, "4 or 8 quantise the base, 16 does not, 32 also computes in fp32")
     quant_type: Literal["nf4", "fp4"] = flag("nf4", "nf4 or fp4, for --bits 4")
     double_quant: bool = flag(True, "quantise the 4-bit scales too")
@@ -73,6 +73,7 @@ class Config(LanguageModelFlags):
     deepspeed: str | None = flag(None, "DeepSpeed file, such as ds_configs/zero2.json", free=True)
 
     rows_per_rank: ClassVar = 8
+    window_length: ClassVar = 512
     sample: ClassVar = "code.jsonl"
     sample_settings: ClassVar = {"num_epochs": 2.0, "eval_fraction": 0.125}
     engine_aliases: ClassVar = {"--grad_clip": "--max_grad_norm"}
@@ -81,7 +82,6 @@ class Config(LanguageModelFlags):
         {"use_lora": True, "modules_to_save": "none", "bits": 4}, {"lora_rank": 4},
         {"deepspeed": "ds_configs/zero3_offload.json"},
     ]  # fmt: skip
-    stop_token_advice: ClassVar = f"Use --modules_to_save {EMBEDDINGS}."
     free_on_resume: ClassVar = {
         "per_device_eval_batch_size", "save_strategy", "logging_steps", "logging_strategy", "bf16", "fp16",
         "resume_from_checkpoint", "ddp_timeout", "torch_compile", "dataloader_num_workers",
@@ -255,6 +255,7 @@ def train(run: TrainingRun, model: StockLM, zero: DeepSpeedSetup) -> None:
     model.load_weights(zero.partitioner())
     # EDIT: add callbacks here
     trainer = SftTrainer(run, model=model, args=arguments, callbacks=[])
+    # Trainer reads only its own state from that folder. CheckpointingTrainer restores the weights and the optimiser.
     trainer.train(resume_from_checkpoint=str(run.checkpoint.folder) if run.checkpoint else None)
 
 

@@ -43,7 +43,7 @@ class Config(RecipeFlags):
     data: str | None = flag(None, aliases="--trainpath")
     eval_data: str | None = flag(None, aliases="--testpath")
     output_dir: str | None = flag(None, aliases="--savedir")
-    max_length: int | Auto = flag(None, "tokens in a row; longer rows are dropped and counted", auto=1536)
+    max_length: int | None = flag(None, "most tokens in a row; longer rows are dropped and counted")
     num_epochs: float | None = flag(None, auto=10.0)
     learning_rate: float | Auto = flag(None, auto=6e-4)
     global_batch_size: int | None = flag(None, "rows in an optimiser step; without it, 2 for each rank")
@@ -69,6 +69,7 @@ class Config(RecipeFlags):
     chain: int | Auto = flag(None, "tokens drafted at a time in --measure; else a block", positive=True, free=True)
 
     rows_per_rank: ClassVar = 2
+    window_length: ClassVar = 1536
     sample_settings: ClassVar = {
         "draft_layers": 1,
         "markov_rank": 32,
@@ -497,7 +498,8 @@ def outline(config: Config, target: Target, settings: dict[str, Any]) -> DraftPa
         draft = Draft(settings)
     width = settings["hidden_size"]
     layers = 1 if config.gradient_checkpointing else settings["num_hidden_layers"]
-    slots = settings["block_size"] * min(1, config.anchors / config.max_length * 4)  # for each token, if rows are long
+    length = config.max_length or config.window_length
+    slots = settings["block_size"] * min(1, 4 * config.anchors / length)  # for each token, if rows are long
     kept = (len(draft.taps) + 6) * width + slots * layers * (10 * width + 3 * settings["intermediate_size"])
     return DraftPair(target, draft, settings, bytes_a_token=int(kept) * config.compute_dtype.itemsize)
 

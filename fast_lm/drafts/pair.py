@@ -55,6 +55,12 @@ class DraftPair:
             plan.disk["features"] = self._feature_bytes(data)
         return plan
 
+    def adapters(self) -> None:
+        """Returns nothing: a draft trains in full."""
+
+    def unlearnable_stops(self, data: Data) -> list[int]:
+        return []
+
     def before_training(self, run: TrainingRun) -> None:
         """Opens the store of --cache_features, and loads and checks the target."""
         config, target = self.target.config, self.target

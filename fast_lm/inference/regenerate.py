@@ -87,7 +87,7 @@ def regenerate(
     eval_data = rewritten(flags.eval_sources[0], None, held_out=True) if flags.eval_sources else None
     flags = copy.copy(flags)
     flags.data, flags.eval_data, flags.prompt_field, flags.response_field = data, eval_data, None, None
-    flags.encoding = flags.data_split = flags.eval_split = flags.data_revision = None
+    flags.messages_field = flags.encoding = flags.data_split = flags.eval_split = flags.data_revision = None
     return flags
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import runpy
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from common.console import quiet
 from common.data.prepare import encoding_of, source_of
-from common.errors import UserError
+from common.errors import ScoreError, UserError
 from common.flags import Flags
 from common.masking.template import Template
 from fast_lm.inference.tool_calls import call_reader
@@ -31,7 +32,7 @@ def last_number(text: str) -> str | None:
 def _same_number(sample: Sample) -> bool:
     expected = last_number(sample["expected"])
     if expected is None:
-        raise UserError(f"{sample['origin']}: its answer has no number to compare. Choose another score.")
+        raise ScoreError(f"{sample['origin']}: its answer has no number to compare. Choose another score.")
     return last_number(sample["answer"]) == expected
 
 
@@ -63,7 +64,11 @@ def _own_function(name: str) -> Callable[[Sample], Any]:
         raise UserError(f"{path} has no function {attribute}. Define it as {attribute}(answer, expected, row).")
 
     def score(sample: Sample) -> Any:
-        return function(sample["answer"], sample["expected"], sample.pop("row"))
+        try:
+            return function(sample["answer"], sample["expected"], sample.pop("row"))
+        except Exception:  # it is the user's own code
+            cause = traceback.format_exc(limit=-1).split("\n", 1)[1].rstrip()
+            raise ScoreError(f"{sample['origin']}: {name} fails on this row:\n{cause}") from None
 
     return score
 
@@ -93,7 +98,7 @@ class Scorer:
             sample |= {"row": self.rows[sample["origin"]]} if self.needs_rows else {}
             score = self.function(sample)
             if not (hasattr(score, "__float__") and math.isfinite(score)):
-                raise UserError(f"{sample['origin']}: {self.name} returns {score!r:.40}. It must return a number.")
+                raise ScoreError(f"{sample['origin']}: {self.name} returns {score!r:.40}. It must return a number.")
             sample["score"] = float(score)
         return sum(sample["score"] for sample in samples) / len(samples)
 
@@ -105,7 +110,7 @@ class Scorer:
                 records = source_of(name, self.flags, held_out).records(encoding_of(self.flags).layout)
                 self.rows |= {record.origin: record.value for record in records if record.origin in origins}
         if missing := origins - self.rows.keys():
-            raise UserError(f"{self.name} needs the raw row of {min(missing)}. Give the data under that very name.")
+            raise ScoreError(f"{self.name} needs the raw row of {min(missing)}. Give the data under that very name.")
 
 
 def _variance_of_mean(values: list[float], origins: list[str]) -> float:

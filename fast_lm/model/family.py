@@ -251,14 +251,11 @@ class Family:
         fallbacks.note(f"This {self.name} model {NOTICES[batching]}: {reason}.")
 
     def admit_rows(self, longest: int) -> None:
-        """Holds the data's longest row against the model's positions."""
+        """Refuses a row for which the model has no positions, and notes one that changes its RoPE."""
         if self.position_limit and longest > self.position_limit:
             raise UserError(
                 f"A row has {longest:,} tokens, but this {self.name} model has only {self.position_limit:,} positions. "
                 f"Use --max_length {self.position_limit}."
             )
-        if self.context and 0 < self.context < longest:
-            fix = "See --max_length and --rope_scaling."
-            warn(f"a row has {longest:,} tokens, beyond the {self.context:,} that the model knows. {fix}")
         if longest > self.rope_changes_after and self.batching != "single":
             self.fall_back("single", f"beyond {self.rope_changes_after:,} tokens, its RoPE depends on the longest row")

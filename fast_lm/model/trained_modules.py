@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from common.console import say
 from common.errors import UserError
 from common.files import digest
 from common.flags import Flags
@@ -89,11 +88,3 @@ class TrainedModules:
                 module.set_codec(leaf, None)
             getattr(module, leaf).requires_grad_(True)
         model.trained_tensors = self.tensors
-
-
-def warn_of_whole_modules(model: PreTrainedModel, fix: str) -> None:
-    """Warns if most of what a LoRA run trains lies outside its adapters."""
-    sizes = {name: weight.numel() for name, weight in model.named_parameters() if weight.requires_grad}
-    total, adapters = sum(sizes.values()), sum(size for name, size in sizes.items() if is_adapter(name))
-    if total > 2 * adapters:
-        say(f"This run trains {total:,} parameters, of which the adapters are only {adapters:,}. {fix}")

@@ -54,6 +54,8 @@ class Fitter:
         its plan."""
         config = self.config
         model, engine = self._built[_as_key({})]
+        has_long_rows = config.max_length is None and self.data.max_tokens(1, config) > config.window_length + 1
+        self.fills |= has_long_rows and SIZE_FLAGS <= config.found.left_open
         costs = config.memory_options()
         chosen = {name: x for name, x in self._choose().items() if x != getattr(config, name) and costs[name][x]}
         if chosen:
@@ -68,6 +70,8 @@ class Fitter:
         plan.chosen = chosen
         if not plan.fits:
             plan.advice = self._advice()
+            if has_long_rows:
+                plan.fits_with_shorter_rows = self._cheapest({"max_length": config.window_length}) is not None
         return model, sampler, plan
 
     # ---- plans under other flags
@@ -203,7 +207,7 @@ class Fitter:
                     needed = without
             return f"It fits with: {as_flags(merged(needed))}"
 
-        fitting, too_long = 0, self.data.max_tokens(1, self.config.max_length)
+        fitting, too_long = 0, self.data.max_tokens(1, self.config)
         while too_long - fitting > max(64, fitting // 32):  # a binary search
             length = (fitting + too_long) // 2 if fitting else max(2, too_long // 4)
             if fits([{"max_length": length}]):

@@ -1,19 +1,20 @@
 """The memory plan: what a run will need on each rank, on the host and on disk, from the model on the meta device."""
 
 import math
-import shutil
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from common import ranks
+from common.checks import Finding
 from common.console import gib, say, warn
 from common.data.batches import BatchSampler
 from common.data.prepare import Data
+from common.files import bytes_in, free_bytes
 from common.flags import Flags
 from common.run.engine import Sharding
 from fast_lm.model.build import blocks_of, parameter_counts
@@ -22,12 +23,14 @@ from fast_lm.model.linear import is_adapter
 from fast_lm.model.trained_modules import TrainedModules
 from fast_lm.plan.activations import mlp_results, offloaded_activations
 from fast_lm.plan.gpus import USUAL_SHARE, Gpu, gpu_of, wait_for_host
+from fast_lm.plan.host import host_memory
 from fast_lm.plan.terms import GIB, TERMS, flops_a_token
 from fast_lm.plan.workload import Workload
 
 USABLE_SHARE = {"cuda": 0.9, "cpu": 0.6}  # for a micro-batch that we choose; other programs need host memory too
 SHORT_RUN_ROWS = 5000  # longer runs are planned for their longest rows meeting in one micro-batch
 OPTIONAL = "MLP results"  # kept only where there is room, and else computed again
+ESTIMATED = ("activations", "working memory", "runtime", OPTIONAL)
 HOST_SECONDS = {False: 1.5e-3, True: 4e-3}  # to launch a block, without and with recomputation
 QUANTIZED_BYTES = 0.516  # of a weight in the cache, with its scales
 
@@ -59,6 +62,7 @@ class Plan:
     gpu: Gpu | None = None
     hours: float | None = None  # of a dry run on a known GPU
     remark: str = ""  # on the run's speed
+    fits_with_shorter_rows: bool = False  # of a run without --max_length that does not fit
 
     @property
     def peak_bytes(self) -> int:
@@ -78,11 +82,29 @@ class Plan:
             most = min(most, self.tokens * (1 + (self.host_limit - self.host_bytes) / self.host_activations))
         return max(1, int(most))
 
-    def review(self, config: Flags, data: Data, sampler: BatchSampler) -> None:
-        """Holds the longest row against the model's positions, and estimates the run's speed."""
-        if self.family and len(data.train):
-            longest = max([*data.sizes.lengths, *map(len, data.held_out)])
-            self.family.admit_rows(min(longest, config.max_length) if data.is_grouped else longest)
+    def review(self, config: Flags, data: Data, sampler: BatchSampler) -> list[Finding]:
+        """Estimates the run's speed, and holds the longest row against the model's context and against memory."""
+        self._estimate_speed(config, data, sampler)
+        if not (self.family and len(data.train)):
+            return []
+        longest, context = data.longest, self.family.context
+        beyond_context = context and 0 < context < longest
+        usual = min(longest, data.sizes.length_that_keeps(0.99))
+        keeps = f"--max_length {usual} keeps 99% of the rows in full."
+        findings = []
+        if beyond_context:
+            message = f"A row has {longest:,} tokens, beyond the {context:,} that the model knows."
+            if config.max_length:
+                warn(f"{message} See --rope_scaling.")
+            else:
+                fix = f"Cut rows with --max_length {context} or less, or see --rope_scaling."
+                findings.append(Finding("long_rows", f"{message} {keeps} {fix}"))
+        if self.fits_with_shorter_rows:
+            findings.append(Finding("long_rows", f"Rows of {longest:,} tokens do not fit. {keeps} {self.advice}"))
+        self.family.admit_rows(longest)
+        return findings
+
+    def _estimate_speed(self, config: Flags, data: Data, sampler: BatchSampler) -> None:
         self.gpu = gpu_of(config)
         self.flops_a_token = flops_a_token(self.work, data) if self.work else 0.0
         if not (self.gpu and self.flops_a_token):
@@ -148,25 +170,32 @@ class Plan:
         say("Disk: " + ", ".join(f"{name} {gib(size)}" for name, size in self.disk.items()))
         say("The run fits." if self.fits else f"The run does not fit. {self.advice}")
 
-    def warn_if_short(self, run_folder: Path, cache: Path) -> None:
+    def check_room(self, run_folder: Path, cache: Path) -> list[Finding]:
+        """Returns the checks that fail if this machine lacks room for what is counted exactly. If only the estimate of
+        the activations does not fit, it warns."""
         if self.remark:
             say(self.remark)
-        if self.peak_bytes > self.device_bytes:
+        problems = []
+        exact = sum(size for name, size in self.per_rank.items() if name not in ESTIMATED)
+        if exact > self.device_bytes:
+            needs = f"Weights and optimiser alone need {gib(exact)} on each rank, which has {gib(self.device_bytes)}."
+            problems.append(f"{needs} {self.advice}")
+        elif self.peak_bytes > self.device_bytes:
             warn(
                 f"the run needs about {gib(self.peak_bytes)} on each rank and has {gib(self.device_bytes)}. "
                 f"{self.advice}"
             )
         elif not self.fits:
             warn(f"the run needs {gib(self.host_bytes)} of host memory and has {gib(self.host_limit)}. {self.advice}")
-        results = self.disk["checkpoints"] + self.disk["result"]
-        _warn_of_disk(run_folder, results, "Lower --keep_checkpoints or move --output_dir.")
-        if not (cache / "quantized").exists():
-            _warn_of_disk(cache, self.disk["cache"], "Move --cache_dir.")
 
-
-def _warn_of_disk(folder: Path, need: int, fix: str) -> None:
-    if folder.exists() and need > (free := shutil.disk_usage(folder).free):
-        warn(f"{folder} needs about {gib(need)} and has {gib(free)} free. {fix}")
+        results = self.disk["checkpoints"] + self.disk["result"] - bytes_in(run_folder.glob("checkpoint-*"))
+        for folder, need, fix in (
+            (run_folder, results, "Lower --keep_checkpoints, or move --output_dir."),
+            (cache, self.disk["cache"] - bytes_in([cache / "quantized"]), "Move --cache_dir."),
+        ):
+            if need > free_bytes(folder):
+                problems.append(f"{folder} needs {gib(need)} more, and has {gib(free_bytes(folder))} free. {fix}")
+        return [Finding("no_room", problem) for problem in problems]
 
 
 def make_plan(
@@ -181,7 +210,7 @@ def make_plan(
 ) -> Plan:
     """Estimates the run's memory and disk. A `draft` is any model that trains beside a frozen `lm`."""
     tokens = _fullest_micro_batch(flags, data, schedule)
-    longest = min(data.max_tokens(1, flags.max_length), flags.max_length)
+    longest = min(data.max_tokens(1, flags), flags.max_length or sys.maxsize)
     work = Workload(flags, lm, sharding or Sharding(), tokens, draft, draft_bytes_a_token, longest)
     sizes = {"draft" if draft and name == "adapters" else name: term(work) for name, term in TERMS.items()}
     offloaded = _offloaded(work)
@@ -238,18 +267,18 @@ def free_device_bytes(config: Flags) -> int:
         return int((config.gpu_memory_gb or 80) * 2**30 * 0.99)
     if ranks.on_gpu():
         return torch.cuda.mem_get_info(ranks.device())[0] + torch.cuda.memory_reserved(ranks.device())
-    return int((config.host_memory_gb or 0) * 2**30 or psutil.virtual_memory().total) // ranks.on_node()
+    return int((config.host_memory_gb or 0) * 2**30 or host_memory()) // ranks.on_node()
 
 
 def _fullest_micro_batch(flags: Flags, data: Data, sampler: BatchSampler) -> int:
     """Returns the most tokens that a micro-batch of this run can hold."""
-    longest = data.max_tokens(1, flags.max_length)
+    longest, limit = data.max_tokens(1, flags), flags.max_length or sys.maxsize
     if sampler.micro_batch_size == 1:  # advice asks for a shorter --max_length than the rows have
-        return longest if data.is_grouped or longest == flags.max_length + 1 else min(longest, flags.max_length)
+        return longest if data.is_grouped or longest == limit + 1 else min(longest, limit)
     if len(data.train) and sampler.steps * sampler.global_batch_size <= SHORT_RUN_ROWS:
         return sampler.max_tokens(flags.planned_ranks)
     rows = sampler.micro_batch_size
-    most = longest * rows if sampler.is_padded() else data.max_tokens(rows, flags.max_length)
+    most = longest * rows if sampler.is_padded() else data.max_tokens(rows, flags)
     return min(most, max(sampler.micro_batch_tokens or most, longest))
 
 
@@ -271,4 +300,4 @@ def _host_limit(flags: Flags) -> float:
     """Returns a node's memory. That of other hardware is unknown, unless a flag states it."""
     if flags.host_memory_gb:
         return flags.host_memory_gb * GIB
-    return math.inf if flags.plan_gpus or flags.gpu_memory_gb else psutil.virtual_memory().total
+    return math.inf if flags.plan_gpus or flags.gpu_memory_gb else host_memory()

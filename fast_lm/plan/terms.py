@@ -102,7 +102,8 @@ def flops_a_token(work: Workload, data: Data) -> float:
     flops += 6 * work.added if work.draft else 0
     lengths = data.sizes.lengths if len(data.train) else {work.longest: 1}
     keys = sum(count * length**2 for length, count in lengths.items()) / sum(map(math.prod, lengths.items())) / 2
-    widths = [module.in_features for name, module in lm.named_modules() if name.endswith(".o_proj")]
+    linears = {name: module for name, module in lm.named_modules() if isinstance(module, Linear)}
+    widths = [module.in_features for name, module in linears.items() if name.endswith(".o_proj")]
     queries = sum(widths) / len(widths) if widths else lm.get_output_embeddings().in_features
     for kind in getattr(config, "layer_types", None) or ["full_attention"] * len(blocks_of(lm)):
         seen = {"full_attention": keys, "sliding_attention": min(keys, getattr(config, "sliding_window", 0) or keys)}

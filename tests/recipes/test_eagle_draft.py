@@ -350,7 +350,8 @@ def test_refusals(train, baseline, model_of, tmp_path):
     full_disk = (
         "import shutil; usage = shutil.disk_usage('.'); shutil.disk_usage = lambda path: usage._replace(free=1000)"
     )
-    assert "drop --cache_features" in train(cache_features=True, cache_dir=tmp_path, before=full_disk, launch=refused)
+    flags = {"cache_features": True, "cache_dir": tmp_path, "accept": "no_room"}
+    assert "drop --cache_features" in train(before=full_disk, launch=refused, **flags)
     assert "another target" in train(model=model_of(vocab_size=300), measure=baseline.final, launch=refused)
     stale = shutil.copytree(baseline.final, tmp_path / "stale")
     tensors = load_file(stale / "model.safetensors")

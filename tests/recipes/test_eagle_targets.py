@@ -134,7 +134,7 @@ def test_hybrid_and_multimodal_targets_train_and_measure(family, train, tmp_path
     base = make_decoder(tmp_path / "base", family)
     (tmp_path / "draft.json").write_text(json.dumps({eagle.TAPS: [1, 2, 3]}))
     prompts = write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in make_pairs(4)])
-    flags = {"model": base, "data": prompts, "eval_data": prompts, "max_new_tokens": 10}
+    flags = {"model": base, "data": prompts, "eval_data": prompts, "max_new_tokens": 10, "accept": "held_out_leak"}
     result = train(
         regenerate=True,
         draft_config=tmp_path / "draft.json",

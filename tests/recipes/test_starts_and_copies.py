@@ -67,9 +67,11 @@ def test_a_copy_a_link_and_an_export_under_any_name_keep_their_settings(train, f
     assert SYSTEM in make_tokenizer().decode(row["input_ids"])
 
 
-def test_the_card_keeps_the_users_text(first):
+def test_the_card_has_no_system_prompt_and_no_path(first):
     card = (first.final / "README.md").read_text()
-    assert f"--system_prompt '{SYSTEM}'" in card.split("\n````")[1] and str(first.folder.parent) not in card
+    assert "--system_prompt" in card
+    assert SYSTEM not in card
+    assert str(first.folder.parent) not in card
 
 
 def test_an_earlier_result_of_a_longer_run_keeps_its_own_card(train, tmp_path):

@@ -96,11 +96,6 @@ def test_rows_beyond_a_position_table_are_refused(family, limit, tmp_path):
         model.family.admit_rows(limit + 1)
 
 
-def test_rows_beyond_the_trained_context_get_a_warning(model_of, capsys):
-    adapted_model(model_of()).family.admit_rows(513)
-    assert "beyond the 512" in capsys.readouterr().out
-
-
 def test_a_tied_config_over_a_different_head_uses_that_head(model_of, tmp_path):
     folder = shutil.copytree(model_of(), tmp_path / "model")
     write_json(folder / "config.json", read_json(folder / "config.json") | {"tie_word_embeddings": True})

@@ -22,6 +22,7 @@ from tests.resumable import RECIPES
 CONFIGS = {name: runpy.run_path(str(ROOT / "recipes" / f"{name}.py"))["Config"] for name in RECIPES}
 # A value for each flag whose type does not suggest one, and the flags that it needs beside it.
 VALUES = {
+    "accept": ("diverged", {}),
     "chat_template_kwargs": ('{"enable_thinking": false}', {}),
     "draft_norms": ("fc_norm", {}),
     "eval_fraction": (0.25, {}),

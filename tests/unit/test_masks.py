@@ -17,6 +17,7 @@ from common.data.columns import Layout
 from common.data.encode import Encoder, TokenizeOptions
 from common.data.file_formats import Record
 from common.errors import UserError
+from common.masking.turns import PREFILLED
 from tests.tiny import CHATML, make_tokenizer
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -192,10 +193,10 @@ def test_arbitrary_chats(template):
             for role in roles
         ]
         messages[-1]["weight"] = 1
-        text, trained, ids, _ = encode(tokenizer, {"messages": messages})
+        text, trained, ids, stats = encode(tokenizer, {"messages": messages})
         answers = [m["content"] for m in messages if m["role"] == "assistant" and m["weight"]]
         assert trained == [(answer.strip() if template == NUMBERED else answer) + "<|im_end|>" for answer in answers]
-        assert text == tokenizer.apply_chat_template(messages, tokenize=False)
+        assert stats.notes[PREFILLED] or text == tokenizer.apply_chat_template(messages, tokenize=False)
         assert ids.count(tokenizer.eos_token_id) == len(messages), "text that spells a control token must stay text"
         assert ids.count(tokenizer.bos_token_id) == (template == COUNTS_TURNS)
 
@@ -247,7 +248,7 @@ def test_reasoning_that_the_template_drops_is_reported():
         tokenizer_for("qwen3"), {"messages": chat("U1", "<think>r1</think>A1", "U2", "<think>r2</think>A2")}
     )
     assert trained == ["A1<|im_end|>", "<think>\nr2\n</think>\n\nA2<|im_end|>"] and "r1" not in text
-    assert stats.notes == {"reasoning dropped by the template": 1}
+    assert stats.notes == {"earlier answer's reasoning dropped by the template": 1}
 
 
 def test_a_system_message_that_the_template_drops_is_reported():

@@ -115,18 +115,12 @@ def test_which_files_of_a_folder_are_read(read, left_out, prepare, tmp_path, cap
     assert all(name in output for name in f"{read} {left_out}".split())
 
 
-def test_held_out_files_by_name_by_glob_and_by_flag(prepare, tmp_path, capsys):
+def test_held_out_files_by_name_by_glob_and_by_flag(prepare, tmp_path):
     root = folder_of(tmp_path / "data", ["a.jsonl", "b.jsonl", "test.jsonl"])
     assert trained(prepare(root / "test.jsonl")) == trained(prepare(root / "test*")) == ["test.jsonl|"]
     assert trained(prepare(root / "*.jsonl")) == ["a.jsonl|", "b.jsonl|"]
     assert trained(prepare(root, eval_data=str(root / "b.jsonl"))) == ["a.jsonl|"]
     assert find_source(str(root), held_out=True).files == [root / "test.jsonl"]
-    assert "also stand" not in capsys.readouterr().out
-    prepare(
-        write_jsonl(tmp_path / "all.jsonl", make_pairs(5)),
-        eval_data=str(write_jsonl(tmp_path / "e.jsonl", make_pairs(2))),
-    )
-    assert "2 of 2 distinct held-out rows also stand in the training data" in capsys.readouterr().out
 
 
 def test_many_loose_corpora_with_few_open_files(model_of, tmp_path):
@@ -161,7 +155,7 @@ MARKS = [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}, {"train": "false"
         ),
         ({"conversations": SHAREGPT, "chosen": {"from": "gpt", "value": "good"}, "rejected": {}}, "good|"),
         ({"prompt": "q", "chosen": "good", "rejected": "bad"}, "good|"),
-        ({"prompt": "q", "chosen": chat("q", "old", "r", "good"), "rejected": chat("q", "bad")}, "good|"),
+        ({"prompt": "q", "chosen": chat("q", "old", "r", "good"), "rejected": chat("q", "old", "r", "bad")}, "good|"),
         ({"prompt": chat("q"), "chosen": chat("q", "good")[1:], "rejected": []}, "good|"),
         ({"prompt": "q", "completion": "a", "label": True, "images": []}, "a|"),
         ({"text": "a review", "label": 0}, " review|"),

@@ -158,7 +158,7 @@ def test_a_tools_parameters_may_be_json_text_and_what_the_template_leaves_out_is
     lost = ["'description' of a tool", "'enum' of a tool", "speaker's name"]
     assert data.stats.notes == {f"{what} dropped by the template": 3 for what in lost}
     assert data.stats.lines()[-2:] == ["  not used: column 'id'", "    rows with each: 3"]
-    whole = "{{ tools | tojson }}" + CHATML.replace("{{ m.role }}", "{{ m.role }} {{ m.name }}")
+    whole = "{{ tools | tojson }}" + CHATML.replace("{{ m.role }}", "{{ m.role }}{{ m.name }}")
     assert not read([{"messages": messages, "tools": tools}], whole).stats.notes
 
 
@@ -177,7 +177,7 @@ def test_a_closing_turn_of_the_template_is_not_trained(eos, read, model_of, tmp_
     (model / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": eos}))
     messages = [say("user", "Add."), say("assistant", tool_calls=[call("add", n=2)]), say("tool", "5")]
     rows = [{"messages": [*messages, say("assistant", "Five.")]}, {"messages": messages[:2]}]
-    data = read(rows, REMINDER, model=str(model))
+    data = read(rows, REMINDER, model=str(model), train_on="all")
     assert list(map(trained, data.train)) == ['RUN add {"n": 2}!Five.<|im_end|>', 'RUN add {"n": 2}!']
     assert data.stats.notes["tool call that the template ends with no token"] == 2
 

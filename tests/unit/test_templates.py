@@ -7,9 +7,12 @@ import re
 
 import pytest
 
+from common import Flags
 from common.data.columns import Layout
 from common.data.encode import Encoder, TokenizeOptions
+from common.data.findings import findings_of
 from common.data.opening import Record
+from common.data.stats import DataStats
 from common.data.tokenizer import stop_tokens
 from common.errors import UserError
 from common.masking import Chat, Message, Template, turns
@@ -52,7 +55,7 @@ def random_row(generator, turns_at_most=3):
     return {"messages": messages, "tools": TOOLS if with_tools else None, "chat_template_kwargs": options}
 
 
-def stock_texts(tokenizer, row):
+def stock_texts(tokenizer, row, **more):
     """What `apply_chat_template` gives, with the arguments as objects or as JSON, and the text whole or in parts."""
     for as_json, in_parts in itertools.product((False, True), repeat=2):
         messages = json.loads(json.dumps(row["messages"]))
@@ -61,7 +64,8 @@ def stock_texts(tokenizer, row):
             for call in message.get("tool_calls", []) if as_json else ():
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
         try:
-            yield tokenizer.apply_chat_template(messages, row["tools"], tokenize=False, **row["chat_template_kwargs"])
+            options = row["chat_template_kwargs"] | more
+            yield tokenizer.apply_chat_template(messages, row["tools"], tokenize=False, **options)
         except Exception:
             yield None
 
@@ -73,6 +77,7 @@ def test_random_chats(name):
     for _ in range(12):
         row = random_row(generator)
         added = encoder.stats.notes["stop token added, as the template ends the chat with none"]
+        moved = encoder.stats.notes[turns.PREFILLED]
         try:
             (encoded,) = encoder.rows([Record("row", row)])
         except UserError as error:
@@ -80,7 +85,7 @@ def test_random_chats(name):
             continue
         added = encoder.stats.notes["stop token added, as the template ends the chat with none"] - added
         text = tokenizer.decode(encoded.input_ids[: len(encoded) - added])
-        assert text in stock_texts(tokenizer, row), row
+        assert encoder.stats.notes[turns.PREFILLED] > moved or text in stock_texts(tokenizer, row), row
         stretches = itertools.groupby(encoded.labels.tolist(), lambda label: label >= 0)
         trained = "\0".join(tokenizer.decode(list(labels)) for is_trained, labels in stretches if is_trained)
         assert "OTHER" not in trained and set(re.findall(r"OWN\d+", text)) == set(re.findall(r"OWN\d+", trained)), (
@@ -88,6 +93,49 @@ def test_random_chats(name):
             trained,
         )
         assert not re.search(HEADERS, re.sub(r"<\|\w+\|>(\0|$)", "", trained)), (text, trained)
+
+
+THINKS = "{% if m.reasoning_content and KEEP %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+OWN_TEMPLATES = {
+    "prefills a phrase": CHATML + "{{ 'Sure: ' if add_generation_prompt }}",
+    "prefills an empty thought": CHATML + "{{ '<think></think>' if add_generation_prompt }}",
+    "opens a thought": CHATML.replace("{{ m.content }}", THINKS.replace("KEEP", "true"))
+    + "{{ '<think>' if add_generation_prompt }}",
+    "forgets earlier thoughts": CHATML.replace("{{ m.content }}", THINKS.replace("KEEP", "loop.last")),
+    "counts its turns": "{{ messages | length }} turns\n" + CHATML,
+}
+
+
+@pytest.mark.parametrize("name", [*OWN_TEMPLATES, *(name for name in NAMES if not name.endswith("_training"))])
+def test_every_trained_answer_follows_the_prompt_of_inference(name):
+    tokenizer = make_tokenizer(OWN_TEMPLATES[name]) if name in OWN_TEMPLATES else tokenizer_for(name)
+    encoder, generator = Encoder(tokenizer, TokenizeOptions(Layout(), 10**6, 10**6, train_on=None)), random.Random(name)
+    if not encoder.template.generation_prompt:
+        return
+    checked = 0
+    for _ in range(200):
+        row, encoder.stats = random_row(generator), DataStats()
+        try:
+            encoded = list(encoder.rows([Record("row", row)]))
+        except UserError:
+            continue
+        if findings_of(encoder.stats, Flags()):  # the run would stop
+            continue
+        for index, message in enumerate(row["messages"]):
+            if not message.get("weight"):
+                continue
+            texts = stock_texts(tokenizer, row | {"messages": row["messages"][:index]}, add_generation_prompt=True)
+            prompts = [tokenizer.encode(text, add_special_tokens=False) for text in set(texts) if text]
+            word = re.search(r"OWN\d+", json.dumps(message))[0]
+            (own,) = (x for x in encoded if word in tokenizer.decode(x.labels[x.labels >= 0]))
+            prompt = next((ids for ids in prompts if own.input_ids[: len(ids)].tolist() == ids), None)
+            assert prompt, (row, index, tokenizer.decode(own.input_ids))
+            assert word in tokenizer.decode(own.input_ids[len(prompt) :])
+            checked += 1
+        if checked >= 15:
+            break
+    needs_a_thought = "<think>" in encoder.template.generation_prompt and not encoder.template.keeps_reasoning
+    assert checked or needs_a_thought  # which only an answer's text could give it
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith("_training")][::3])
