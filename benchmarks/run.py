@@ -11,13 +11,14 @@ import torch
 import transformers
 
 from benchmarks import edits, scaling, tokenising, versus
+from benchmarks.limits import limits
 from benchmarks.techniques import techniques
 from common import ranks
 from common.flags import Flags
 
 WITH_PEER = {"dpo": edits.dpo, "data": tokenising.data}
 WITHOUT_PEER = {"techniques": techniques, "corpus": scaling.corpus, "loading": scaling.loading}
-WITHOUT_PEER["own_loss"] = edits.own_loss
+WITHOUT_PEER |= {"own_loss": edits.own_loss, "limits": limits}
 
 
 def matrix_rate() -> float:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from common import cleanup, network, ranks, stop, workarounds
+from common import cleanup, ranks, stop, workarounds
 from common.console import outlive_the_output
 from common.errors import UserError, is_out_of_memory
 from common.parser import ConfigT, parse
@@ -37,7 +37,6 @@ def start(main: Callable[[ConfigT], None], config_type: type[ConfigT], engine_fl
         stop.follow_launcher()
         cleanup.leave_to_exit()
         config = parse(config_type, sys.argv[1:], engine_flags)
-        network.choose_interface()
         main(config)
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -90,7 +89,8 @@ def clear_errors(trains: bool = True) -> Iterator[None]:
 
 def _prepare_environment() -> None:
     workarounds.avoid_cudnn_attention()
-    if "PYTORCH_ALLOC_CONF" not in os.environ:  # every micro-batch has new shapes, which would fragment fixed segments
+    # Every micro-batch has new shapes, which would fragment fixed segments. Under WSL2, some GPUs lack the other kind.
+    if "PYTORCH_ALLOC_CONF" not in os.environ and "microsoft" not in os.uname().release.lower():
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if ranks.on_gpu() else "cpu")
     path = os.environ.setdefault("RECIPES_USER_PATH", os.environ.get("PATH", os.defpath))

@@ -1,8 +1,13 @@
-"""Finds the network interface on which this node reaches the others."""
+"""Where a run listens: on one node only on loopback, and on several on the interface that reaches the others.
+
+`python -m common.network MODULE ...` runs a launcher, such as torch.distributed.run, with its store on loopback.
+"""
 
 import ipaddress
 import os
+import runpy
 import socket
+import sys
 from typing import Any
 
 import psutil
@@ -10,7 +15,8 @@ import torch.distributed as dist
 
 from common.errors import UserError
 
-_stores: list[Any] = []  # rank 0 may host it, and the others may not have read it yet
+LOOPBACK = "127.0.0.1"
+_stores: dict[int, Any] = {}  # by port. Rank 0 may host one, and the others may need it at any time.
 
 
 def _route_to(host: str) -> tuple[str, str]:
@@ -27,22 +33,39 @@ def _route_to(host: str) -> tuple[str, str]:
 
 
 def stay_on_loopback() -> None:
-    """Has gloo and NCCL listen only on loopback, which is enough on one node."""
+    """Has gloo, NCCL and torch's store listen only on loopback. Call it on a single node, before the ranks join."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo")
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun hosts the store
+        return
+    os.environ["MASTER_ADDR"] = LOOPBACK
+    port = int(os.environ.get("MASTER_PORT", "0"))
+    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) != "0" or port in _stores:
+        return
+    try:
+        listener = socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        raise UserError(f"MASTER_PORT={port} cannot be used ({error.strerror}). Unset it, or give another.") from None
+    port = listener.getsockname()[1]
+    os.environ["MASTER_PORT"] = str(port)
+    # torch's own server would listen on every interface, and has no authentication. It takes over this one instead.
+    _stores[port] = dist.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+    )
 
 
 def choose_interface() -> None:
-    """Sets GLOO_SOCKET_IFNAME on several nodes. gloo would announce the address of this host's name, which on Debian
-    and Ubuntu is loopback."""
-    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    """Keeps the ranks of one node on loopback. On several nodes it sets GLOO_SOCKET_IFNAME: gloo would announce the
+    address of this host's name, which on Debian and Ubuntu is loopback."""
+    if "WORLD_SIZE" not in os.environ or dist.is_initialized():
+        return
+    world_size = int(os.environ["WORLD_SIZE"])
     if world_size == int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size):
-        if "WORLD_SIZE" in os.environ:
-            stay_on_loopback()
+        stay_on_loopback()
         return
     own, master = _route_to(os.environ["MASTER_ADDR"])
     store, rank, _ = next(dist.rendezvous("env://"))
-    _stores.append(store)
+    _stores[int(os.environ["MASTER_PORT"])] = store
     if rank == world_size - 1:
         store.set("address of node 0", master)
     if ipaddress.ip_address(own).is_loopback:  # node 0, by its own name: the last node knows better
@@ -50,3 +73,9 @@ def choose_interface() -> None:
     for name, addresses in psutil.net_if_addrs().items():
         if own in (entry.address for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+if __name__ == "__main__":
+    stay_on_loopback()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import socket
 import time
 import uuid
 from collections.abc import Callable
@@ -69,12 +68,6 @@ def _require_kernels() -> None:
         )
 
 
-def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
-
-
 def connect(even_alone: bool = False) -> None:
     """Joins the ranks that a launcher started. DeepSpeed and FSDP need a group `even_alone`."""
     # The GPUs are counted through the driver, which can be too old for this torch to use them.
@@ -90,16 +83,12 @@ def connect(even_alone: bool = False) -> None:
         torch.cuda.set_device(device())
         _require_kernels()
     if even_alone and "WORLD_SIZE" not in os.environ:
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1")
-        os.environ["MASTER_PORT"] = str(free_port())
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        os.environ.pop("MASTER_PORT", None)  # any free one will do
     is_new = not dist.is_initialized()
     if "WORLD_SIZE" in os.environ and is_new:
-        backend = "cuda:nccl,cpu:gloo" if device().type == "cuda" else "gloo"
-        if os.environ["WORLD_SIZE"] == "1":  # torch's usual store would listen on every interface
-            network.stay_on_loopback()
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        else:
-            dist.init_process_group(backend)
+        network.choose_interface()
+        dist.init_process_group("cuda:nccl,cpu:gloo" if device().type == "cuda" else "gloo")
     if world_size() > 1:
         workarounds.wait_without_limit()
     cleanup.at_end(workarounds.forget_engines)
@@ -128,10 +117,13 @@ def layout(devices: int | None, nodes: int) -> tuple[int, int, str | None]:
         if nodes not in (1, world // local):
             raise UserError(f"--num_nodes is {nodes}, but the launcher has {world // local}. Set NODES instead.")
         devices, nodes = local, world // local
+        network.choose_interface()
     elif os.environ.pop("RECIPES_WORLD_SIZE", None):
         started_by = "launcher"
     elif "LOCAL_RANK" in os.environ:  # one of the ranks that the engine has started
         stop.follow(os.getppid())
+    if nodes == 1 and started_by != "torchrun":
+        network.stay_on_loopback()
     if on_gpu() or os.environ.get("DEVICE") == "cuda":
         require_gpus(devices or 1)
     return devices or 1, nodes, started_by

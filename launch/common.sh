@@ -112,7 +112,7 @@ os.execvp(sys.argv[1], sys.argv[1:])' "$@" </dev/null &
 
 supervise_torchrun() {
   if ((RECIPES_WORLD_SIZE == 1)); then supervise "$python" "$@"; fi
-  supervise "$python" -m torch.distributed.run --nnodes "$NODES" --node-rank "$NODE_RANK" --nproc-per-node "$GPUS" \
+  supervise "${run_module[@]}" torch.distributed.run --nnodes "$NODES" --node-rank "$NODE_RANK" --nproc-per-node "$GPUS" \
     --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" -- "$@"
 }
 
@@ -142,15 +142,19 @@ GPUS=${GPUS:-1}
 export DEVICE DS_ACCELERATOR=$DEVICE RECIPES_WORLD_SIZE=$((NODES * GPUS))
 # With huge pages, a fresh tensor on the CPU costs one page fault for each 2 MB and not 512.
 if [[ $DEVICE == cpu ]]; then export CUDA_VISIBLE_DEVICES='' THP_MEM_ALLOC_ENABLE=${THP_MEM_ALLOC_ENABLE:-1}; fi
-# Every micro-batch has new shapes, which would fragment fixed segments.
-if [[ -z ${PYTORCH_ALLOC_CONF:-} ]]; then export PYTORCH_CUDA_ALLOC_CONF=${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}; fi
+# Every micro-batch has new shapes, which would fragment fixed segments. Under WSL2, some GPUs lack the other kind.
+if [[ -z ${PYTORCH_ALLOC_CONF:-} && $(uname -r) != *[Mm]icrosoft* ]]; then
+  export PYTORCH_CUDA_ALLOC_CONF=${PYTORCH_CUDA_ALLOC_CONF-expandable_segments:True}
+fi
 if ((RECIPES_WORLD_SIZE > 1)); then
   cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
   export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cores > GPUS ? cores / GPUS : 1))}
 fi
 
+run_module=("$python" -m)
 if ((NODES == 1)); then
-  MASTER_ADDR=${MASTER_ADDR:-127.0.0.1}
+  run_module+=(common.network) # so that the launcher's store listens only on loopback
+  MASTER_ADDR=127.0.0.1
   MASTER_PORT=${MASTER_PORT:-$("$python" -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])')}
 fi
 MASTER_PORT=${MASTER_PORT:-29500}

@@ -31,9 +31,8 @@ def text_ids(tokenizer: PreTrainedTokenizerFast, text: str) -> list[int]:
 def run(arguments: Namespace) -> None:
     if arguments.max_new_tokens < 1 or not arguments.temperature >= 0:
         raise UserError("--max_new_tokens must be above 0, and --temperature not below it.")
-    result = open_result(
-        arguments.path, model=arguments.model, dtype=arguments.dtype, trust_remote_code=arguments.trust_remote_code
-    )
+    given = {name: getattr(arguments, name) for name in ("model", "dtype", "trust_remote_code", "accept")}
+    result = open_result(arguments.path, **given)
     models = result.load(arguments.base and not result.is_draft, not arguments.unquantized)
     if result.is_draft:
         print("A draft changes only its target's speed, so this is the target. To see the speed, use --measure.")

@@ -20,6 +20,7 @@ def make_parser() -> argparse.ArgumentParser:
             own.add_argument("path", metavar="PATH", help="a run, a checkpoint, an export or a peft adapter")
             own.add_argument("--model", help="where the base model is now, if it has moved")
             own.add_argument("--trust_remote_code", action="store_const", const=True, help="run the model's own code")
+            own.add_argument("--accept", help="names of failed checks to go on despite; an error gives the name")
         return own
 
     chat, evaluate = (
@@ -52,7 +53,7 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--micro_batch_size", type=int, default=8, help="rows at a time")
 
     export = command("export", "write a result for another program")
-    export.add_argument("--format", choices=("merged", "peft", "vllm", "gguf"), required=True)
+    export.add_argument("--format", choices=("merged", "peft", "vllm", "sglang", "gguf"), required=True)
     export.add_argument("--output_dir", required=True)
     export.add_argument("--llama_cpp", help="for gguf: llama.cpp's folder, unless its programs are on the path")
     export.add_argument("--quantize", help="for gguf: one of llama-quantize's types, such as Q8_0 or Q4_K_M")

@@ -25,7 +25,7 @@ from fast_lm.inference.samples import SCORED_TOKENS, Question, answer_rows, exac
 from fast_lm.inference.scores import Sample, Scorer, score_interval, student_interval
 from fast_lm.inference.server import Server
 
-FLAGS = """model dtype trust_remote_code prompt_field response_field messages_field text_field system_prompt encoding
+FLAGS = """model accept dtype trust_remote_code prompt_field response_field messages_field text_field system_prompt encoding
     max_samples max_length micro_batch_size eval_split data_revision""".split()
 
 

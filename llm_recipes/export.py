@@ -15,7 +15,7 @@ from common.checkpoint.resume import Checkpoint
 from common.console import say
 from common.data.tokenizer import save_tokenizer
 from common.errors import UserError
-from common.files import read_json, staged, write_file, write_json
+from common.files import staged, staging_path, write_file
 from common.flags import DTYPES
 from common.hub import commit_of, model_fingerprint
 from common.run.finish import outcome, write_kept
@@ -48,8 +48,10 @@ def write_weights(folder: Path, result: Result, layout: str, dtype: str) -> None
         raise UserError(f"{result.folder} holds a full model and no adapter. Export it with --format merged or gguf.")
     elif name := beyond_peft(model := result.skeleton(), tensors.fields):
         raise UserError(f"{name} was trained beside its adapter, which no adapter format holds. Use --format merged.")
+    elif layout == "peft":
+        save_adapter(folder, tensors, model, flags)
     else:
-        (save_adapter if layout == "peft" else save_vllm_adapter)(folder, tensors, model, flags)
+        save_vllm_adapter(folder, tensors, model, flags, for_sglang=layout == "sglang")
     save_tokenizer(folder, result.tokenizer, flags)
     if result.step is not None:
         write_kept(folder, Checkpoint(result.folder))
@@ -58,14 +60,9 @@ def write_weights(folder: Path, result: Result, layout: str, dtype: str) -> None
 
 
 def describe(folder: Path, result: Result) -> None:
-    """Writes the model card and what `chat` and `eval` need to know, and takes local paths out of the configs."""
+    """Writes the model card and what `chat` and `eval` need to know."""
     flags, record = result.flags, result.record
     settings = record.get("settings", {"model": flags.model})
-    for path in folder.glob("*config.json"):
-        config = read_json(path)
-        names = {key: public_name(x) for key, x in config.items() if key.endswith("name_or_path") and x}
-        if config | names != config:
-            write_json(path, config | names)
     record = record | {"settings": settings, "id": None}
     if result.layers.tensors:  # on the base as it is now, which --model may have named
         fingerprint, commit = model_fingerprint(flags.base, flags.cache), commit_of(flags.base)
@@ -96,18 +93,25 @@ def outcome_of(result: Result) -> str:
 
 
 @contextmanager
-def _claim(target: Path) -> Iterator[None]:
-    """Keeps any other export out of the folder, which must be new or empty."""
+def _writing(target: Path) -> Iterator[Path]:
+    """Yields a folder to fill, whose files then become those of `target`. That must be new or empty."""
     fix = "Name another folder with --output_dir (OUT= in make)."
-    target.parent.mkdir(parents=True, exist_ok=True)
-    lock = target.with_name(f".{target.name}.lock")
+    # A folder that exists may be a mount point, which has a disk of its own and cannot be replaced.
+    place = target / ".export" if target.is_dir() else target
+    place.parent.mkdir(parents=True, exist_ok=True)
+    lock = place.with_name(f".{place.name}.lock")
     try:
         with FileLock(lock, timeout=0):
-            if target.exists() and (target.is_file() or any(target.iterdir())):
-                lock.unlink()
-                raise UserError(f"{target} exists and is not empty. {fix}")
             try:
-                yield
+                leftovers = {lock, staging_path(place), target / "lost+found"}
+                if target.is_file() or (target.exists() and set(target.iterdir()) - leftovers):
+                    raise UserError(f"{target} exists and is not empty. {fix}")
+                with staged(place) as staging:
+                    yield staging
+                if place != target:
+                    for path in sorted(place.iterdir(), key=lambda path: path.name.endswith("config.json")):
+                        path.rename(target / path.name)
+                    place.rmdir()
             finally:
                 lock.unlink(missing_ok=True)
     except Timeout:
@@ -125,21 +129,20 @@ def export(
     """Writes the folder, which gets its name only when it is complete."""
     if layout != "gguf" and (quantize or llama_cpp):
         raise UserError("--quantize and --llama_cpp are for --format gguf. Remove them.")
-    if layout in ("peft", "vllm") and dtype not in (None, "fp32"):
+    if layout in ("peft", "vllm", "sglang") and dtype not in (None, "fp32"):
         raise UserError("An adapter is always written in fp32. Remove --dtype.")
     if layout == "gguf":
         gguf.find_program(gguf.CONVERTER, llama_cpp)
     if quantize:
         gguf.find_program(gguf.QUANTIZER, llama_cpp)
-    with _claim(target), staged(target) as staging:
+    with _writing(target) as staging:
         if layout == "gguf":
             (merged := staging / target.name).mkdir()  # the converter names the model after it
             write_weights(merged, result, "merged", dtype or "bf16")
             name = gguf.write_gguf(staging, merged, dtype or "bf16", quantize, llama_cpp)
             shutil.rmtree(merged)
-            write_file(
-                staging / "Modelfile", modelfile(name, result.tokenizer, result.stops, opening_of(result)).encode()
-            )
+            if text := modelfile(name, result.tokenizer, result.stops, opening_of(result)):
+                write_file(staging / "Modelfile", text.encode())
         else:
             write_weights(staging, result, layout, dtype or "bf16")
         describe(staging, result)
@@ -164,10 +167,14 @@ def push_to_hub(folder: Path, repo: str, public: bool) -> None:
     say(f"Uploaded it to {repo}")
 
 
+def open_exactly(arguments: Namespace) -> Result:
+    """Opens the result in the most exact form that it has."""
+    given = {name: getattr(arguments, name) for name in ("model", "trust_remote_code", "accept")}
+    return open_result(arguments.path, exact=True, **given)
+
+
 def run(arguments: Namespace) -> None:
-    result = open_result(
-        arguments.path, exact=True, model=arguments.model, trust_remote_code=arguments.trust_remote_code
-    )
+    result = open_exactly(arguments)
     target = Path(arguments.output_dir).expanduser().resolve()
     if arguments.public and not arguments.push_to_hub:
         raise UserError("--public is for --push_to_hub. Remove it.")

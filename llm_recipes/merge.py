@@ -4,14 +4,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from common.errors import UserError
-from fast_lm.export.opening import open_result
-from llm_recipes.export import export
+from llm_recipes.export import export, open_exactly
 
 
 def run(arguments: Namespace) -> None:
-    result = open_result(
-        arguments.path, exact=True, model=arguments.model, trust_remote_code=arguments.trust_remote_code
-    )
+    result = open_exactly(arguments)
     if result.folder.name == "final" and not result.layers.tensors:
         raise UserError(f"{result.folder} holds no adapter, so there is nothing to merge. Use it as it is.")
     name = {"final": "merged"}.get(result.folder.name, f"merged-{result.step or result.folder.name}")

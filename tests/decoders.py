@@ -1,5 +1,6 @@
 """A tiny random model of any decoder that transformers has, and its comparison with our version of it."""
 
+import json
 import re
 
 import numpy as np
@@ -22,8 +23,9 @@ from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
 from fast_lm.ops.quantized import Quantization
 from fast_lm.weights.skeleton import auto_class
+from recipes import coder_sft
 from tests import reference
-from tests.tiny import VOCAB, make_tokenizer
+from tests.tiny import VOCAB, make_tokenizer, write_jsonl
 
 DECODERS = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "mistral3", "kimi_k25"})
 LAYERS = 4
@@ -191,6 +193,17 @@ def assert_equals_stock(model, stock, rows, requantize=True):
     for name, gradient in zip(adapters, expected, strict=True):
         error = (model.lm.get_parameter(name).grad - gradient).norm()
         assert error <= 1e-3 * gradient.norm() + 1e-5 * largest, f"{name} is off by {error / gradient.norm():.2%}"
+
+
+def train_through_main(folder, **flags):
+    """A plan for a GPU, and one real step, as a user would start them."""
+    data = write_jsonl(folder / "pairs.jsonl", [{"prompt": "a b", "response": "c d"}])
+    flags |= {"model": str(folder), "data": str(data), "output_dir": str(folder / "run"), "eval_fraction": 0}
+    flags |= {"use_lora": True, "dtype": "fp32", "max_steps": 1, "global_batch_size": 1}
+    coder_sft.main(coder_sft.Config(**flags, dry_run=True, gpu_memory_gb=80))
+    assert json.loads((folder / "run" / "plan.json").read_text())["estimated_hours"] > 0
+    coder_sft.main(coder_sft.Config(**flags))
+    assert (folder / "run" / "final" / "adapter_model.safetensors").exists()
 
 
 def try_decoder(folder, model_type):

@@ -1,6 +1,7 @@
 """Runs recipes as real processes with real engines. They fork from a server that has the libraries imported already,
 which saves most of a tiny run's time; system/test_launchers.py covers the launchers themselves."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -12,6 +13,8 @@ import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parent.parent
 FORKS = multiprocessing.get_context("forkserver")
@@ -39,6 +42,21 @@ def _rank(path, arguments, environment, log, cwd, before):
     if "wandb" in sys.modules:
         sys.modules["wandb"].teardown()
     os._exit(status)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def listening_addresses(*pids):
+    """Of these processes and all their children."""
+    addresses = set()
+    for parent in map(psutil.Process, pids):
+        for process in [parent, *parent.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                addresses |= {own.laddr.ip for own in process.net_connections() if own.status == "LISTEN"}
+    return addresses
 
 
 def as_arguments(flags):
@@ -74,9 +92,7 @@ class Job:
         path = str(recipe if isinstance(recipe, Path) else ROOT / "recipes" / f"{recipe}.py")
         self.folder = Path(flags.get("output_dir") or cwd)
         self.log = tempfile.NamedTemporaryFile("r")
-        with socket.socket() as listener:
-            listener.bind(("127.0.0.1", 0))
-            port = listener.getsockname()[1]
+        port = free_port()
         self.processes = []
         for rank in range(ranks):
             environment = {**os.environ, **(env or {})}

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,10 @@ from filelock import FileLock
 
 from common import ranks
 from common.console import say, warn
-from common.data.rows import Partition, Row, Rows, row_hash
+from common.data.rows import Row, Rows, row_hash
 from common.data.stats import DataStats
 from common.errors import UserError
-from common.files import check_format, discard, file_digest, publish, read_json, stage, write_json
+from common.files import check_format, digest, discard, file_digest, publish, read_json, stage, write_json
 
 FORMAT_VERSION = 1
 GROUP_TOKENS = 2**17
@@ -33,10 +34,15 @@ SCHEMA = pa.schema(
 )
 
 
-def _row(table: pa.Table | pa.RecordBatch, index: int) -> Row:
+def _row(table: pa.Table | pa.RecordBatch, index: int, moved: dict[str, str]) -> Row:
+    """Reads a row. `moved` gives the present path of each file that had another when the cache was written."""
     ids, labels = (np.array(table[name][index].values) for name in ("input_ids", "labels"))
     columns = json.loads(table["columns"][index].as_py()) if table.num_columns > len(SCHEMA) else None
-    return Row(ids, labels, table["origin"][index].as_py(), columns)
+    origin = table["origin"][index].as_py()
+    if moved:
+        path = re.split(", (?:line|row|sheet) ", origin)[0]
+        origin = moved.get(path, path) + origin.removeprefix(path)
+    return Row(ids, labels, origin, columns)
 
 
 class ArrowPartition:
@@ -44,6 +50,7 @@ class ArrowPartition:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.moved: dict[str, str] = {}
         with pa.memory_map(str(path)) as file:  # the buffer outlives it, so many corpora need no open files
             self.reader = pa.ipc.open_file(file.read_buffer())
         self.bounds = np.load(path.with_suffix(".groups.npy"))
@@ -53,12 +60,14 @@ class ArrowPartition:
 
     def row(self, index: int) -> Row:
         group = int(self.bounds.searchsorted(index, side="right")) - 1
-        return _row(self.reader.get_batch(group), index - self.bounds[group])
+        return _row(self.reader.get_batch(group), index - self.bounds[group], self.moved)
 
     def few_rows(self, indices: np.ndarray) -> list[Row]:
         # Plain reads: each touch of the mapping would pull its neighbours in too.
         reader = pa.ipc.open_file(pa.OSFile(str(self.path)))
-        return _from_groups(indices, self.bounds, reader.get_batch, lambda table, index, _: _row(table, index))
+        return _from_groups(
+            indices, self.bounds, reader.get_batch, lambda table, index, _: _row(table, index, self.moved)
+        )
 
     def sizes(self) -> tuple[np.ndarray, np.ndarray]:
         # Kept beside the tokens, so that planning a run touches none of their pages.
@@ -94,6 +103,7 @@ class ParquetPartition:
     def __init__(self, path: Path, loaded: dict[Path, pa.Table]) -> None:
         self.path = path
         self.loaded = loaded
+        self.moved: dict[str, str] = {}
         with reading(path):
             footer = pq.read_metadata(path)
         self.bounds = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
@@ -102,7 +112,7 @@ class ParquetPartition:
         return int(self.bounds[-1])
 
     def decode(self, table: pa.Table | pa.RecordBatch, index: int, number: int) -> Row:
-        return _row(table, index)
+        return _row(table, index, self.moved)
 
     def open(self) -> pq.ParquetFile:
         return pq.ParquetFile(self.path, page_checksum_verification=True)
@@ -170,7 +180,7 @@ def cached_rows(
         say(f"Wrote the token cache {folder}")
 
     ranks.on_main(build)
-    return open_complete_cache(folder)
+    return open_complete_cache(folder, identity.get("files", []))
 
 
 def open_cache(folder: Path) -> tuple[Rows, DataStats]:
@@ -180,15 +190,25 @@ def open_cache(folder: Path) -> tuple[Rows, DataStats]:
     return open_complete_cache(folder)
 
 
-def open_complete_cache(folder: Path) -> tuple[Rows, DataStats]:
-    """As `open_cache`, for a cache in which `damage_of` has found nothing."""
+def open_complete_cache(folder: Path, files: Sequence[str] = ()) -> tuple[Rows, DataStats]:
+    """As `open_cache`, for a cache in which `damage_of` has found nothing. `files` are the source's paths now."""
     manifest = read_json(folder / "cache.json")
     loaded: dict[Path, pa.Table] = {}
-    partitions: list[Partition] = [
+    partitions: list[ArrowPartition | ParquetPartition] = [
         ArrowPartition(folder / name) if name.endswith(".arrow") else ParquetPartition(folder / name, loaded)
         for name in manifest["partitions"]
     ]
+    moved = {was: now for was, now in zip(manifest.get("files", ()), files, strict=False) if was != now}
+    for partition in partitions:
+        partition.moved = moved
     return Rows(partitions), DataStats.from_json(manifest)
+
+
+def tokens_digest(folder: Path) -> str | None:
+    """Returns a digest of a cache's rows, if it has their hashes."""
+    checksums = read_json(folder / "cache.json").get("checksums", {})
+    hashes = {name: checksum for name, checksum in checksums.items() if name.endswith(".hashes.npy")}
+    return digest(hashes) if hashes else None
 
 
 class _Chats:

@@ -13,12 +13,13 @@ import numpy as np
 from transformers import PreTrainedTokenizerFast
 
 from common import ranks
-from common.console import warn
+from common.checks import Finding, require_accepted
 from common.data.opening import open_text
 from common.data.rows import Row, Rows
 from common.data.tables import read_table
 from common.errors import BadRow, UserError
 from common.files import digest, file_digest, read_json
+from common.flags import Flags
 from common.hub import model_folder
 from common.origin import ModelSource
 
@@ -106,7 +107,7 @@ class PackedFiles:
     def sizes(self) -> tuple[np.ndarray, np.ndarray]:
         return self.lengths, np.maximum(self.lengths - 1, 0)
 
-    def scan(self, vocab_size: int, eos: int) -> tuple[np.ndarray, str]:
+    def scan(self, vocab_size: int, eos: int, flags: Flags) -> tuple[np.ndarray, str]:
         """Checks the files, and returns each row's length without its padding, and a fingerprint."""
         lengths, endings = [], set()
         for path, dtype in zip(self.paths, self.dtypes, strict=True):
@@ -122,21 +123,20 @@ class PackedFiles:
             lengths.append(real.sum(1))
             padded = (lengths[-1] > 0) & (lengths[-1] < self.width)
             endings |= set(rows[padded, lengths[-1][padded] - 1].tolist())
-        if endings and eos not in endings:
-            warn(
-                f"no row of {self.paths[0].name} and its like ends with this tokenizer's EOS. Is it the "
-                "right tokenizer?"
-            )
+        if endings and eos not in endings and not flags.found.record:
+            message = f"No row of {self.paths[0]} and its like ends with this tokenizer's EOS."
+            fix = "Give the model that the data was prepared for, or the raw corpora."
+            require_accepted([Finding("tokenizer", f"{message} {fix}")], flags.accept)
         return np.concatenate(lengths).astype(np.int32), digest([file_digest(path) for path in self.paths])
 
 
 def open_prepared(
-    folder: Path, own_prefixes: list[str], vocab_size: int, eos: int
+    folder: Path, own_prefixes: list[str], vocab_size: int, eos: int, flags: Flags
 ) -> tuple[Rows, int, str, float | None]:
     """Returns a corpus's rows, the count of those that are only padding, a fingerprint, and its stored weight."""
     parts, fingerprints = [PackedFiles(folder, prefix) for prefix in own_prefixes], []
     for part in parts:
-        part.lengths, fingerprint = ranks.on_main(functools.partial(part.scan, vocab_size, eos))
+        part.lengths, fingerprint = ranks.on_main(functools.partial(part.scan, vocab_size, eos, flags))
         fingerprints.append(fingerprint)
     empty = np.flatnonzero(np.concatenate([part.lengths for part in parts]) < 2)
     rates = [part.metadata.get("sampling_rate") for part in parts]

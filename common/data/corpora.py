@@ -77,7 +77,9 @@ def _prepared(
     corpora = [Corpus(name) for name in _in_language(list(prefixes), language, str(folder))]
     for corpus in corpora:
         for is_held_out, names in sorted(prefixes[corpus.name].items()):
-            rows, empty, fingerprint, weight = claire.open_prepared(folder, names, vocab_size, tokenizer.eos_token_id)
+            rows, empty, fingerprint, weight = claire.open_prepared(
+                folder, names, vocab_size, tokenizer.eos_token_id, flags
+            )
             corpus.add(rows, fingerprint, is_held_out)
             if empty:
                 stats.dropped["only padding"] += empty

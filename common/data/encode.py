@@ -34,6 +34,7 @@ from common.masking.turns import EARLIER_REASONING, Rendered, Span
 Replacements = dict[int, tuple[np.ndarray, np.ndarray]]  # a token's place -> the ids and labels to put there
 MAX_MESSAGES = 2000
 CUT = "row cut by --max_length"
+BEYOND_LIMIT = "nothing to train within --max_length"
 SPLIT = "chat split into a row for each answer, so that each has the prompt of inference"
 OTHER_PROMPT = "chat with an answer behind another prompt than inference sends"
 CHAT_AS_TEXT = "text that is a chat in the template already"
@@ -305,8 +306,19 @@ class Encoder:
                 return
             if len(wanted) > 1:
                 stats.note(SPLIT, origin)
-        for index in wanted:
-            yield self.outlines.render(chat.with_messages([*history[:index], chat.messages[index]]))
+        for number, index in enumerate(wanted, start=1):
+            rendered = self.outlines.render(chat.with_messages([*history[:index], chat.messages[index]]))
+            yield rendered
+            # Later prompts are longer still. Only after a tool's result may they lose reasoning that this one has.
+            if history[index - 1].role == "user" and self._prompt_passes_limit(rendered):
+                for _ in wanted[number:]:
+                    stats.drop("longer than --max_length" if self.encoding.drop_long else BEYOND_LIMIT, origin)
+                return
+
+    def _prompt_passes_limit(self, rendered: Rendered) -> bool:
+        limit = self.encoding.limit
+        prompt = rendered.text[: rendered.trained[0][0]] if rendered.trained else ""
+        return len(prompt) > limit and len(leading_tokens(self.backend, prompt, limit).ids) > limit
 
     def _tokenise_preamble(self, text: str) -> tuple[int, np.ndarray]:
         """Tokenises what the template writes before the first message, which most rows share. It stops before the last
@@ -395,7 +407,7 @@ class Encoder:
         elif self.encoding.drop_long:
             stats.drop("longer than --max_length", origin)
         elif not (labels[1:limit] != IGNORE).any():
-            stats.drop("nothing to train within --max_length", origin)
+            stats.drop(BEYOND_LIMIT, origin)
         else:
             stats.note(CUT, origin)
             yield Piece(ids[:limit].copy(), labels[:limit].copy(), origin)

@@ -14,6 +14,7 @@ from common.data.opening import HEAD_CHARACTERS, MAX_ROW_CHARACTERS, TOO_LARGE, 
 from common.errors import BadRow, UserError
 
 MAX_NESTING = 64
+MAX_SKIPPED = 16  # times a row's limit; the end of a longer line is not looked for
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels"
 WRAPPERS = ("data", "rows", "train")
 
@@ -137,8 +138,9 @@ def _read_json_lines(path: Path, file: IO[str]) -> Iterator[Record]:
         origin = f"{path}, line {number}"
         if len(line) > MAX_ROW_CHARACTERS:
             yield Record(origin, BadRow(TOO_LARGE))
-            while line and not line.endswith("\n"):
-                line = file.readline(MAX_ROW_CHARACTERS)
+            rest = (file.readline(MAX_ROW_CHARACTERS) for _ in range(MAX_SKIPPED))
+            if not line.endswith("\n") and all(part and not part.endswith("\n") for part in rest):
+                raise UserError(f"{origin}: {TOO_LARGE}, by far. Remove it.")
         elif line := line.strip().lstrip("\ufeff").rstrip(",\x1a"):  # joined files keep their byte-order marks
             yield Record(origin, _parse_line(line))
 

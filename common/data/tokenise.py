@@ -46,6 +46,7 @@ class TokenCaches:
             "encoding": self.encoding.hashed(),
         }
         identity["reader"] = READER_VERSION
+        identity["files"] = list(map(str, source.files)) or [source.name]
         read = self.read(source, state, chunks)
         rows, stats = cached_rows(folder, identity, read, self.encoder.stats, partition_tokens)
         if ranks.is_main():

@@ -1,7 +1,6 @@
 """transformers' Trainer with our checkpoints. Every override of its private methods is here."""
 
 import dataclasses
-import functools
 import json
 import math
 from collections.abc import Callable
@@ -72,17 +71,17 @@ class CheckpointingTrainer(Trainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
-        save = functools.partial(self._save_checkpoint, self.model, None)
         if self.is_deepspeed_enabled:
             engine = self.model_wrapped
             self.engine_norm = guard_optimizer_step(engine)
-            self.run.restore(engine_state(self.model.lm, engine), engine.lr_scheduler or self.lr_scheduler, save)
+            scheduler = engine.lr_scheduler or self.lr_scheduler
+            self.run.restore(engine_state(self.model.lm, engine), scheduler, self._state_files)
         else:
             if hasattr(self.model, "require_engine"):
                 self.model.require_engine(self.model_wrapped)
             state = TorchState(self.model.lm, self.optimizer.optimizer, self.accelerator.scaler)
             state.is_wrapped = ranks.world_size() > 1
-            self.run.restore(state, self.lr_scheduler, save)
+            self.run.restore(state, self.lr_scheduler, self._state_files)
         return prepared
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
@@ -95,12 +94,15 @@ class CheckpointingTrainer(Trainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         if self.args.load_best_model_at_end:
             self.run.notes["best_step"] = self.state.best_global_step
-        exportable = [callback for callback in self.callback_handler.callbacks if isinstance(callback, ExportableState)]
-        self.state.stateful_callbacks = {type(callback).__name__: callback.state() for callback in exportable}
         self.run.ended_early = self.control.should_training_stop and not (
             self.run.stopping or self.run.step == self.args.max_steps
         )
-        self.run.save(self.run.step, {"trainer_state.json": json.dumps(dataclasses.asdict(self.state))})
+        self.run.save(self.run.step)
+
+    def _state_files(self) -> dict[str, str]:
+        exportable = [callback for callback in self.callback_handler.callbacks if isinstance(callback, ExportableState)]
+        self.state.stateful_callbacks = {type(callback).__name__: callback.state() for callback in exportable}
+        return {"trainer_state.json": json.dumps(dataclasses.asdict(self.state))}
 
     def _load_from_checkpoint(self, *args: Any) -> None:
         """Does nothing: `run.restore` has filled the weights."""

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,8 @@ def lost_parts(template: Template, chat: Chat) -> Iterator[str]:
         marks: list[tuple[str, str]] = []
         tools = _marked(chat.tools, "tool", marks, itertools.count(FIRST_MARK))
         text = _tools_text(template, json.dumps(tools))
-        lost = {key for key, mark in marks if mark not in text}
+        shown = set(re.findall(r"\d+", text))
+        lost = {key for key, mark in set(marks) if mark not in (shown if mark.isdigit() else text)}
         if "name" not in lost:  # else the whole list is, which is counted as such
             yield from (f"'{key}' of a tool dropped by the template" for key in sorted(lost))
 

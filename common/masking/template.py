@@ -3,6 +3,10 @@
 import json
 import os
 import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
@@ -18,6 +22,26 @@ PROBE_TOOLS = [
 ]
 RESERVED = {"messages", "conversations", "tools", "add_generation_prompt", "continue_final_message", "tokenize"}
 MAX_VARIANTS = 256
+MAX_RENDER_SECONDS = 5
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """Ends a template that loops. It counts the CPU's time, so a busy machine does not set it off."""
+
+    def expire(*_: object) -> None:
+        raise UserError(f"The chat template runs for over {MAX_RENDER_SECONDS} seconds. Give another --chat_template.")
+
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        yield
+        return
+    earlier = signal.signal(signal.SIGVTALRM, expire)
+    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_RENDER_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, earlier)
 
 
 def _source_of(tokenizer: PreTrainedTokenizerFast, name: str | None, with_tools: bool) -> str:
@@ -112,9 +136,12 @@ class Template:
                 item.setdefault("tool_call_id", unanswered.pop(0))
             messages.append(item)
         try:
-            rendered, _ = render_jinja_template(
-                [messages], chat.tools, chat_template=self.source, add_generation_prompt=prompt, **self.variables
-            )
+            with _time_limit():
+                rendered, _ = render_jinja_template(
+                    [messages], chat.tools, chat_template=self.source, add_generation_prompt=prompt, **self.variables
+                )
+        except UserError:
+            raise
         except Exception as error:  # a template is a program and can raise anything
             raise BadRow(f"the chat template refuses it ({str(error)[:200]})") from None
         return str(rendered[0])

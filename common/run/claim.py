@@ -126,11 +126,13 @@ def reopen(folder: Path, steps_before: int, steps: int, newest: Path | None) -> 
             discard(stale.parent)
 
 
-def other_rows(folder: Path, plan: dict[str, Any]) -> list[Finding]:
-    """Returns the check that fails if the same files no longer give the rows that the run's plan.json counted."""
+def other_rows(folder: Path, plan: dict[str, Any], record: dict[str, Any], facts: dict[str, Any]) -> list[Finding]:
+    """Returns the check that fails if the same files no longer give the rows that the run began with."""
     before = read_json(folder / "plan.json") if (folder / "plan.json").exists() else plan
     counts = ("rows", "held_out_rows", "tokens", "trained_tokens")
     changes = [f"{key} {before[key]:,}, now {plan[key]:,}" for key in counts if before[key] != plan[key]]
+    if any(was and was != facts["tokens"].get(key, was) for key, was in record.get("tokens", {}).items()):
+        changes.append("other tokens")
     if not changes:
         return []
     message = (

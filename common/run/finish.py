@@ -82,7 +82,7 @@ def write_final(run_folder: Path, config: Flags, record: dict[str, Any], write: 
         if name := damaged_file(checkpoint):
             raise UserError(
                 f"{checkpoint / name} is damaged, so no result was written. Restore it and run the same command; or "
-                "delete that checkpoint, and the same command ends with the last step's weights."
+                "delete that checkpoint, and add --accept lost_best to end with the last step's weights."
             )
         require_same_model()
         with staged(final) as staging:

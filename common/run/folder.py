@@ -15,6 +15,7 @@ from common.checkpoint.resume import Checkpoint, checkpoint_folders, find_comple
 from common.checks import Finding, accepted_names, require_accepted
 from common.console import quiet, say, warn
 from common.data.batches import BatchSampler
+from common.data.cache import tokens_digest
 from common.data.prepare import Data
 from common.data.tokenizer import tokenizer_findings
 from common.errors import UserError
@@ -316,6 +317,7 @@ class RunFolder:
             "data_commits": dict(found.data_commits),
             "data_files": data.files,
             "token_caches": data.token_caches,
+            "tokens": {key: tokens_digest(config.cache / "tokens" / name) for key, name in data.token_caches.items()},
             "trained_on_chats": bool(data.stats.stop_tokens),
         }
 
@@ -331,7 +333,7 @@ class RunFolder:
         if config.found.record:
             changes = claim.require_same_run(path, config, self.recipe, facts)
             if not claim.is_finished(path, config, steps):
-                require_accepted(claim.other_rows(path, plan_json), config.accept)
+                require_accepted(claim.other_rows(path, plan_json, config.found.record, facts), config.accept)
             rewinds = claim.rewind_and_check_length(path, config, steps, changes)
             if claim.is_finished(path, config, steps):  # a rewind may have changed that
                 say(

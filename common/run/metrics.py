@@ -90,8 +90,8 @@ class Metrics:
             with self.path.with_name(SAMPLES).open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(sample, ensure_ascii=False) + "\n" for sample in samples)
 
-    def write(self, line: dict[str, Any]) -> None:
-        """Appends a line to the file and sends it to W&B."""
+    def store(self, line: dict[str, Any]) -> None:
+        """Appends a line to the file."""
         if ranks.is_main() and line.get("step") == self._written_step:  # more about a step that has been saved
             lines = self.lines()
             earlier = lines.pop() if lines and lines[-1]["step"] == line["step"] else {}
@@ -100,6 +100,10 @@ class Metrics:
             with self.path.open("a") as file:
                 file.write(json.dumps(line) + "\n")
         self._written_step = line.get("step", -1)
+
+    def write(self, line: dict[str, Any]) -> None:
+        """Stores a line, and sends it to the trackers."""
+        self.store(line)
         for key, value in line.items():
             if self.tensorboard and key != "step" and isinstance(value, int | float):
                 self.tensorboard.add_scalar(key, value, line["step"])

@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from common.files import write_file, write_json
+from common.files import read_json, write_file, write_json
 from common.flags import Flags
 from common.run.record import MODEL
 
@@ -94,9 +94,14 @@ def _data_names(settings: dict[str, Any]) -> list[str]:
 
 
 def describe_result(folder: Path, record: dict[str, Any], flags: Flags, outcome: str) -> None:
-    """Writes the model card, and all of a run's record that the result needs wherever it is copied. `flags` are those
-    with which it is used."""
+    """Writes the model card, and all of a run's record that the result needs wherever it is copied. It takes local
+    paths out of the configs. `flags` are those with which the result is used."""
     write_model_card(folder, record, outcome)
+    for path in folder.glob("*config.json"):
+        config = read_json(path)
+        names = {key: public_name(name) for key, name in config.items() if key.endswith("name_or_path") and name}
+        if config | names != config:
+            write_json(path, config | names)
     settings = {name: getattr(flags, name) for name in flags.names_with("in_result")}
     settings |= {"model": public_name(record["settings"]["model"]), "mix": _data_names(record["settings"])}
     if "dtype" in record.get("chosen", ()):  # it followed the hardware, and will do so again

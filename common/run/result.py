@@ -142,9 +142,9 @@ def base_of(result: ResultFiles) -> ModelSource:
     record, flags = result.record, result.flags
     stated = read_json(result.folder / "adapter_config.json") if result.is_adapter else {}
     fingerprint = record.get("identity", {}).get(MODEL)
-    name = (
-        stated.get("base_model_name_or_path") or record.get("model_folder") or record.get("settings", {}).get("model")
-    )
+    name = stated.get("base_model_name_or_path") or record.get("settings", {}).get("model")
+    if record.get("model_folder") and not (stated and Path(name).is_absolute()):  # a result has only its last name
+        name = record["model_folder"]
     if not name:
         raise UserError(f"{result.folder} does not name its base model. Give it with --model, or leave out --base.")
     if fingerprint and not result.is_in_run and not Path(name).is_absolute():  # a card names no local path

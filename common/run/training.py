@@ -1,10 +1,13 @@
 """During training: which step a run is at, and when it evaluates, saves and stops. The loop is the recipe's."""
 
 import contextlib
+import functools
 import gc
 import math
 import re
 import resource
+import shutil
+import sys
 import time
 import traceback
 import zlib
@@ -20,7 +23,7 @@ from common import cleanup, ranks, stall, stop
 from common.checkpoint.resume import Checkpoint, prune, rewind_advice, save_checkpoint
 from common.checkpoint.run_state import RunState
 from common.checks import Finding, accepted_names, require_accepted
-from common.console import Progress, say, warn
+from common.console import Progress, say
 from common.data.batches import Batch, BatchSampler, sum_metrics
 from common.data.prepare import Data
 from common.data.rows import Row, Rows, trained_tokens
@@ -100,7 +103,8 @@ class TrainingRun:
         self._plan = plan
         self._plan_json = plan.as_json()
         self._state: RunState | None = None
-        self._save_with_engine: Callable[[], None] | None = None
+        self._engine_files: Callable[[], dict[str, str]] = dict
+        self._spare: Path | None = None  # a hidden checkpoint of this step, in case its evaluation fails
         self._freezing: Freezing | None = None
         self._first_step = self.step + 1
         self._saved_step = self.step
@@ -122,16 +126,18 @@ class TrainingRun:
             ranks.on_main(lambda: self.metrics.report_to_tensorboard(config.run_name or folder.resolve().name))
         cleanup.at_error(self._handle_error)
 
-    def restore(self, state: Any, scheduler: LRScheduler | None = None, save: Callable[[], None] | None = None) -> None:
+    def restore(
+        self, state: Any, scheduler: LRScheduler | None = None, engine_files: Callable[[], dict[str, str]] = dict
+    ) -> None:
         """Takes the `TorchState` or `ZeroState` that checkpoints hold, and fills it from the newest one, if there is
         one. Call it on every rank, before the first step. From then on, a signal asks for a save.
 
-        `save` is for an engine that adds files of its own to a checkpoint. It is called after a failure."""
+        `engine_files` returns text files that the engine needs in each checkpoint."""
         if isinstance(self.model, torch.nn.Module):
             self._freezing = Freezing(self.model, state, self.notes)
             self.model.register_forward_pre_hook(self._watchdog.beat)  # one step on long rows can take hours
         self._state = RunState(state, self.kept, getattr(self.model, "untrained_state", list))
-        self._save_with_engine = save
+        self._engine_files = engine_files
         if self.checkpoint:
             self._state.restore(self.checkpoint)
         for title, tensors in self.kept.items():
@@ -191,6 +197,7 @@ class TrainingRun:
             missing = "run.restore before the first step" if self._state is None else "run.end_step in every step"
             raise UserError(f"The recipe must call {missing}, or the run could not be saved and resumed.")
         self.metrics.flush()
+        self._drop_spare()
         self._watchdog.beat()
         if self._freezing:
             self._freezing.is_due = True
@@ -272,6 +279,7 @@ class TrainingRun:
         self, engine: torch.nn.Module, rows: Rows | list[Row], loss_of: Callable[[Batch], torch.Tensor] | None = None
     ) -> dict[str, float]:
         """Logs and returns `held_out_metrics` and `answer_samples` for this step. Call it on every rank."""
+        self._save_spare()
         metrics = held_out_metrics(engine, rows, self.sampler.limits, loss_of) | self.answer_samples(engine, rows)
         self.metrics.log(self.step, metrics)
         return metrics
@@ -283,6 +291,7 @@ class TrainingRun:
         loss_of: Callable[[Batch], torch.Tensor] | None = None,
     ) -> None:
         """As `evaluate`, with each corpus's loss too."""
+        self._save_spare()
         found = {name: held_out_metrics(engine, rows, self.sampler.limits, loss_of) for name, rows in corpora.items()}
         tokens = {name: trained_tokens(rows) for name, rows in corpora.items()}
         metrics = {}
@@ -341,11 +350,15 @@ class TrainingRun:
         return step % math.ceil(interval * self.sampler.steps if interval < 1 else interval) == 0
 
     def evaluation_due(self, step: int) -> bool:
-        """Whether to evaluate now: before training (step 0), at --eval_steps or each epoch, and at the end."""
+        """Whether to evaluate now: before training (step 0), at --eval_steps or each epoch, and at the end. Call it on
+        every rank."""
         if step == 0:
             return self.evaluates and self.checkpoint is None
         interval = self.config.eval_steps or self.sampler.steps_per_epoch
-        return self.evaluates and (self.is_last(step) or self.every(step, interval))
+        is_due = self.evaluates and (self.is_last(step) or self.every(step, interval))
+        if is_due:
+            self._save_spare()
+        return is_due
 
     def save_due(self, step: int) -> bool:
         """Whether to save now: at --save_steps or every 30 minutes, on a stop request, and at the end."""
@@ -359,13 +372,35 @@ class TrainingRun:
         """Writes checkpoint-N, with any text files in `attachments`. Call it on every rank. Old checkpoints are
         pruned, except that of `notes["best_step"]`."""
         self.metrics.sync()
+        self._drop_spare()
+        self._write_checkpoint(self.folder / f"checkpoint-{step}", step, attachments or {})
+        ranks.on_main(self._prune)
+        self._last_save, self._saved_step = time.monotonic(), step
+
+    def _write_checkpoint(self, folder: Path, step: int, attachments: dict[str, str]) -> None:
         self.notes["ended_early"] = self.ended_early
         if self._freezing:
             self._freezing.note()
         self.model.before_saving()
-        save_checkpoint(self.folder / f"checkpoint-{step}", step, self.state, self.notes, attachments or {})
-        ranks.on_main(self._prune)
-        self._last_save, self._saved_step = time.monotonic(), step
+        save_checkpoint(folder, step, self.state, self.notes, self._engine_files() | attachments)
+
+    def _save_spare(self) -> None:
+        """Saves this step before it is evaluated. Several ranks cannot do that after a failure, since the others may
+        wait inside the evaluation."""
+        if ranks.world_size() == 1 or self._spare or self.step <= self._saved_step:
+            return
+        if all(ranks.all_gather(self._has_trained_weights())):
+            if self.metrics.line:
+                self.metrics.store(self.metrics.line)
+            spare = self.folder / f".partial-checkpoint-{self.step}-spare"
+            self._write_checkpoint(spare, self.step, {})
+            self._spare = spare
+
+    def _drop_spare(self) -> None:
+        if self._spare:
+            ranks.barrier()  # another rank may still fail
+            ranks.on_main(functools.partial(shutil.rmtree, self._spare))
+            self._spare = None
 
     def _prune(self) -> None:
         prune(self.folder, self.config.keep_checkpoints, self.notes.get("best_step"))
@@ -373,23 +408,25 @@ class TrainingRun:
     def _count_weight_writes(self) -> int:
         return sum(weight._version for weight in self.state.engine.parameters.values())
 
-    def _handle_error(self, error: Exception) -> None:
-        """Saves a finished step whose evaluation has failed. With several ranks that is not safe, since the others may
-        wait inside the evaluation. Nor is it if the recipe has put other weights in place to evaluate them."""
-        functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-        is_evaluating = self._step_started is None and not functions.isdisjoint(EVALUATING)
-        if is_evaluating and self.step > self._saved_step and ranks.world_size() == 1:
-            traceback.clear_frames(error.__traceback__)  # they hold the activations
-            if self._weight_versions == self._count_weight_writes():
-                self._save_now()
-                say(f"The evaluation failed. Step {self.step} is saved, and the same command resumes from it.")
-        self._handle_out_of_memory(error)
+    def _has_trained_weights(self) -> bool:
+        """Whether the weights are as the last step left them. A recipe may put others in place to evaluate them."""
+        return self._step_started is None and self._weight_versions == self._count_weight_writes()
 
-    def _save_now(self) -> None:
-        if self._save_with_engine:
-            self._save_with_engine()
-        else:
-            self.save(self.step)
+    def _handle_error(self, error: Exception) -> None:
+        """Keeps a finished step whose evaluation has failed. Only the rank that has failed calls it."""
+        functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
+        if self.step > self._saved_step and not functions.isdisjoint(EVALUATING):
+            if self._spare:
+                with contextlib.suppress(FileNotFoundError):  # another rank has failed first
+                    self._spare.rename(self.folder / f"checkpoint-{self.step}")
+                self._saved_step = self.step
+            elif ranks.world_size() == 1 and self._has_trained_weights():
+                traceback.clear_frames(error.__traceback__)  # they hold the activations
+                self.save(self.step)
+            if self._saved_step == self.step:
+                message = f"The evaluation failed. Step {self.step} is saved, and the same command resumes from it."
+                print(message, file=sys.stderr, flush=True)
+        self._handle_out_of_memory(error)
 
     def _handle_out_of_memory(self, error: Exception) -> None:
         """Saves what it safely can, and has the next start ask for less. Only the rank that has failed calls it."""
@@ -419,7 +456,7 @@ class TrainingRun:
             self._freezing.end_step()
         self.step -= 1
         self.metrics.line = {}
-        self._save_now()
+        self.save(self.step)
         return True
 
     def finish(self, as_adapter: bool = False, then: str = "") -> None:
@@ -427,6 +464,7 @@ class TrainingRun:
         stand, or those of `notes["best_step"]`. Call it on every rank. `then` is the command to suggest next."""
         if self.stopping and self._saved_step < self.step:  # an edited loop may not have asked `save_due`
             self.save(self.step)
+        self._drop_spare()
         self._watchdog.allow(None)
         evaluated_since_save = "eval/loss" in self.metrics.line  # a save empties that line
         self.metrics.close()
@@ -459,6 +497,7 @@ class TrainingRun:
             and not (self.folder / f"checkpoint-{best}").exists()
             and not (self.folder / "final").exists()
         ):
-            warn(f"the checkpoint of the best step, {best}, is gone, so the result is that of the last step.")
+            message = f"The checkpoint of the best step, {best}, is gone. Restore it, or take the last step's weights."
+            require_accepted([Finding("lost_best", message)], self.config.accept)
             return self.step
         return best

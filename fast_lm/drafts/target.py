@@ -113,7 +113,7 @@ class Target:
         sizes = self.sizes
         ours = {"vocab_size": sizes.vocab_size, "hidden_size": sizes.hidden_size}
         ours["target_vocabulary"] = self.vocabulary_digest
-        return read_draft(locate(name, exact=True), ours, sizes.num_hidden_layers, self.config.cache)
+        return read_draft(locate(name, exact=True), ours, sizes.num_hidden_layers, self.config)
 
     def read_files(self, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Returns any draft's config as one flat dict, and its tensors."""

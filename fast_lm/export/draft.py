@@ -11,9 +11,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from common.checkpoint.resume import MANIFEST, Checkpoint, damaged_file
-from common.console import warn
+from common.checks import Finding, require_accepted
+from common.console import say, warn
 from common.errors import UserError
 from common.files import read_json, write_json
+from common.flags import Flags
 from common.hub import weight_files
 from common.origin import ModelSource
 from fast_lm.weights.pickled import load_pickled
@@ -58,6 +60,7 @@ class StoredDraft:
     settings: dict[str, Any]
     tensors: dict[str, Tensor]
     vocabulary: list[int]
+    flags: Flags
     embedding: Tensor | None = None
 
     @staticmethod
@@ -80,7 +83,15 @@ class StoredDraft:
             and embedding is not None
             and not torch.allclose(own[::97].float(), embedding[::97].cpu().float(), 1e-2, 1e-4)
         ):
-            warn(f"{self.folder} has an embedding of its own. Here it reads the target's, so it may begin worse.")
+            _differs(f"{self.folder} has an embedding of its own, and here it reads the target's.", self.flags)
+
+
+def _differs(message: str, flags: Flags) -> None:
+    """Reports that a draft computes otherwise here than in an engine. Training makes up for that; --measure cannot."""
+    if getattr(flags, "measure", None):
+        require_accepted([Finding("other_draft", f"{message} Measure it in an engine.")], flags.accept)
+    else:
+        say(f"{message} So it may begin worse.")
 
 
 def read_files(folder: Path, cache: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -105,9 +116,9 @@ def read_files(folder: Path, cache: Path) -> tuple[dict[str, Any], dict[str, Ten
     return stated, tensors
 
 
-def read_draft(folder: Path, ours: dict[str, Any], layers: int, cache: Path) -> StoredDraft:
+def read_draft(folder: Path, ours: dict[str, Any], layers: int, flags: Flags) -> StoredDraft:
     """Reads a draft in any layout. It must agree with `ours` and suit a target of this many `layers`."""
-    stated, tensors = read_files(folder, cache)
+    stated, tensors = read_files(folder, flags.cache)
     if "markov_rank" in stated:
         raise UserError(f"{folder} is a DSpark draft. Use `llm-recipes new eagle_draft NAME --edit dspark` for it.")
     flat = flat_settings(stated)
@@ -126,7 +137,7 @@ def read_draft(folder: Path, ours: dict[str, Any], layers: int, cache: Path) -> 
             f"{folder} was trained for another target ({differing[0]} differs). Give that target as --model."
         )
     if flat.get("sliding_window") and "sliding_attention" in flat.get("layer_types", ()):
-        warn(f"{folder} attends to its last {flat['sliding_window']:,} tokens; here it attends to all.")
+        _differs(f"{folder} attends to its last {flat['sliding_window']:,} tokens, and here to all.", flags)
 
     names = {key: key.removeprefix("model.").replace("layers.0.", "midlayer.") for key in tensors}
     tensors = {names[key]: tensor for key, tensor in tensors.items() if not key.startswith("verifier_")}
@@ -142,4 +153,4 @@ def read_draft(folder: Path, ours: dict[str, Any], layers: int, cache: Path) -> 
     if len(tensors.get("lm_head.weight", ())) == size:
         tensors["lm_head.weight"] = tensors["lm_head.weight"][order]
     embedding = tensors.pop("embed_tokens.weight", None)
-    return StoredDraft(folder, settings, tensors, vocabulary.tolist(), embedding)
+    return StoredDraft(folder, settings, tensors, vocabulary.tolist(), flags, embedding)

@@ -7,7 +7,7 @@ import uuid
 
 from transformers import PreTrainedTokenizerFast
 
-from common.console import warn
+from common.console import say, warn
 from common.data.tokenizer import adds_bos
 from common.errors import BadRow
 from common.masking.chat import Chat, Message
@@ -18,8 +18,9 @@ TOOL = {"type": "function", "function": {"name": "probe", "description": "Asks",
 USER, ANSWER, RESULT, SYSTEM = (Message(role, MARK) for role in ("user", "assistant", "tool", "system"))
 
 
-def modelfile(name: str, tokenizer: PreTrainedTokenizerFast, stops: list[int], opening: Chat | None) -> str:
-    """Returns Ollama's description of a model. `opening` is how its chats begin; None for a model of plain text."""
+def modelfile(name: str, tokenizer: PreTrainedTokenizerFast, stops: list[int], opening: Chat | None) -> str | None:
+    """Returns Ollama's description of a model, or None if Ollama would prompt it wrongly. `opening` is how its chats
+    begin; None for a model of plain text."""
     lines = [f"FROM ./{name}", "PARAMETER repeat_penalty 1"]  # its default of 1.1 would change every answer
     for stop in (tokenizer.decode([token]) for token in stops):
         quotes = '"""' if '"' in stop or "\n" in stop else '"'  # a Modelfile has no escapes
@@ -27,7 +28,8 @@ def modelfile(name: str, tokenizer: PreTrainedTokenizerFast, stops: list[int], o
     try:
         lines += [f'TEMPLATE """{_GoTemplate(tokenizer, opening).source()}"""'] if opening else []
     except (BadRow, ValueError):
-        warn("the chat template has no simple form in Ollama's language. Add a TEMPLATE to the Modelfile.")
+        say("There is no Modelfile: Ollama's language cannot express this chat template. Serve it with llama.cpp.")
+        return None
     return "\n".join(lines) + "\n"
 
 

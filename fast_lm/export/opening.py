@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from common.checkpoint.resume import Checkpoint
-from common.console import say, warn
+from common.checks import Finding, require_accepted
+from common.console import say
 from common.data.tokenizer import add_tokens, has_tokenizer, load_tokenizer, open_tokenizer, stop_tokens
 from common.errors import UserError
 from common.flags import Flags
@@ -84,7 +85,8 @@ class Result(ResultFiles):
         """Loads the model as `tuned`, in the bits that it was trained in, and perhaps its `base`."""
         flags = self.flags
         if self.layers.own:
-            warn(f"this result has modules of its recipe's own, such as {self.layers.own[0]}, which are not run here.")
+            message = f"This result holds {self.layers.own[0]}, which only its own recipe can run. Use that recipe."
+            require_accepted([Finding("lost_module", message)], flags.accept)
         lm = self.skeleton(self.layers.quantization if quantized else None).requires_grad_(False)
         set_precision(lm, flags.compute_dtype)
         tuned = Loaded(PackedLM(lm, flags.compute_dtype).eval(), self.tokenizer, flags)

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from common.console import warn
+from common.console import say
 from common.data.tokenizer import open_tokenizer
 from common.errors import UserError
 from common.files import read_json, write_json
@@ -73,7 +73,9 @@ def serving_command(folder: Path, flags: Flags, tokenizer: PreTrainedTokenizerFa
     return shlex.join(words)
 
 
-def save_vllm_adapter(folder: Path, tensors: TrainedTensors, model: PreTrainedModel, flags: Flags) -> None:
+def save_vllm_adapter(
+    folder: Path, tensors: TrainedTensors, model: PreTrainedModel, flags: Flags, for_sglang: bool = False
+) -> None:
     """Writes the same update as `save_adapter` does, with the experts one by one where the engines want that."""
     if other := next((name for name in tensors.fields if not adapted_weight(name)), None):
         raise UserError(
@@ -88,10 +90,11 @@ def save_vllm_adapter(folder: Path, tensors: TrainedTensors, model: PreTrainedMo
         and model.get_output_embeddings().weight is model.get_input_embeddings().weight
     ):
         raise UserError(f"This result adapts a head that is tied to the embedding, as engines do not. {MERGE_INSTEAD}")
-    if is_stacked and stacks:
-        warn(f"only vLLM reads this family's expert adapters; SGLang would skip them. For SGLang: {MERGE_INSTEAD}")
-    if any(".in_proj_" in name for name in tensors.fields):
-        warn(f"SGLang cannot load adapters on the in_proj layers of a delta net. For SGLang: {MERGE_INSTEAD}")
+    if (is_stacked and stacks) or any(".in_proj_" in name for name in tensors.fields):
+        cause = "SGLang cannot read this result's adapters on experts or on a delta net."
+        if for_sglang:
+            raise UserError(f"{cause} {MERGE_INSTEAD}")
+        say(f"This export is for vLLM alone: {cause}")
     save_adapter(folder, tensors := _Uniform(tensors, model), model, flags)
     if is_stacked or not stacks:
         return

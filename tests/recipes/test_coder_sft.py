@@ -10,7 +10,7 @@ from tests.reference import BF16, assert_same_run, chat_rows, stock_model, with_
 from tests.tiny import make_pairs, write_jsonl
 
 STEPS, RATE = 4, 2e-3
-LORA = {"use_lora": True, "lora_dropout": 0}
+LORA = {"use_lora": True, "lora_dropout": 0, "modules_to_save": "embed_tokens,lm_head"}
 MODES = {"full": {}, "lora": LORA, "4-bit": LORA | {"bits": 4}, "8-bit": LORA | {"bits": 8, "modules_to_save": "none"}}
 ENGINES = {
     "alone": {"micro_batch_size": 3},

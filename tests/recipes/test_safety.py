@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.harness import ROOT, command, refused, run
+from tests.harness import ROOT, Job, command, listening_addresses, refused, run
 from tests.reference import assert_same_weights
 from tests.resumable import RECIPES, starter
 
@@ -30,6 +30,49 @@ def test_an_error_in_an_evaluation_loses_no_step(name, model_of, pairs, tmp_path
     result = start(run, tmp_path / "run", **flags)
     assert f"checkpoint-{step}" in result.output
     assert_same_weights(result, start(run, tmp_path / "plain", **flags), exact=True)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_an_error_in_one_ranks_evaluation_loses_no_step(name, model_of, pairs, tmp_path):
+    start, flags = starter(name, model_of, pairs), {"ranks": 2, "max_steps": 2, "save_steps": 9, "eval_steps": 9}
+    on_rank_1 = FAILS_AFTER_TRAINING.replace("> 1:", '> 1 and __import__("os").environ["RANK"] == "1":')
+    job = start(Job, tmp_path / "run", before=on_rank_1, **flags)
+    job.wait_for(lambda: "is saved" in job.output)
+    job.kill()
+    result = start(run, tmp_path / "run", **flags)
+    assert f"checkpoint-{1 if name == 'lit_lora_pretrain' else 2}" in result.output
+    assert [line["step"] for line in result.metrics] == [0, 1, 2]
+    plain = start(run, tmp_path / "plain", **flags)
+    assert_same_weights(result, plain, exact=True)
+    assert not list(plain.folder.glob(".partial-*"))
+
+
+def test_a_score_finds_its_rows_after_the_data_has_moved(model_of, pairs, tmp_path):
+    (script := tmp_path / "score.py").write_text("def f(answer, expected, row):\n    return len(row['prompt'])\n")
+    flags = pairs | {"model": model_of(), "output_dir": tmp_path / "run", "max_steps": 2, "eval_score": f"{script}:f"}
+    run("qlora_moe", stop_after_steps=1, **flags)
+    moved = shutil.copy(pairs["eval_data"], tmp_path / "moved.jsonl")
+    first, last = run("qlora_moe", **flags | {"eval_data": moved}).series("eval/score")
+    assert first == last > 0
+    assert str(moved) in (tmp_path / "run" / "samples.jsonl").read_text()
+
+
+def test_a_result_has_no_local_path_and_fills_a_folder_that_exists(model_of, pairs, tmp_path):
+    result = run("qlora_moe", model=model_of(), output_dir=tmp_path / "run", max_steps=1, **pairs)
+    (volume := tmp_path / "volume").mkdir()
+    inode = volume.stat().st_ino  # a mount point cannot be replaced
+    command("export", result.final, format="peft", output_dir=volume)
+    assert volume.stat().st_ino == inode
+    assert sorted(path.name for path in volume.iterdir()) == sorted(path.name for path in result.final.iterdir())
+    for path in [*volume.iterdir(), *result.final.iterdir()]:
+        assert str(model_of().parent).encode() not in path.read_bytes(), path
+
+
+def test_other_tokens_in_as_many_rows_stop_a_resume(model_of, pairs, tmp_path):
+    flags = pairs | {"model": model_of(), "output_dir": tmp_path / "run", "max_steps": 2, "cache_dir": tmp_path / "a"}
+    run("qlora_moe", stop_after_steps=1, **flags)
+    other_reading = "from common.data.rows import Row; of = Row.of; Row.of = lambda ids, *rest: of(ids[::-1], *rest)"
+    assert "other tokens" in refused("qlora_moe", before=other_reading, **flags | {"cache_dir": tmp_path / "b"})
 
 
 def test_a_score_that_fails_late_loses_no_step_and_no_answer(model_of, pairs, tmp_path):
@@ -98,19 +141,21 @@ def test_a_run_without_room_stops_before_it_starts(small, model_of, pairs, tmp_p
     assert not (tmp_path / "run").exists()
 
 
-def test_one_process_listens_only_on_loopback_and_avoids_cudnn_attention(model_of, pairs, tmp_path):
-    spy = """
-import common.run, psutil, torch
-finish = common.run.TrainingRun.finish
-def listing(*arguments, **named):
-    print("listens on", sorted({c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}))
-    print("cuDNN", torch.backends.cuda.cudnn_sdp_enabled())
-    finish(*arguments, **named)
-common.run.TrainingRun.finish = listing
-"""
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_run_listens_only_on_loopback(name, ranks, model_of, pairs, tmp_path):
+    job = starter(name, model_of, pairs)(Job, tmp_path, ranks=ranks, max_steps=10**6)
+    job.wait_for(lambda: any(tmp_path.glob("checkpoint-*")))
+    addresses = listening_addresses(*(process.pid for process in job.processes))
+    job.kill()
+    assert addresses == {"127.0.0.1"} or (ranks == 1 and not addresses)
+
+
+def test_a_run_avoids_cudnn_attention(model_of, pairs, tmp_path):
+    spy = "import torch; flag = torch.backends.cuda.cudnn_sdp_enabled; assert flag()\n"
+    spy += "torch.nn.modules.module.register_module_forward_hook(lambda *_: print('cuDNN is on') if flag() else None)"
     output = run("zero_lora", model=model_of(), output_dir=tmp_path, max_steps=1, before=spy, **pairs).output
-    assert "listens on ['127.0.0.1']" in output
-    assert "cuDNN False" in output
+    assert "cuDNN is on" not in output
 
 
 def test_a_plan_for_ranks_that_share_short_rows(model_of, pairs, tmp_path):

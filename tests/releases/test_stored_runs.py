@@ -120,12 +120,12 @@ def test_a_run_keeps_the_defaults_that_it_really_had_and_a_new_one_gets_the_copy
     assert "pairs.jsonl: 12 rows" in result.output
 
 
-def test_without_its_cache_a_run_whose_rows_are_now_read_otherwise_says_so(tmp_path):
+def test_without_its_cache_a_run_whose_rows_are_now_read_otherwise_stops(tmp_path):
     stored = StoredRuns("8ebc158", tmp_path)
     stored.start("tools", stop_after_steps=3)
     shutil.rmtree(tmp_path / "cache" / "tokens")
-    result = stored.start("tools")
-    assert "the token cache of this run is gone" in result.output
+    assert "--accept other_rows" in stored.start("tools", expect=2).output
+    result = stored.start("tools", accept="other_rows")
     assert result.series("train/tokens")[-1] != stored.runs["tools"]["metrics"][-1]["train/tokens"]
 
 

@@ -10,7 +10,7 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from tests.decoders import DECODERS, try_decoder
+from tests.decoders import DECODERS, train_through_main, try_decoder
 from tests.harness import ROOT, run
 
 # model type -> its name, the formats that it is published in, and the configs to plan.
@@ -72,6 +72,8 @@ def test_each_decoder_equals_the_stock_model_or_is_refused_with_its_cause(tmp_pa
     for model_type in DECODERS:
         with subtests.test(model_type):
             results[model_type] = try_decoder(tmp_path / model_type, model_type)
+            if results[model_type][0] in BATCHING:
+                train_through_main(tmp_path / model_type)
     built = {model_type: result for model_type, result in results.items() if result[0] != "not built"}
     refused = {model_type: cause for model_type, (_, cause) in built.items() if cause}
     assert len(built) >= 140 and len(refused) <= 8, refused

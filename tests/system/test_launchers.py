@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,8 +13,7 @@ import time
 import psutil
 import pytest
 
-from common.ranks import free_port
-from tests.harness import ROOT, Result, as_arguments, run
+from tests.harness import ROOT, Result, as_arguments, free_port, listening_addresses, run
 from tests.reference import assert_same_run
 
 
@@ -117,6 +117,7 @@ def endless(tmp_path, *launcher, recipe, model, pairs, **environment):
     )
     shell = Shell(tmp_path / "log", "bash", *launcher, f"recipes/{recipe}.py", *arguments, **{"GPUS": 2} | environment)
     shell.wait_for(tmp_path / "run" / "checkpoint-3")
+    assert listening_addresses(shell.process.pid) <= {"127.0.0.1"}
     return shell
 
 
@@ -135,6 +136,26 @@ def test_a_signal_to_every_process_saves(launcher, number, model_of, pairs, tmp_
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
     assert_saved_at_its_last_step(shell.wait(), tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "bash launch/accelerate.sh recipes/qlora_moe.py",
+        "bash launch/torchrun.sh recipes/zero_lora.py",
+        "bash launch/deepspeed.sh recipes/zero_lora.py",
+        f"{sys.executable} recipes/lit_lora_pretrain.py --devices 2",
+    ],
+    ids=["accelerate", "torchrun", "deepspeed", "fabric"],
+)
+def test_two_ranks_of_one_node_listen_only_on_loopback(command, model_of, pairs, tmp_path):
+    flags = {"model": model_of(), **pairs, "max_steps": 10**6, "output_dir": tmp_path / "run", "save_steps": 1}
+    shell = Shell(tmp_path / "log", *command.split(), *as_arguments(flags), GPUS=2, MASTER_ADDR=socket.gethostname())
+    shell.wait_for(tmp_path / "run" / "checkpoint-1")
+    addresses = listening_addresses(shell.process.pid)
+    shell.process.terminate()
+    shell.wait()
+    assert addresses == {"127.0.0.1"}
 
 
 @pytest.mark.parametrize("ending", ["Ctrl-C", "closing"])
