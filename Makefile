@@ -43,13 +43,13 @@ chat: ## talk to a result: RUN=folder [ARGS=--base]
 eval: ## loss and exact match of a result: RUN=folder DATA=file [ARGS=--base]
 	@$(WITH) ARGS $(PY) -m llm_recipes eval "$$RUN" --data "$$DATA" $${OUT:+--output "$$OUT"}
 
-export: ## write a result for another program: RUN=folder FORMAT=merged|peft|vllm|gguf OUT=folder
+export: ## write a result for another program: RUN=folder FORMAT=merged|peft|vllm|sglang|gguf OUT=folder
 	@$(WITH) ARGS $(PY) -m llm_recipes export "$$RUN" $${FORMAT:+--format "$$FORMAT"} $${OUT:+--output_dir "$$OUT"}
 
 compare: ## plot runs together and list the settings that differ: RUNS='a b' [OUT=file.png]
 	@$(WITH) RUNS $(PY) -m llm_recipes compare $${OUT:+--output "$$OUT"}
 
-merge: ## fold an adapter into a bf16 model: RUN=folder [OUT=folder]
+merge: ## fold an adapter into its base: RUN=folder [OUT=folder]
 	@$(WITH) ARGS $(PY) -m llm_recipes merge "$$RUN" $${OUT:+--output_dir "$$OUT"} $${MODEL:+--model "$$MODEL"}
 
 new: ## copy a recipe to edit: FROM=coder_sft NAME=my_experiment [EDIT=dpo]
@@ -67,7 +67,7 @@ test-gpu: ## hold the CUDA paths to the same references
 test-cluster: ## two hosts in network namespaces, sshd and Slurm; needs root (see CONTRIBUTING.md)
 	@$(WITH) ARGS $(DEV) -m pytest -m cluster
 
-test-engines: ## results in real Ollama and llama.cpp, and in vLLM's loaders; needs micromamba
+test-engines: ## results in real vLLM, Ollama and llama.cpp; needs micromamba
 	@$(WITH) ARGS $(DEV) -m pytest -m engines tests/engines
 
 gpu-check: ## at most 8 minutes on one GPU: is it right, how fast is it, does the plan hold? [OUT=folder]

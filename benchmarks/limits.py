@@ -1,4 +1,4 @@
-"""Reads extreme files: how the time grows with turns, tools and columns, and how fast a file past a limit is refused."""
+"""Reads extreme files: how time grows with turns, tools and columns, and how fast a file past a limit is refused."""
 
 import gzip
 import json

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from transformers import LlamaConfig, Qwen3Config
 
+from common import Flags
 from common.data import Batch, Row
 from examples.eagle_draft import dspark
 from fast_lm.export.draft import NORMS, TAPS, flat_settings, read_draft, read_files
@@ -44,7 +45,7 @@ def their_draft(norms: list[str]) -> Any:
 def difference(norms: list[str], folder: Path) -> float:
     theirs, expected = their_draft(norms), []
     theirs.save_pretrained(folder)
-    stored = read_draft(folder, {}, 8, folder)
+    stored = read_draft(folder, {}, 8, Flags(cache_dir=str(folder)))
     stored.fill(ours := Draft(stored.settings, stored.vocabulary))
     ids, features = torch.randint(VOCAB, (TOKENS,)), 5 * torch.randn(TOKENS, 3 * WIDTH)
     theirs.lm_head.register_forward_hook(lambda module, inputs, logits: expected.append(logits[0]))

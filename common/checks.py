@@ -22,6 +22,8 @@ CHECKS = {
     "other_draft": "a draft is measured without its own embedding or its sliding window",
     "no_room": "the disk, or the memory for weights and optimiser, seems too small",
     "edited_recipe": "a stored run resumes with code that has changed",
+    "other_model": "a loaded result does not compute what its run did",
+    "lossy_export": "an export keeps under 90% of the tuning",
     "diverged": "the held-out loss is far above its first value",
     "other_rows": "a stored run resumes with other rows than it began with",
 }

@@ -25,7 +25,7 @@ from common.run.folder import RunFolder
 from common.run.training import TrainingRun
 from fast_lm.export.adapter import beyond_peft
 from fast_lm.export.result import save_result
-from fast_lm.inference.samples import SCORED_TOKENS, answer_rows, exact_match
+from fast_lm.inference.samples import Asker, answer_rows, exact_match, is_cut
 from fast_lm.inference.scores import Scorer
 from fast_lm.model.blocks import GatedMLP
 from fast_lm.model.build import blocks_of
@@ -39,6 +39,7 @@ from fast_lm.model.new_tokens import train_new_rows
 from fast_lm.model.own import FrozenWeights, is_own, require_whole_base
 from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
+from fast_lm.model.probe import probe_files
 from fast_lm.model.reference import Reference
 from fast_lm.model.router import logits_and_choices
 from fast_lm.model.untrained import unlearnable_tokens
@@ -163,8 +164,10 @@ class FastLM(PackedLM):
         """Answers the rows' prompts. Returns the samples, and their scores as metrics."""
         limits = replace(run.sampler.limits, rows=PROMPTS_AT_A_TIME)
         stops = stop_tokens(self.flags.base, run.tokenizer)
-        max_new_tokens = None if self.flags.eval_score in (None, "none", "exact") else SCORED_TOKENS
-        samples = answer_rows(engine, rows, run.tokenizer, stops, limits, max_new_tokens)
+        if not (rows := [row for row in rows if not is_cut(row, stops, self.flags.max_length)]):
+            raise UserError("--max_length cuts the answer of every row to score. Raise it, or remove it.")
+        asker = Asker(run.tokenizer, stops, self.flags, self.flags.eval_score)
+        samples = answer_rows(engine, rows, asker, limits)
         metrics = {"eval/exact_match": exact_match(samples)}
         if self._scorer:
             metrics["eval/score"] = self._scorer(samples)
@@ -222,6 +225,10 @@ class FastLM(PackedLM):
 
     def before_saving(self) -> None:
         heap.trim()  # else the copies that saving makes come on top of the step's holes
+
+    def checkpoint_files(self) -> dict[str, str]:
+        """Returns the text files that describe the model as it is now. Call it on every rank."""
+        return probe_files(self)
 
     def untrained_state(self) -> list[str]:
         """Names what a checkpoint needs beside the trained weights: frozen adapters, the recipe's own modules, and

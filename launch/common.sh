@@ -157,4 +157,4 @@ if ((NODES == 1)); then
   MASTER_ADDR=127.0.0.1
   MASTER_PORT=${MASTER_PORT:-$("$python" -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])')}
 fi
-MASTER_PORT=${MASTER_PORT:-29500}
+export MASTER_PORT=${MASTER_PORT:-29500}

@@ -42,14 +42,16 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--score", default="exact", help="exact, number, tool_call, none, or FILE.py:function")
     evaluate.add_argument("--turns", choices=("last", "all"), default="last", help="the answers of a chat to score")
     evaluate.add_argument(
-        "--max_new_tokens", type=int, help="default: 256; for exact, twice the expected tokens and 16"
+        "--max_new_tokens",
+        type=int,
+        help="default: twice the expected tokens and 16; at least 256, unless the score is exact",
     )
     evaluate.add_argument("--eval_split", "--data_split", help="of a data set; default: validation or test")
     evaluate.add_argument("--data_revision", help="of a hub data set")
     for name in ("prompt_field", "response_field", "messages_field", "text_field", "system_prompt", "encoding"):
         evaluate.add_argument(f"--{name}", help="as in the recipes; default: the run's")
-    for name in ("max_samples", "max_length"):
-        evaluate.add_argument(f"--{name}", type=int, help="as in the recipes")
+    evaluate.add_argument("--max_samples", type=int, help="rows to keep after a shuffle")
+    evaluate.add_argument("--max_length", type=int, help="tokens in a window of plain text; no chat is cut")
     evaluate.add_argument("--micro_batch_size", type=int, default=8, help="rows at a time")
 
     export = command("export", "write a result for another program")
@@ -62,7 +64,10 @@ def make_parser() -> argparse.ArgumentParser:
     merge = command("merge", "fold an adapter into its base: export --format merged")
     merge.add_argument("--output_dir", help="default: merged/ in the run folder")
     for own in (export, merge):
-        own.add_argument("--dtype", choices=DTYPES, help="of a full model; default: bf16. Adapters stay fp32")
+        own.add_argument("--dtype", choices=DTYPES, help="of a full model; default: the base's own format")
+        own.add_argument(
+            "--onto_quantized", action="store_true", help="merge a QLoRA result onto its base's 4-bit values"
+        )
 
     compare = command("compare", "plot runs together, and list the settings that differ", False)
     compare.add_argument("runs", nargs="*")

@@ -82,13 +82,14 @@ def make_pairs(count, seed=0):
     return [{"prompt": f"{number} {words(3)}", "response": words(8)} for number in range(count)]
 
 
-def make_fp8(source, fp8_folder, twin_folder, block=(32, 32)):
+def make_fp8(source, fp8_folder, twin_folder, block=(32, 32), with_mtp=True):
     """DeepSeek-V3's format, with an MTP layer and the scales in another shard; and the same values in fp32."""
     config = json.loads((source / "config.json").read_text())
     tensors = load_file(source / "model.safetensors")
     last, extra = (f"model.layers.{config['num_hidden_layers'] + offset}." for offset in (-1, 0))
-    tensors |= {key.replace(last, extra): value.clone() for key, value in tensors.items() if key.startswith(last)}
-    tensors[f"{extra}eh_proj.weight"] = torch.randn(64, 128)
+    if with_mtp:
+        tensors |= {key.replace(last, extra): value.clone() for key, value in tensors.items() if key.startswith(last)}
+        tensors[f"{extra}eh_proj.weight"] = torch.randn(64, 128)
     values, scales, twin = {}, {}, {}
     for key, tensor in tensors.items():
         values[key], twin[key] = tensor, tensor.clone()

@@ -29,7 +29,7 @@ from common.masking.chat import Chat, Message
 from common.masking.lost import lost_parts
 from common.masking.outlines import Outlines
 from common.masking.template import Template
-from common.masking.turns import EARLIER_REASONING, Rendered, Span
+from common.masking.turns import CLOSED_THOUGHT, EARLIER_REASONING, OPEN_THOUGHT, Rendered, Span
 
 Replacements = dict[int, tuple[np.ndarray, np.ndarray]]  # a token's place -> the ids and labels to put there
 MAX_MESSAGES = 2000
@@ -56,6 +56,7 @@ class TokenizeOptions:
     keep_control_tokens: bool = False
     columns: tuple[str, ...] = ()  # numbers to carry to the batches
     keeps_long: bool = False
+    asks: bool = False  # the rows are questions, so even an answer that cannot follow its prompt stands behind it
 
     @property
     def limit(self) -> int:
@@ -296,7 +297,7 @@ class Encoder:
             chat = chat.with_messages([(chat.messages if i in wanted else history)[i] for i in range(len(history))])
 
         if mode != "each" or not wanted:
-            rendered = self.outlines.render(chat)
+            rendered = self._text_of(chat)
             is_exact = rendered.follows_prompts and not rendered.notes[EARLIER_REASONING]
             is_one_row = len(wanted) > 1 and (mode == "all" or self.encoding.layout.group)
             if is_one_row and not rendered.follows_prompts:
@@ -307,13 +308,21 @@ class Encoder:
             if len(wanted) > 1:
                 stats.note(SPLIT, origin)
         for number, index in enumerate(wanted, start=1):
-            rendered = self.outlines.render(chat.with_messages([*history[:index], chat.messages[index]]))
+            rendered = self._text_of(chat.with_messages([*history[:index], chat.messages[index]]))
             yield rendered
             # Later prompts are longer still. Only after a tool's result may they lose reasoning that this one has.
             if history[index - 1].role == "user" and self._prompt_passes_limit(rendered):
                 for _ in wanted[number:]:
                     stats.drop("longer than --max_length" if self.encoding.drop_long else BEYOND_LIMIT, origin)
                 return
+
+    def _text_of(self, chat: Chat) -> Rendered:
+        rendered = self.outlines.render(chat)
+        if not (self.encoding.asks and (rendered.notes[OPEN_THOUGHT] or rendered.notes[CLOSED_THOUGHT])):
+            return rendered
+        prompt = self.template.render(chat.with_messages(chat.messages[:-1]), prompt=True)
+        text = prompt + rendered.text[rendered.trained[0][0] : rendered.trained[-1][1]]
+        return Rendered(text, [(len(prompt), len(text))], [], Counter())
 
     def _prompt_passes_limit(self, rendered: Rendered) -> bool:
         limit = self.encoding.limit

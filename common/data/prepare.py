@@ -241,7 +241,7 @@ def sample_together(sets: list[Rows], flags: Flags) -> list[Rows]:
     return [rows.sample(max(1, round(flags.max_samples * len(rows) / total)), flags.seed) for rows in sets]
 
 
-def held_out_rows(name: str, flags: Flags, tokenizer: PreTrainedTokenizerFast) -> Rows:
-    """Reads a file as --eval_data is read, and keeps --max_samples of its rows."""
-    rows = _open(name, TokenCaches(flags, tokenizer, encoding_of(flags)), None, held_out=True).rows
-    return rows.sample(flags.max_samples, flags.seed)
+def held_out_rows(name: str, flags: Flags, tokenizer: PreTrainedTokenizerFast, **changes: Any) -> Rows:
+    """Reads a file as --eval_data is read, with any `changes` to the `TokenizeOptions`."""
+    caches = TokenCaches(flags, tokenizer, replace(encoding_of(flags), **changes))
+    return _open(name, caches, None, held_out=True).rows

@@ -199,9 +199,9 @@ def find_all_splits(name: str, held_out: bool = False, flags: Flags | None = Non
         rows, bounds = saved_split(path, held_out, flags)
         return _of_data_set(name, rows.select(range(len(rows))[bounds]) if bounds else rows, held_out, flags)
     if path.is_dir():
-        return _data_among(name, visible_files(path), flags)
+        return _data_among(name, visible_files(path), flags, held_out)
     if matches := sorted(Path(match) for match in glob.glob(str(path), recursive=True) if Path(match).is_file()):
-        return _data_among(name, matches, flags)
+        return _data_among(name, matches, flags, held_out)
     missing = f"No data at {name}: no such file or folder, and no file matches it."
     hub = hub_name(name)
     if not hub:
@@ -252,7 +252,7 @@ def _is_text(path: Path) -> bool:
         return b"\0" not in file.read(1024) and not (mimetypes.guess_type(path)[0] or "").startswith("image")
 
 
-def _data_among(name: str, files: list[Path], flags: Flags) -> Source:
+def _data_among(name: str, files: list[Path], flags: Flags, held_out: bool) -> Source:
     """Chooses the data among the files of a folder or a glob. Where a name leaves a doubt, a glob's file is read, and
     a folder's is left out and noted as `guessed`."""
     source, root = Source(name, files), Path(name).expanduser()
@@ -288,7 +288,8 @@ def _data_among(name: str, files: list[Path], flags: Flags) -> Source:
     likely = splits_of(stems, [format_of(path) in ("text", None) for path in source.files])
     certain = splits_of(stems, [True] * len(stems))
     may_be_topics = "train" not in likely  # as web_dev.jsonl is; beside a train split, such a name is a split
-    source.splits = dict(zip(source.files, certain if reads_doubtful and may_be_topics else likely, strict=True))
+    trains_topics = reads_doubtful and may_be_topics and not held_out
+    source.splits = dict(zip(source.files, certain if trains_topics else likely, strict=True))
     if not reads_doubtful:
         source.guessed += doubtful
     if may_be_topics:

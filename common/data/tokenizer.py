@@ -15,9 +15,11 @@ from common.errors import UserError
 from common.files import digest, read_json, write_json
 from common.flags import Flags
 from common.hub import model_folder, vocab_size
+from common.masking.defaults import with_defaults, without_defaults
 from common.masking.template import Template
 from common.origin import ModelSource
 
+EXPORT_RECORD = "llm_recipes.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "tiktoken.model")
 TOKENIZER_PATTERNS = """tokenizer.json tokenizer_config.json tokenization_*.py special_tokens_map.json added_tokens.json
     vocab.* merges.txt *.model *.tiktoken tekken.json chat_template.* additional_chat_templates
@@ -28,6 +30,10 @@ TAGS_IN_TEXT = "<think> </think> <tool_call> </tool_call> <tool_response> </tool
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in TOKENIZER_FILES)
+
+
+def _named(template: str | dict[str, str]) -> dict[str, str]:
+    return template if isinstance(template, dict) else {"default": template}
 
 
 def open_tokenizer(folder: Path, trust_remote_code: bool = False, config: Any = None) -> PreTrainedTokenizerFast:
@@ -44,6 +50,9 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False, config: Any = 
         raise UserError(f"Cannot load the tokenizer in {folder}: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token is None:
         raise UserError(f"The tokenizer in {folder} needs a tokenizer.json, and an eos_token in tokenizer_config.json.")
+    if tokenizer.chat_template and (folder / EXPORT_RECORD).exists():  # here that file's flags are the defaults
+        templates = {name: without_defaults(source) for name, source in _named(tokenizer.chat_template).items()}
+        tokenizer.chat_template = templates if isinstance(tokenizer.chat_template, dict) else templates["default"]
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
@@ -174,22 +183,43 @@ def stop_tokens(model: ModelSource, tokenizer: PreTrainedTokenizerFast) -> list[
     return [token for token in dict.fromkeys(stops) if token is not None]
 
 
+def served_templates(tokenizer: PreTrainedTokenizerFast, flags: Flags) -> dict[str, str]:
+    """Returns the tokenizer's templates by name, with the run's system prompt and template arguments as defaults."""
+    templates = _named(tokenizer.chat_template) if tokenizer.chat_template else {}
+    options = json.loads(flags.chat_template_kwargs or "{}")
+    if options.get("chat_template") in templates:
+        templates = {"default": templates[options["chat_template"]]}
+    system: Any = flags.system_prompt
+    if templates and system and Template(tokenizer, options).wants_parts:
+        system = [{"type": "text", "text": system}]
+    return {name: with_defaults(source, system, options) for name, source in templates.items()}
+
+
+def _write_templates(folder: Path, templates: dict[str, str]) -> None:
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    for name, source in templates.items():
+        path = folder / ("chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja")
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(source, encoding="utf-8")
+    listed = [{"name": name, "template": source} for name, source in templates.items()]
+    for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
+        if path.exists() and "chat_template" in (settings := read_json(path)):
+            write_json(path, settings | {"chat_template": listed if len(listed) > 1 else listed[0]["template"]})
+
+
 def save_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerFast, flags: Flags) -> None:
-    """Copies the base's tokenizer and processor files, and changes only what the run did: the template, and the tokens
-    at which generation stops."""
+    """Copies the base's tokenizer and processor files, and changes only what the run did: the template with its
+    defaults, and the tokens at which generation stops."""
     source = model_folder(flags.base)
     for path in (path for pattern in TOKENIZER_PATTERNS for path in source.glob(pattern)):
         (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
     base = open_tokenizer(source, flags.trust_remote_code)
-    has_own_template, base.chat_template = base.chat_template != tokenizer.chat_template, tokenizer.chat_template
-    if has_own_template:
-        shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
-        (folder / "chat_template.jinja").write_text(tokenizer.get_chat_template(), encoding="utf-8")
-        for path in (folder / "tokenizer_config.json", folder / "chat_template.json"):
-            if path.exists() and "chat_template" in (settings := read_json(path)):
-                write_json(path, settings | {"chat_template": tokenizer.get_chat_template()})
+    base_template, base.chat_template = base.chat_template, tokenizer.chat_template
     if tokenizer_fingerprint(base) != tokenizer_fingerprint(tokenizer):  # by new tokens, or by an edit
         tokenizer.save_pretrained(folder)
+    templates = served_templates(tokenizer, flags)
+    if templates and (templates != _named(base_template) or (source / EXPORT_RECORD).exists()):
+        _write_templates(folder, templates)
 
     generation = read_json(path) if (path := source / "generation_config.json").exists() else {}
     stops, stated = stop_tokens(flags.base, tokenizer), generation.get("eos_token_id")

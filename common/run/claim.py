@@ -3,6 +3,7 @@
 import fcntl
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,8 +19,8 @@ from common.run.rewind import rewind
 
 # What a run writes. A folder with one of these and no run.json belongs to another tool.
 OURS = """checkpoint-* final metrics.jsonl metrics.csv samples.jsonl curves.png completed hparams.json
-    lora_config.json""".split()
-OUR_PARTIALS = re.compile(r"\.partial-([0-9a-f]{8}-|probe-|checkpoint-\d|weights-\d|final$|stall$)")
+    lora_config.json trained_rows.bin held_out_rows.safetensors""".split()
+OUR_PARTIALS = re.compile(r"\.partial-([0-9a-f]{8}-|probe-|checkpoint-\d|weights-\d|final$|stall$|trained_rows)")
 
 
 def require_no_foreign_plan(folder: Path, config: RecipeFlags) -> None:
@@ -126,7 +127,7 @@ def reopen(folder: Path, steps_before: int, steps: int, newest: Path | None) -> 
             discard(stale.parent)
 
 
-def other_rows(folder: Path, plan: dict[str, Any], record: dict[str, Any], facts: dict[str, Any]) -> list[Finding]:
+def other_rows(folder: Path, plan: dict[str, Any], record: Mapping[str, Any], facts: dict[str, Any]) -> list[Finding]:
     """Returns the check that fails if the same files no longer give the rows that the run began with."""
     before = read_json(folder / "plan.json") if (folder / "plan.json").exists() else plan
     counts = ("rows", "held_out_rows", "tokens", "trained_tokens")

@@ -38,7 +38,9 @@ def outcome(lines: list[dict[str, Any]], step: int) -> str:
     return text + ("." if last["step"] == step else f", as last measured at step {last['step']:,}.")
 
 
-def save_later_changes(run_folder: Path, step: int, state: RunState, notes: dict[str, Any]) -> bool:
+def save_later_changes(
+    run_folder: Path, step: int, state: RunState, notes: dict[str, Any], files: Callable[[], dict[str, str]]
+) -> bool:
     """Saves the weights as weights-N/, if they are not those of the last checkpoint, which stays as it is for a longer
     run. Returns whether the recipe has changed them since that checkpoint. Call it on every rank."""
     folder, last = run_folder / f"weights-{step}", run_folder / f"checkpoint-{step}"
@@ -53,7 +55,7 @@ def save_later_changes(run_folder: Path, step: int, state: RunState, notes: dict
             warn("the result is the best checkpoint, so it lacks what the recipe has changed after the last step.")
         return False
     live: Any = SimpleNamespace(own_tensors=state.live_tensors, scalars=dict)
-    save_checkpoint(folder, step, live, notes, {})
+    save_checkpoint(folder, step, live, notes, files())
     return is_complete
 
 

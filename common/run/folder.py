@@ -306,6 +306,7 @@ class RunFolder:
             "request": self.request,
             "chosen": sorted(chosen),
             "steps": steps,
+            "window_length": config.window_length,
             "source": source_digest(self.recipe),
             "accepted": sorted(accepted_names(config.accept) | set(found.record.get("accepted", ()))),
             "identity": identity_of(config, by_content | identity),

@@ -7,11 +7,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from common.data.tokenizer import EXPORT_RECORD
 from common.files import read_json, write_file, write_json
 from common.flags import Flags
 from common.run.record import MODEL
 
-EXPORT_RECORD = "llm_recipes.json"
 PATH_FLAG = re.compile(r"--(mix|measure|teacher|\w*(model|data|path|dir|adapter|draft|template|config|deepspeed))")
 TEXT_FLAG = re.compile(r"--\w*(prompt|field|tokens|kwargs|name)")
 
@@ -106,7 +106,7 @@ def describe_result(folder: Path, record: dict[str, Any], flags: Flags, outcome:
     settings |= {"model": public_name(record["settings"]["model"]), "mix": _data_names(record["settings"])}
     if "dtype" in record.get("chosen", ()):  # it followed the hardware, and will do so again
         settings["dtype"] = "auto"
-    kept = ["recipe", "world_size", "versions", "model_commit"]
+    kept = ["recipe", "world_size", "versions", "model_commit", "window_length"]
     card = {name: record[name] for name in kept if name in record}
     card |= {"settings": settings, "outcome": outcome, "run_id": record.get("id")}
     card |= {"kept_stock": list(flags.found.kept_stock), "trained_on_chats": record.get("trained_on_chats", True)}

@@ -10,14 +10,13 @@ from huggingface_hub import snapshot_download
 
 from common.checkpoint.resume import MANIFEST, checkpoint_folders, damaged_file, weights_of_step
 from common.console import say, warn
-from common.data.tokenizer import add_tokens, has_tokenizer, open_tokenizer
+from common.data.tokenizer import EXPORT_RECORD, add_tokens, has_tokenizer, open_tokenizer
 from common.errors import UserError
 from common.files import read_json
 from common.flags import Flags
 from common.hub import model_folder, transformers_config
 from common.origin import ModelSource
 from common.run.migrate import migrate_card
-from common.run.model_card import EXPORT_RECORD
 from common.run.record import MODEL, has_recorded_model, read_record
 
 HUB_FILES = ["adapter_*", "*.json", "*.jinja", "*.model", "model*.safetensors", "pytorch_model*.bin"]
@@ -39,6 +38,12 @@ class ResultFiles:
     @property
     def is_adapter(self) -> bool:
         return (self.folder / "adapter_config.json").exists()
+
+    @property
+    def run_folder(self) -> Path | None:
+        """The folder of its run, if it lies in that."""
+        parents = self.folder.resolve().parents[:2] if self.is_in_run else ()
+        return next((folder for folder in parents if (folder / "run.json").exists()), None)
 
     @property
     def is_draft(self) -> bool:
@@ -182,6 +187,7 @@ def find_result(name: str, exact: bool = False, **given: Any) -> ResultFiles:
     settings = {name: value for name, value in record.get("settings", {}).items() if name in carried}
     given = {name: value for name, value in given.items() if value is not None}
     flags = Flags(**settings | given)
+    vars(flags)["window_length"] = record.get("window_length", flags.window_length)
     result = ResultFiles(folder, record, flags, is_in_run)
 
     if not (result.is_checkpoint or result.is_adapter or result.is_draft):

@@ -24,6 +24,7 @@ from common.errors import UserError
 from common.flags import Flags
 from common.hints import hint
 from common.hub import commit_of, model_folder, transformers_config
+from common.rounding import generator_of, round_to
 from common.run.engine import Engine
 from common.run.folder import RunFolder
 from common.run.result import locate
@@ -140,7 +141,7 @@ class StockLM(nn.Module):
         """Has peft or transformers save the model, with the checkpoint's weights."""
         names = {id(weight): name for name, weight in self.lm.named_parameters() if name in checkpoint.fields}
         dtype = torch.float32 if as_adapter else self.flags.compute_dtype
-        saved = {name: checkpoint.read(name).to(dtype) for name in names.values()}
+        saved = {name: round_to(checkpoint.read(name), dtype, generator_of(name)) for name in names.values()}
         state = self.lm.state_dict()
         for alias, weight in self.lm.named_parameters(remove_duplicate=False):
             if id(weight) in names:

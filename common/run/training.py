@@ -23,7 +23,7 @@ from common import cleanup, ranks, stall, stop
 from common.checkpoint.resume import Checkpoint, prune, rewind_advice, save_checkpoint
 from common.checkpoint.run_state import RunState
 from common.checks import Finding, accepted_names, require_accepted
-from common.console import Progress, say
+from common.console import Progress, say, warn
 from common.data.batches import Batch, BatchSampler, sum_metrics
 from common.data.prepare import Data
 from common.data.rows import Row, Rows, trained_tokens
@@ -34,6 +34,7 @@ from common.hints import hint
 from common.run.evaluate import held_out_metrics
 from common.run.finish import save_later_changes, write_final
 from common.run.freezing import Freezing
+from common.run.known_rows import HELD_OUT, record_rows
 from common.run.metrics import Metrics, record_fallbacks
 from common.run.out_of_memory import write_limit
 from common.run.report import ModelPlan
@@ -110,6 +111,7 @@ class TrainingRun:
         self._saved_step = self.step
         self._recorded_fallbacks = 0
         self._score_failure: str | None = None
+        self._has_failed = False
         self._weight_versions: int | None = None  # when the last step ended
         self._stall_seconds = 60 * (config.stall_minutes or stall.MINUTES)
         self._step_started: float | None = None
@@ -117,6 +119,7 @@ class TrainingRun:
 
         self._refuse_divergence()
         ranks.on_main(self._prune)  # before any save, since the disk may be full
+        ranks.on_main(lambda: record_rows(folder, data, config))
         self._watchdog = stall.Watchdog(folder)
         self.progress = Progress("training", sampler.steps, "steps", done=self.step)
         self.metrics = Metrics(folder, self.step if checkpoint else None, self._watch_loss)
@@ -279,7 +282,7 @@ class TrainingRun:
         self, engine: torch.nn.Module, rows: Rows | list[Row], loss_of: Callable[[Batch], torch.Tensor] | None = None
     ) -> dict[str, float]:
         """Logs and returns `held_out_metrics` and `answer_samples` for this step. Call it on every rank."""
-        self._save_spare()
+        self._before_evaluating(loss_of)
         metrics = held_out_metrics(engine, rows, self.sampler.limits, loss_of) | self.answer_samples(engine, rows)
         self.metrics.log(self.step, metrics)
         return metrics
@@ -291,7 +294,7 @@ class TrainingRun:
         loss_of: Callable[[Batch], torch.Tensor] | None = None,
     ) -> None:
         """As `evaluate`, with each corpus's loss too."""
-        self._save_spare()
+        self._before_evaluating(loss_of)
         found = {name: held_out_metrics(engine, rows, self.sampler.limits, loss_of) for name, rows in corpora.items()}
         tokens = {name: trained_tokens(rows) for name, rows in corpora.items()}
         metrics = {}
@@ -300,6 +303,11 @@ class TrainingRun:
         metrics |= {f"eval/loss/{name}": corpus["eval/loss"] for name, corpus in found.items()}
         all_rows = [row for rows in corpora.values() for row in rows]
         self.metrics.log(self.step, metrics | self.answer_samples(engine, all_rows))
+
+    def _before_evaluating(self, loss_of: object) -> None:
+        self._save_spare()
+        if loss_of and ranks.is_main():  # then an export cannot be judged by cross-entropy
+            (self.folder / HELD_OUT).unlink(missing_ok=True)
 
     def answer_samples(self, engine: torch.nn.Module, rows: Rows | list[Row]) -> dict[str, float]:
         """Answers --eval_samples of the rows into samples.jsonl, and returns their score. Call it on every rank."""
@@ -373,9 +381,19 @@ class TrainingRun:
         pruned, except that of `notes["best_step"]`."""
         self.metrics.sync()
         self._drop_spare()
-        self._write_checkpoint(self.folder / f"checkpoint-{step}", step, attachments or {})
+        self._write_checkpoint(self.folder / f"checkpoint-{step}", step, self._model_files() | (attachments or {}))
         ranks.on_main(self._prune)
         self._last_save, self._saved_step = time.monotonic(), step
+
+    def _model_files(self) -> dict[str, str]:
+        """Returns what the model records about itself. That runs the model, and must never cost the save."""
+        if self._has_failed or not hasattr(self.model, "checkpoint_files"):
+            return {}
+        try:
+            return self.model.checkpoint_files()
+        except Exception as error:  # the recipe's hooks run too
+            warn(f"`eval` will not be able to verify step {self.step}: the model fails on fixed tokens ({error!r}).")
+            return {}
 
     def _write_checkpoint(self, folder: Path, step: int, attachments: dict[str, str]) -> None:
         self.notes["ended_early"] = self.ended_early
@@ -414,6 +432,7 @@ class TrainingRun:
 
     def _handle_error(self, error: Exception) -> None:
         """Keeps a finished step whose evaluation has failed. Only the rank that has failed calls it."""
+        self._has_failed = True
         functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
         if self.step > self._saved_step and not functions.isdisjoint(EVALUATING):
             if self._spare:
@@ -481,7 +500,7 @@ class TrainingRun:
             say(f"Stopped and saved after step {self.step}. {way} same command resumes it.")
             return
 
-        is_changed = save_later_changes(self.folder, self.step, self.state, self.notes)
+        is_changed = save_later_changes(self.folder, self.step, self.state, self.notes, self._model_files)
         remark = " The recipe changed the weights after that." if is_changed and not evaluated_since_save else ""
 
         def write(folder: Path, checkpoint: Checkpoint) -> None:

@@ -18,6 +18,7 @@ from common.files import read_json, write_json
 from common.flags import Flags
 from common.hub import weight_files
 from common.origin import ModelSource
+from common.rounding import generator_of, round_to
 from fast_lm.weights.pickled import load_pickled
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -28,7 +29,7 @@ KEPT = """hidden_size intermediate_size num_attention_heads num_key_value_heads 
 
 def save_draft(folder: Path, checkpoint: Checkpoint, settings: dict[str, Any], dtype: torch.dtype) -> None:
     """Writes the draft as engines load it: without the embedding, since they borrow the target's."""
-    tensors = {name: checkpoint.read(name).to(dtype) for name in checkpoint.fields}
+    tensors = {name: round_to(checkpoint.read(name), dtype, generator_of(name)) for name in checkpoint.fields}
     if "vocabulary" in checkpoint.notes:  # else it proposes any token
         vocabulary = torch.tensor(checkpoint.notes["vocabulary"])
         tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))  # offsets, not ids

@@ -17,14 +17,18 @@ from common.errors import UserError
 from common.flags import Flags
 from common.hints import hint
 from common.hub import model_folder
+from common.run.record import MODEL, has_recorded_model
 from common.run.resolve import files_digest
 from common.run.result import ResultFiles, base_of, find_result, is_stock, is_tuned_model
-from fast_lm.export.peft_reader import Adapter
+from fast_lm.export.merged import Merge
+from fast_lm.export.peft_reader import Adapter, NotPlain
+from fast_lm.export.stock_peft import MergedTensors, PeftLM
 from fast_lm.model.build import empty_model
 from fast_lm.model.load import load_weights
 from fast_lm.model.new_tokens import train_new_rows
 from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
+from fast_lm.model.probe import other_model
 from fast_lm.model.trained_modules import TrainedModules
 from fast_lm.ops.quantized import Quantization
 from fast_lm.weights.reader import Weights
@@ -32,7 +36,7 @@ from fast_lm.weights.skeleton import load_config
 
 
 class Loaded(NamedTuple):
-    model: PackedLM
+    model: Any  # a PackedLM, or a PeftLM
     tokenizer: PreTrainedTokenizerFast
     flags: Flags
     active: Callable[[], AbstractContextManager[Any]] = nullcontext  # use the model inside it
@@ -45,6 +49,8 @@ class Result(ResultFiles):
     folder: Any  # a Path; None for a base model
     layers: TrainedModules
     step: int | None = None
+    needs_peft: bool = False  # then it has no layers of ours
+    is_on_own_base: bool = True  # as far as we know: --model may name another
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerFast:
@@ -81,43 +87,68 @@ class Result(ResultFiles):
         train_new_rows(lm)
         return lm
 
+    def merge(self, onto_quantized: bool = False) -> Merge:
+        """Returns what training has made of each tensor of the base."""
+        if onto_quantized and not self.layers.quantization:
+            raise UserError("This result was not trained on a quantised base. Remove --onto_quantized.")
+        if self.needs_peft:
+            tensors = MergedTensors(self.folder, self.flags)
+            return Merge(
+                tensors, replace(self, layers=TrainedModules(in_full=list(tensors.fields))).skeleton(), self.flags
+            )
+        model = self.skeleton(self.layers.quantization if onto_quantized else None)
+        return Merge(self.layers.tensors, model, self.flags, onto_quantized)
+
     def load(self, with_base: bool = False, quantized: bool = True) -> dict[str, Loaded]:
         """Loads the model as `tuned`, in the bits that it was trained in, and perhaps its `base`."""
+        flags, layers = self.flags, self.layers
+        tuned = Loaded(PeftLM(self.folder, flags) if self.needs_peft else self._model(quantized), self.tokenizer, flags)
+        if not with_base:
+            return {"tuned": tuned}
+        if layers.loras and not (layers.in_full or layers.tokens or flags.rope_scaling):
+            return {"tuned": tuned, "base": tuned._replace(active=tuned.model.adapters_off)}
+        base_flags = copy.copy(flags)
+        base = flags.base if layers.tensors or self.needs_peft else base_of(self)
+        base_flags.model, base_flags.rope_scaling = base.name, None
+        base_flags.found = replace(flags.found, base=base, added_tokens={})
+        layers = TrainedModules(quantization=layers.quantization, chat_template=self.tokenizer.chat_template)
+        untuned = Result(folder=None, record={}, flags=base_flags, layers=layers)
+        return {"tuned": tuned, "base": untuned.load(False, quantized)["tuned"]}
+
+    def _model(self, quantized: bool) -> PackedLM:
         flags = self.flags
         if self.layers.own:
             message = f"This result holds {self.layers.own[0]}, which only its own recipe can run. Use that recipe."
             require_accepted([Finding("lost_module", message)], flags.accept)
         lm = self.skeleton(self.layers.quantization if quantized else None).requires_grad_(False)
         set_precision(lm, flags.compute_dtype)
-        tuned = Loaded(PackedLM(lm, flags.compute_dtype).eval(), self.tokenizer, flags)
+        model = PackedLM(lm, flags.compute_dtype).eval()
         load_weights(lm, flags, together=False)
-        tuned.model.check(together=False)
-        if not with_base:
-            return {"tuned": tuned}
-        if self.layers.loras and not (self.layers.in_full or self.layers.tokens):
-            return {"tuned": tuned, "base": tuned._replace(active=tuned.model.adapters_off)}
-        base_flags = copy.copy(flags)
-        base = flags.base if self.layers.tensors else base_of(self)
-        base_flags.model = base.name
-        base_flags.found = replace(flags.found, base=base, added_tokens={})
-        layers = TrainedModules(quantization=self.layers.quantization, chat_template=self.tokenizer.chat_template)
-        untuned = Result(folder=None, record={}, flags=base_flags, layers=layers)
-        return {"tuned": tuned, "base": untuned.load(False, quantized)["tuned"]}
+        model.check(together=False)
+        if self.folder and self.is_on_own_base and (quantized or not self.layers.quantization) and not self.layers.own:
+            require_accepted(other_model(model, self.folder), flags.accept)
+        return model
 
 
 def open_result(name: str, exact: bool = False, **given: Any) -> Result:
     """Reads all but the base's weights. `given` are flags that win over the recorded ones, such as `model`."""
     files = find_result(name, exact, **given)
-    step = Checkpoint(files.folder).step if files.is_checkpoint else None
-    flags, layers = files.flags, TrainedModules()
-    if files.is_draft and is_tuned_model(flags.model):  # `chat` talks to its target
-        target = open_result(flags.model, trust_remote_code=flags.trust_remote_code or None)
-        flags, layers = target.flags, target.layers
-    elif not files.is_draft:
-        layers = _layers_of(files)
-    return Result(
-        folder=files.folder, record=files.record, flags=flags, is_in_run=files.is_in_run, layers=layers, step=step
+    result = Result(
+        folder=files.folder, record=files.record, flags=files.flags, is_in_run=files.is_in_run, layers=TrainedModules()
     )
+    if files.is_checkpoint:
+        result.step = Checkpoint(files.folder).step
+    if given.get("model") and MODEL in files.record.get("identity", {}):
+        result.is_on_own_base = has_recorded_model(files.record, files.flags.base, files.flags.cache)
+    if files.is_draft and is_tuned_model(files.flags.model):  # `chat` talks to its target
+        target = open_result(files.flags.model, trust_remote_code=files.flags.trust_remote_code or None)
+        result.flags, result.layers = target.flags, target.layers
+    elif not files.is_draft:
+        try:
+            result.layers = _layers_of(files)
+        except NotPlain:
+            result.needs_peft = True
+    return result
 
 
 def _layers_of(files: ResultFiles) -> TrainedModules:

@@ -29,6 +29,10 @@ PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 Factors = tuple[Tensor, Tensor, Lora]  # A, B and their settings
 
 
+class NotPlain(UserError):
+    """An adapter that only peft itself can apply."""
+
+
 class Adapter:
     """An adapter's `loras`, the names of the weights that it holds `in_full`, and all its tensors as a checkpoint gives
     them. `new_ids` are the tokens that its tokenizer adds."""
@@ -41,9 +45,9 @@ class Adapter:
         if self.config.get("init_lora_weights", True) not in PLAIN_STARTS:
             odd.append("init_lora_weights")
         if odd:
-            raise UserError(
-                f"{folder} has {odd[0]} {self.config[odd[0]]}, so it is no plain LoRA adapter. Merge it with peft's "
-                "merge_and_unload, and give the merged model."
+            raise NotPlain(
+                f"{folder} has {odd[0]} {self.config[odd[0]]}, so it is no plain LoRA adapter. Export it with "
+                "--format merged, and give that model."
             )
         self.paths = published_paths(weights.skeleton, weights.flags)
         in_memory = {published: ours for ours, published in self.paths.items()}
@@ -64,7 +68,8 @@ class Adapter:
         # The first release gave towers adapters too. They never got a gradient, so their B is zero.
         ups = {key: self._left.get(key.replace(".lora_A.", ".lora_B.")) for key in self._left}
         if unused := sorted(key for key, up in ups.items() if ".lora_" not in key or up is None or up.any()):
-            raise UserError(
+            kind = NotPlain if all(".lora_embedding_" in key for key in unused) else UserError
+            raise kind(
                 f"{len(unused)} tensors of {folder} match nothing in {weights.flags.model} that LoRA adapts here, such "
                 f"as {unused[0]}. Give --model the base model that the adapter was trained on."
             )

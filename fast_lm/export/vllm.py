@@ -1,26 +1,26 @@
 """The adapter layout that vLLM and SGLang read, which depends on the model's family."""
 
+import json
 import shlex
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedModel
 
 from common.console import say
-from common.data.tokenizer import open_tokenizer
 from common.errors import UserError
 from common.files import read_json, write_json
 from common.flags import Flags
-from common.hub import model_folder
+from common.hub import commit_of, model_folder
 from fast_lm.export.adapter import PEFT_PREFIX, save_adapter
 from fast_lm.model.experts import Experts
 from fast_lm.model.linear import Lora, adapted_weight, factor_names
 from fast_lm.model.lora import adaptable
 from fast_lm.model.trained_modules import TrainedTensors
 from fast_lm.weights.reader import Weights
-from fast_lm.weights.skeleton import load_config, published_paths, renamed
+from fast_lm.weights.skeleton import is_multimodal, load_config, published_paths, renamed
 
 # The model types whose class in vLLM has `is_3d_moe_weight`, and so reads peft's stacked experts.
 STACKED = {"gpt_oss", "gemma4", "gemma4_text", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_omni_moe", "interns1_pro"}
@@ -62,13 +62,31 @@ class _Uniform:
         return padded if rows is None else padded[rows.start : rows.stop]
 
 
-def serving_command(folder: Path, flags: Flags, tokenizer: PreTrainedTokenizerFast) -> str:
-    """Returns the command with which vLLM serves an exported adapter. It would take the base's template otherwise."""
-    words = ["vllm", "serve", flags.model, "--enable-lora", "--lora-modules", f"tuned={folder}"]
-    rank = read_json(folder / "adapter_config.json")["r"]
-    if rank > 16:
-        words += ["--max-lora-rank", str(next((size for size in RANKS if size >= rank), rank))]
-    if tokenizer.chat_template != open_tokenizer(model_folder(flags.base), flags.trust_remote_code).chat_template:
+def serving_command(folder: Path, flags: Flags, engine: str) -> str:
+    """Returns the command with which an engine serves an exported adapter on the base as the run had it."""
+    base = model_folder(flags.base)
+    if engine == "vllm":
+        words = ["vllm", "serve", flags.model, "--enable-lora", "--lora-modules", f"tuned={folder}"]
+        rank = read_json(folder / "adapter_config.json")["r"]
+        if rank > 16:
+            words += ["--max-lora-rank", str(next((size for size in RANKS if size >= rank), rank))]
+        stated = [read_json(path) for own in (base, folder) for path in own.glob("generation_config.json")]
+        if len(stated) == 1 or stated[0] != stated[1]:  # the run has further stop tokens
+            words += ["--generation-config", str(folder)]
+    else:
+        words = ["python", "-m", "sglang.launch_server", "--model-path", flags.model, "--lora-paths", f"tuned={folder}"]
+    if commit := commit_of(flags.base):
+        words += ["--revision", commit]
+    if flags.trust_remote_code:
+        words.append("--trust-remote-code")
+    if flags.rope_scaling:
+        config = load_config(flags)
+        changes = {
+            key: getattr(config.get_text_config(), key) for key in ("rope_parameters", "max_position_embeddings")
+        }
+        words.append("--hf-overrides" if engine == "vllm" else "--json-model-override-args")
+        words.append(json.dumps({"text_config": changes} if is_multimodal(config) else changes))
+    if (folder / "chat_template.jinja").exists():  # it would take the base's otherwise
         words += ["--chat-template", str(folder / "chat_template.jinja")]
     return shlex.join(words)
 

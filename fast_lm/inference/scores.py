@@ -19,7 +19,7 @@ from common.flags import Flags
 from common.masking.template import Template
 from fast_lm.inference.tool_calls import call_reader
 
-Sample = dict[str, Any]  # as `Question.judge` gives it
+Sample = dict[str, Any]  # as `Asker.judge` gives it
 Z = 1.96  # for 95%
 NUMBER = re.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")  # as lm-evaluation-harness finds GSM8K's
 
@@ -99,7 +99,7 @@ class Scorer:
             score = self.function(sample)
             if not (hasattr(score, "__float__") and math.isfinite(score)):
                 raise ScoreError(f"{sample['origin']}: {self.name} returns {score!r:.40}. It must return a number.")
-            sample["score"] = float(score)
+            sample["score"] = 0.0 if sample.get("unfinished_thought") else float(score)
         return sum(sample["score"] for sample in samples) / len(samples)
 
     def _read_rows(self, origins: set[str]) -> None:

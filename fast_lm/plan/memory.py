@@ -225,7 +225,7 @@ def make_plan(
         "cache": int(sum(work.quantized) * QUANTIZED_BYTES),
         "checkpoints": 12 * trained * (flags.keep_checkpoints + 1),
         "result": 4 * trained if only_added else parameters * work.dtype.itemsize,
-        "merge": 2 * parameters if only_added and not draft else 0,
+        "merge": work.published_bytes if only_added and not draft else 0,
     }
     if work.device_type == "cuda":
         waiting = sum(sizes[name] for name in offloaded) + work.streamed_bytes + offloaded_activations(work)

@@ -1,8 +1,10 @@
 """What a memory plan is made for."""
 
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,10 +12,10 @@ from transformers import PreTrainedModel
 
 from common.flags import Flags
 from common.run.engine import Sharding
-from fast_lm.model.build import parameter_counts
+from fast_lm.model.build import blocks_of, owner_of, parameter_counts
 from fast_lm.model.experts import Experts
 from fast_lm.model.linear import Linear, is_adapter
-from fast_lm.weights.quantized_formats import expected_codec, quantization_of
+from fast_lm.weights.quantized_formats import expected_codec, quantization_of, weight_schemes
 from fast_lm.weights.skeleton import load_config
 
 
@@ -81,6 +83,25 @@ class Workload:
         """The elements of each quantised weight, in the whole model."""
         return [self.counts[name] for name, weight in self.lm.named_parameters() if weight.dtype == torch.uint8]
 
+    @cached_property
+    def published_bytes(self) -> int:
+        """About the size of the base's files, and so of a merge in their format."""
+        stated = _stated_quantization(self.flags)
+        in_blocks = {
+            name: size for name, size in self.counts.items() if re.search(r"\.\d+\.", name) and not is_adapter(name)
+        }
+        experts = sum(size for name, size in in_blocks.items() if isinstance(owner_of(self.lm, name)[0], Experts))
+        dense = sum(in_blocks.values()) - experts
+        rest = sum(size for name, size in self.counts.items() if name not in in_blocks and not is_adapter(name))
+        floats = (self.lm.config.dtype or torch.bfloat16).itemsize
+        is_fp8 = "fp8" in str(stated.get("quant_method")) or any(x.get("num_bits") == 8 for x in weight_schemes(stated))
+        dense_bytes = expert_bytes = 1.0 if is_fp8 else floats
+        if codec := expected_codec(stated, (1024, 1024)):
+            expert_bytes = codec.size / 1024**2
+            dense_bytes = dense_bytes if experts else expert_bytes
+        mtp_share = (getattr(self.lm.config, "num_nextn_predict_layers", 0) or 0) / len(blocks_of(self.lm))
+        return int((experts * expert_bytes + dense * dense_bytes) * (1 + mtp_share) + rest * floats)
+
     @property
     def autocasts(self) -> bool:
         """Whether the model's own weights are fp32 masters, which each matmul casts."""
@@ -91,10 +112,14 @@ class Workload:
         return int(size / self.flags.planned_ranks if self.sharding.stage >= from_stage else size)
 
 
+def _stated_quantization(flags: Flags) -> dict[str, Any]:
+    config = load_config(flags)
+    return quantization_of(config, flags.model) | {"expert_dtype": getattr(config, "expert_dtype", None)}
+
+
 def _published_extra(flags: Flags, lm: PreTrainedModel) -> int:
     """Returns the bytes that published 4-bit codes take beyond ours: those of the experts, or of a dense model."""
-    config = load_config(flags)
-    stated = quantization_of(config, flags.model) | {"expert_dtype": getattr(config, "expert_dtype", None)}
+    stated = _stated_quantization(flags)
     stacks = [(len(m.owned), codec) for m in lm.modules() if isinstance(m, Experts) for codec in m.codecs.values()]
     stacks = stacks or [(1, module.codec) for module in lm.modules() if isinstance(module, Linear) and module.codec]
     return sum(count * ((expected_codec(stated, codec.shape) or codec).size - codec.size) for count, codec in stacks)

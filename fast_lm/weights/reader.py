@@ -131,7 +131,7 @@ class Weights:
         """Whether the files hold the tensor of this name in memory."""
         return (name, None) in self.sources or (name, 0) in self.sources
 
-    def _parts(self, key: str, index: int | slice | None) -> dict[str, Tensor]:
+    def read_parts(self, key: str, index: int | slice | None = None) -> dict[str, Tensor]:
         """Reads the tensors that make one key, or one expert's share of each."""
         parts = {}
         for suffix, part in self.parts[key].items():
@@ -139,6 +139,13 @@ class Weights:
                 stacked = index is not None and (not suffix or math.prod(file.get_slice(part).get_shape()) > 1)
                 parts[suffix] = (file.get_slice(part)[index] if stacked else file.get_tensor(part)).clone()
         return parts
+
+    def activation_scales(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the tensors of a quantised model that belong to no weight."""
+        taken = {part for parts in self.parts.values() for part in parts.values()}
+        for key in sorted(self.files.keys() - taken):
+            with self._open(self.files[key]) as file:
+                yield key, file.get_tensor(key)
 
     @contextmanager
     def _decoding(self, key: str) -> Iterator[None]:
@@ -156,7 +163,7 @@ class Weights:
         one of 8 bits is decoded on `device`."""
         if key in self.in_memory:
             return litgpt.join(self.in_memory[key] if index is None else self.in_memory[key][index])
-        parts = self._parts(key, index)
+        parts = self.read_parts(key, index)
         codes, in_blocks = parts[""], self.parts[key][""].endswith("_blocks")
         with self._decoding(key):
             if len(parts) == 1:
@@ -191,7 +198,7 @@ class Weights:
         matrices = []
         for key in keys:
             with self._decoding(key):
-                matrix = read_four_bit(self._parts(key, index))
+                matrix = read_four_bit(self.read_parts(key, index))
             if matrix is None or self.parts[key][""].endswith("_blocks") != transposed:
                 return None
             matrices.append(matrix)

@@ -25,6 +25,7 @@ def python(engines):
         # vLLM wants Triton, and accepts it without a driver only if no GPU is visible.
         own = {"PYTHONPATH": str(engines / "python"), "VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
         own |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_CACHE_ROOT": str(engines / "cache")}
+        own |= {"TRITON_INTERPRET": "1", "DO_NOT_TRACK": "1"}
         done = subprocess.run([sys.executable, *words], env=os.environ | own, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
         return done.stdout

@@ -22,10 +22,13 @@ def test_own_scores_of_all_turns_are_paired_with_the_base_and_logged_in_training
     (tmp_path / "mine.py").write_text(OWN_SCORE)
     data, score = write_jsonl(tmp_path / "chats.jsonl", list(map(chat, range(4)))), f"{tmp_path}/mine.py:length"
     flags = {"model": model_of(), "data": data, "eval_data": data, "learning_rate": 0.02, "max_steps": 25}
+    flags["accept"] = "held_out_leak"
     result = run("qlora_moe", output_dir=tmp_path / "run", eval_score=score, eval_steps=25, **flags)
 
     def scores(*words, **flags):
-        command("eval", result.folder, *words, data=data, output=tmp_path / "scores.json", **flags)
+        command(
+            "eval", result.folder, *words, data=data, accept="held_out_leak", output=tmp_path / "scores.json", **flags
+        )
         return json.loads((tmp_path / "scores.json").read_text())
 
     assert scores(score=score)["score"] == pytest.approx(result.series("eval/score")[-1])
@@ -47,7 +50,7 @@ def test_a_run_that_would_teach_the_wrong_thing_says_so_last(model_of, tmp_path)
         ).output.splitlines()[-1]
 
     calls = [{"messages": [*chat(number)["messages"][:3], CALL]} for number in range(4)]
-    assert "--chat_template chatml_tools" in last_line(calls)
+    assert "--accept template_drops" in last_line(calls, expect=2)
     assert "warning" not in last_line(calls, chat_template="chatml_tools")
     length = last_line(make_pairs(20), max_length=40).partition("them. --max_length ")[2].split()[0]
     assert "warning" not in last_line(make_pairs(20), max_length=length)

@@ -354,3 +354,9 @@ def test_pairs_split_at_their_first_difference(model_of, tmp_path):
     data = prepare_data(flags, load_tokenizer(flags), group=("chosen", "rejected"))
     assert trained(data.train) == ["good|end|", "bad|end|", " Yes.|", " No.|"]
     assert data.stats.dropped == {"nothing to train": 1}
+
+
+def test_a_glob_of_held_out_files_reads_them_all(prepare, pairs, tmp_path):
+    write_jsonl(tmp_path / "test.jsonl", [{"prompt": "a", "response": "b"}])
+    write_jsonl(tmp_path / "more_test.jsonl", [{"prompt": "c", "response": "d"}])
+    assert len(prepare(pairs["data"], eval_data=str(tmp_path / "*test.jsonl")).held_out) == 2
