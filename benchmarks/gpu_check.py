@@ -28,14 +28,17 @@ from torch.utils.benchmark import Timer
 from benchmarks.measure import GB, ROOT
 from benchmarks.micro_batch import CASES, Built, Case, build, fill, planned_working_bytes
 from benchmarks.models import config_of, random_model
-from benchmarks.prices import PRICES
 from benchmarks.versus import LORA, Contest, Workload
 from common import ranks
 from common.entry import clear_errors
 from fast_lm.ops.gated import swiglu
 from fast_lm.ops.kernels import Kernel
+from fast_lm.plan.gpus import gpu_named
 
 SECONDS = 470
+TABLE_HEAD = (
+    "| workload | tokens/s | estimated | TRL's | peak GB | estimated | TRL's |\n|---|---|---|---|---|---|---|\n"
+)
 SHORT_LAYERS = {"qwen_16k": 4, "dense": 4}  # of the models that are written to disk
 TINY = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32, "head_dim": 16}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2, "num_experts": 16}
@@ -43,6 +46,8 @@ TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers"
 
 def case_for_device(name: str) -> Case:
     case = CASES[name]
+    if case.recipe == "qlora_moe":  # so that it fits any card, and TRL's adapters can be the same
+        case = replace(case, flags=case.flags | {"gradient_checkpointing": True, "lora_expert_r": 16})
     if ranks.on_gpu():
         return replace(
             case, flags=case.flags | {"dtype": "bf16" if torch.cuda.get_device_capability()[0] > 7 else "fp16"}
@@ -111,16 +116,26 @@ def check_equal(first: Pass, second: Pass, cause: str) -> None:
         raise SystemExit(f"{cause} change the loss or the gradients.")
 
 
-def beside_estimate(case: Case, layers: int, measured: Pass) -> None:
+def add_to_table(*cells: str) -> None:
+    """Notes a row of the table that ends the report."""
+    if path := os.environ.get("GPU_CHECK_TABLE"):
+        with open(path, "a") as file:
+            print("|", " | ".join(cells), "|", file=file)
+
+
+def beside_estimate(name: str, case: Case, layers: int, measured: Pass) -> None:
     """Prints the cost model's figures. Its fake tensors need a process of their own."""
-    capability = torch.cuda.get_device_capability() if ranks.on_gpu() else None
-    case = replace(case, shape=case.shape | {"num_hidden_layers": layers})
-    case = replace(case, capability=capability) if capability in PRICES else case
+    card = gpu_named(torch.cuda.get_device_name()) if ranks.on_gpu() else None
+    case = replace(case, shape=case.shape | {"num_hidden_layers": layers}, gpu=card.name if card else case.gpu)
     command = [sys.executable, "-m", "benchmarks.gpu_model", "--case", json.dumps(asdict(case))]
     figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
-    print(f"  our kernels, estimated for the {PRICES[case.capability].name} and measured here:")
+    print(f"  our kernels, estimated for the {case.gpu} and measured here:")
     print(f"    the GPU's work: {figures['device_ms']:,.0f} ms and {measured.busy * measured.seconds * 1e3:,.0f} ms")
     print(f"    the peak: {figures['peak_gigabytes']:.2f} GB and {measured.peak / GB:.2f} GB")
+    tokens = case.rows * case.length
+    speeds = f"{tokens / measured.seconds:,.0f}", f"{1e3 * tokens / figures['device_ms']:,.0f}", ""
+    peaks = f"{measured.peak / GB:.1f}", f"{figures['peak_gigabytes']:.1f}", ""
+    add_to_table(f"`{name}`, {layers} layers, forward and backward; memory above the weights", *speeds, *peaks)
 
 
 def whole_model(name: str) -> None:
@@ -135,7 +150,7 @@ def whole_model(name: str) -> None:
     faults = [fault for kernel in Kernel.all for fault in kernel.faults.values() if fault]
     if wrong := [fault for fault in faults if not fault.startswith("takes")]:
         raise SystemExit(f"A kernel {wrong[0]}.")
-    beside_estimate(case, layers, ours)
+    beside_estimate(name, case, layers, ours)
 
 
 def offloaded(name: str) -> None:
@@ -202,6 +217,11 @@ def against_trl(name: str) -> None:
         others = [plain, contest.run("padded")] if importlib.util.find_spec("trl") else [plain]
     if any(abs(side.first_loss / ours.first_loss - 1) > 0.01 for side in others):
         raise SystemExit("The first losses disagree.")
+    trl, seconds = others[1] if others[1:] else None, ours.plan["step_seconds"]
+    speeds = [ours.tokens_per_second, seconds and case.rows * case.length / seconds, trl and trl.tokens_per_second]
+    peaks = [ours.peak_bytes, ours.plan["peak_bytes_per_rank"], trl and trl.peak_bytes]
+    cells = [f"{x:,.0f}" if x else "" for x in speeds] + [f"{x / GB:.1f}" if x else "" for x in peaks]
+    add_to_table(f"`{case.recipe}`, {layers} layers of {case.model}, whole steps", *cells)
 
 
 def steps() -> dict[str, tuple[list[str], int]]:
@@ -237,6 +257,9 @@ def run_steps(report: Path) -> bool:
     write(f"{torch.cuda.get_device_name() if ranks.on_gpu() else 'CPU, with tiny shapes'}, torch {torch.__version__}\n")
     deadline, passed = psutil.Process().create_time() + SECONDS * (1 if ranks.on_gpu() else 4), True
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    table = report.with_name("table.md").resolve()
+    table.write_text(TABLE_HEAD)
+    environment["GPU_CHECK_TABLE"] = str(table)
     for title, (arguments, reserve) in steps().items():
         write(f"\n## {title}\n")
         started, limit = time.time(), max(0, deadline - reserve - time.time())
@@ -252,6 +275,7 @@ def run_steps(report: Path) -> bool:
             timer.cancel()
         seconds, passed = time.time() - started, step.wait() == 0 and passed
         write(f"{'FAILED' if step.returncode else 'PASSED'} in {seconds:.0f} s{', out of time' * (seconds > limit)}\n")
+    write(f"\n## Figures\n\n{table.read_text()}")
     print(f"\nThe report is in {report}")
     return passed
 

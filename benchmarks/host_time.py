@@ -1,8 +1,6 @@
-"""Times the host's work for the cost model's micro-batches: real tiny tensors, all the blocks, and launches that do
-nothing. It also runs on a checkout of the last release, which `gpu_model --baseline` puts on the path."""
+"""Times the host's work for a micro-batch of the cost model: real tiny tensors, all the blocks, and launches that do
+nothing. Its argument is a `Case`, as JSON."""
 
-import importlib
-import importlib.util
 import json
 import sys
 import time
@@ -16,10 +14,9 @@ import torch
 
 from benchmarks import micro_batch
 
-LIBRARY = "fast_lm" if importlib.util.find_spec("fast_lm") and hasattr(micro_batch, "LONG_CASES") else "common"
 TINY = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64, "head_dim": 16}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts": 8, "num_experts_per_tok": 2}
-ROUNDS = 9
+ROUNDS = 5
 
 
 def plain_torch() -> None:
@@ -32,19 +29,19 @@ def plain_torch() -> None:
 def stand_ins() -> dict[str, Any]:
     """Has tensors on the CPU take the GPU's paths, and the device's work cost nothing."""
     return {
-        f"{LIBRARY}.ops.kernels.Kernel.device_type": "cpu",
-        f"{LIBRARY}.ops.kernels.Kernel.trial": lambda *_: None,
-        f"{LIBRARY}.ops.triton_kernels.launch": lambda *_, **__: None,
-        f"{LIBRARY}.ops.attention._has_varlen_kernel": lambda _: True,
-        f"{LIBRARY}.ops.attention.VarlenKernel.forward": lambda _, q, *__: (torch.empty_like(q), q.new_empty(1)),
-        f"{LIBRARY}.ops.attention.VarlenKernel.backward": lambda _, grad, *x: tuple(map(torch.empty_like, x[:3])),
-        f"{LIBRARY}.model.experts.CHUNK_ELEMENTS": {"cpu": 2**29},
-        f"{LIBRARY}.model.blocks.release_holes": lambda _: None,
+        "fast_lm.ops.kernels.Kernel.device_type": "cpu",
+        "fast_lm.ops.kernels.Kernel.trial": lambda *_: None,
+        "fast_lm.ops.triton_kernels.launch": lambda *_, **__: None,
+        "fast_lm.ops.attention._has_varlen_kernel": lambda _: True,
+        "fast_lm.ops.attention.VarlenKernel.forward": lambda _, q, *__: (torch.empty_like(q), q.new_empty(1)),
+        "fast_lm.ops.attention.VarlenKernel.backward": lambda _, grad, *x: tuple(map(torch.empty_like, x[:3])),
+        "fast_lm.model.experts.CHUNK_ELEMENTS": {"cpu": 2**29},
+        "fast_lm.model.blocks.release_holes": lambda _: None,
         "torch.nn.functional.rms_norm": lambda x, *_: x.neg(),  # one operation each way, as on a GPU
         "torch.nn.functional.grouped_mm": lambda a, b, offs: a.new_empty(len(a), b.shape[2]),
         "torch.Tensor.is_cuda": True,
         "torch.cuda.get_device_capability": lambda *_: (9, 0),
-    } | ({} if LIBRARY == "fast_lm" else {"common.model.experts.has_grouped_kernel": lambda _: True})
+    }
 
 
 def seconds_of(work: Callable[[], Any]) -> float:
@@ -53,10 +50,10 @@ def seconds_of(work: Callable[[], Any]) -> float:
     return time.process_time() - started
 
 
-def host_time(name: str) -> dict[str, float]:
-    case = micro_batch.CASES[name]
+def host_ratio(case: micro_batch.Case) -> float:
+    """Returns the time as a multiple of the yardstick's."""
     # The masters are bf16 and the products fp32, so every cast happens, without the paths for a CPU's bf16.
-    case = replace(case, length=2, rows=2, shape=TINY, flags=case.flags | {"dtype": "fp32"}, ep_size=1)
+    case = replace(case, length=2, rows=2, shape=TINY, flags=case.flags | {"dtype": "fp32"})
     built, device = micro_batch.build(case, case.layers), torch.device("cpu")
     for weight in built.model.parameters():
         weight.data = weight.data.bfloat16() if weight.requires_grad else weight.data
@@ -68,9 +65,9 @@ def host_time(name: str) -> dict[str, float]:
             patches.enter_context(mock.patch(target, stand_in))
         rounds = [(seconds_of(lambda: built.loss(batch).backward()), seconds_of(plain_torch)) for _ in range(ROUNDS)]
     ours, plain = map(min, zip(*rounds, strict=True))
-    return {"host_ms": 1e3 * ours, "host_ratio": ours / plain}
+    return ours / plain
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print(json.dumps({name: host_time(name) for name in sys.argv[1:]}))
+    print(host_ratio(micro_batch.Case(**json.loads(sys.argv[1]))))

@@ -40,7 +40,6 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="show where a recipe's time goes, instead of its peer")
     parser.add_argument("--json", metavar="FILE", help="where gpu_model also writes its figures")
     parser.add_argument("--long", action="store_true", help="gpu_model prices the longest rows on one GPU instead")
-    parser.add_argument("--baseline", metavar="DIR", help="a checkout of the last release, for gpu_model's host time")
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     if unknown := set(arguments.names) - set(known):
@@ -54,8 +53,9 @@ def main() -> None:
         print(f"{name}:", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             if name == "gpu_model":  # in a process of its own, which pretends to have a GPU
-                options = ["--json", arguments.json] * bool(arguments.json) + ["--profile"] * arguments.profile
-                options += ["--baseline", arguments.baseline] * bool(arguments.baseline) + ["--long"] * arguments.long
+                options = [f"--{name}" for name in ("profile", "long") if getattr(arguments, name)]
+                if arguments.json:
+                    options += ["--json", arguments.json]
                 subprocess.run([sys.executable, "-m", "benchmarks.gpu_model", *options], check=True)
             elif name in WITH_PEER:
                 WITH_PEER[name](Path(folder), arguments.rounds)

@@ -2,10 +2,10 @@
 
 import dataclasses
 import difflib
-import math
 import os
 import types
 import typing
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
@@ -114,6 +114,7 @@ class RunFlags:
     accept: str | None = flag(None, "names of failed checks to train despite; an error gives the name", free=True)
     dry_run: bool = flag(False, "load no weights: check the data, show the masks, print the plan", free=True)
     plan_gpus: int | None = flag(None, "with --dry_run: plan for this many GPUs", **_AMOUNT)
+    gpu: str | None = flag(None, 'with --dry_run: plan for this card, such as "RTX 4090"', free=True)
     gpu_memory_gb: float | None = flag(None, "with --dry_run: plan for GPUs of this many GiB", **_AMOUNT)
     local_rank: int = flag(-1, "set by DeepSpeed's launcher", free=True)
     stall_minutes: float | None = flag(None, "end a run if no step finishes for so long; else 30 or more", **_AMOUNT)
@@ -134,6 +135,9 @@ class _TuningOff:
     eval_score: str | None = None
     offload_activations: bool | None = False
     offload_weights: bool | None = False
+    recompute_blocks: int | None = None
+    keep_attention: bool | None = None
+    offload_blocks: int | None = None
     mlp_tiles: int | Auto = 1
     sp_size: int | Auto = 1
 
@@ -180,10 +184,9 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _TuningOff):
             raise UserError("--max_length must be at least 2: one token to read and one to predict.")
         if unknown := set(self.report_to.split(",")) - self.trackers:
             raise UserError(f"--report_to does not know {sorted(unknown)}. Choose from {sorted(self.trackers)}.")
-        if (self.plan_gpus or self.gpu_memory_gb or self.host_memory_gb) and not self.dry_run:
-            raise UserError(
-                "--host_memory_gb, --plan_gpus and --gpu_memory_gb only describe a plan. Add --dry_run, or remove them."
-            )
+        for name in ("plan_gpus", "gpu", "gpu_memory_gb", "host_memory_gb"):
+            if getattr(self, name) and not self.dry_run:
+                raise UserError(f"--{name} and its like only describe a plan. Add --dry_run, or remove them.")
 
     def rebuilt(self) -> Self:
         """Returns a new config from this one's arguments and all that was assigned to it since. So an assignment gets
@@ -251,8 +254,12 @@ class Flags(RunFlags, ScheduleFlags, DataFlags, ModelFlags, _TuningOff):
         return self.train_sources if self.eval_split else []
 
     @property
+    def plans_for_other_hardware(self) -> bool:
+        return bool(self.plan_gpus or self.gpu or self.gpu_memory_gb)
+
+    @property
     def plans_for_gpu(self) -> bool:
-        return bool(self.plan_gpus or self.gpu_memory_gb) or ranks.on_gpu()
+        return self.plans_for_other_hardware or ranks.on_gpu()
 
     @property
     def planned_ranks(self) -> int:
@@ -309,10 +316,10 @@ class RecipeFlags(Flags):
         others = {"trainable", "modules_to_save", "use_rslora"}
         return sorted(name for name in self.given - {"lora_dim"} if name.startswith("lora_") or name in others)
 
-    def memory_options(self) -> dict[str, dict[Any, float]]:
-        """Returns the flags that save memory and keep the result, and what each value costs as a fraction of the run's
-        time. A run that does not fit takes the cheapest that make it fit, among the flags that are None."""
-        return {"gradient_checkpointing": {False: 0, True: 0.3}}
+    def memory_options(self) -> dict[str, Iterable[Any]]:
+        """Returns the flags that save memory and keep the result, each with its values, the mildest first. For the
+        flags that are None, a run takes the values that are estimated to be fastest among those that fit."""
+        return {"gradient_checkpointing": [False, True]}
 
 
 @dataclass(kw_only=True)
@@ -331,11 +338,18 @@ class TuningFlags:
 
 @dataclass(kw_only=True)
 class LongRowFlags:
-    """long rows; a run that does not fit chooses these itself"""
+    """memory; a run chooses these itself"""
 
+    recompute_blocks: int | None = flag(None, "recompute only the first N blocks", **_AMOUNT)
+    keep_attention: bool | None = flag(None, "keep attention's output through recomputation", free=True)
+    offload_blocks: int | None = flag(None, "with --offload_weights: offload only the first N blocks", **_AMOUNT)
     offload_activations: bool | None = flag(None, "keep each block's input in host memory", auto=False, free=True)
     mlp_tiles: int | Auto = flag(None, "run MLPs and experts on this many slices of the tokens", auto=1, **_AMOUNT)
     sp_size: int | Auto = flag(None, "ranks that share each micro-batch, a slice of its tokens each", auto=1, **_AMOUNT)
+
+
+NEEDS = dict.fromkeys(("offload_activations", "recompute_blocks", "keep_attention"), "gradient_checkpointing")
+NEEDS["offload_blocks"] = "offload_weights"
 
 
 @dataclass(kw_only=True)
@@ -352,10 +366,12 @@ class LanguageModelFlags(LongRowFlags, TuningFlags, RecipeFlags):
             raise UserError("--mix takes the place of --data. Name all the data sets after --mix.")
         if self.mix_weights and not self.mix:
             raise UserError("--mix_weights needs the data sets that it weights: add --mix A B.")
-        if self.offload_activations:
-            self.choose(gradient_checkpointing=True)
-            if not self.gradient_checkpointing:
-                raise UserError("--offload_activations needs --gradient_checkpointing. Turn that on too.")
+        for name, needed in NEEDS.items():
+            if getattr(self, name):
+                if needed in self.values():
+                    self.choose(**{needed: True})
+                if not getattr(self, needed):
+                    raise UserError(f"--{name} needs --{needed}. Turn that on too.")
         self.choose(eval_samples=0 if self.eval_score in (None, "none") else 100)
 
     def _replace_default(self, name: str, by: str) -> None:
@@ -370,10 +386,9 @@ class LanguageModelFlags(LongRowFlags, TuningFlags, RecipeFlags):
         if names := self.given_lora_flags():
             warn(f"this run trains all weights, so it does not use --{', --'.join(names)}. {fix}")
 
-    def memory_options(self) -> dict[str, dict[Any, float]]:
-        sizes = [size for size in range(1, self.planned_ranks + 1) if self.planned_ranks % size == 0]
+    def memory_options(self) -> dict[str, Iterable[Any]]:
         return super().memory_options() | {
-            "offload_activations": {False: 0, True: 0.15},
-            "mlp_tiles": {1: 0} | {count: 0.1 + count / 1000 for count in (2, 4, 8, 16, 32, 64)},
-            "sp_size": {size: 0.12 * math.log2(size) for size in sizes},
+            "offload_activations": [False, True],
+            "mlp_tiles": [1, 2, 4, 8, 16, 32, 64],
+            "sp_size": [size for size in range(1, self.planned_ranks + 1) if self.planned_ranks % size == 0],
         }

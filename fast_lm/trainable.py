@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel, set_seed
+from transformers import GradientCheckpointingLayer, PreTrainedModel, set_seed
 
 from common.checkpoint.resume import REFERENCE, Checkpoint
 from common.checkpoint.state import split_ranges, trained_parameters
@@ -68,6 +68,9 @@ class FastLM(PackedLM):
         self._restored: set[str] = set()
         self._frozen: FrozenWeights | None = None
         self.offloads_activations = bool(flags.offload_activations)
+        self.keeps_attention = bool(flags.keep_attention)
+        if flags.recompute_blocks:
+            self.recompute_first(flags.recompute_blocks)
         self.set_tiles(flags.mlp_tiles)
         allow_direct_calls(self)
 
@@ -130,7 +133,8 @@ class FastLM(PackedLM):
         """Fills the model. Under ZeRO-3, `partition` takes each parameter as soon as it is loaded. Call it on every
         rank."""
         self._set_precision()
-        load_weights(self.lm, self.flags, partition, streamer=Streamer() if self.flags.offload_weights else None)
+        streamer = Streamer(self.flags.offload_blocks) if self.flags.offload_weights else None
+        load_weights(self.lm, self.flags, partition, streamer=streamer)
         self._frozen = FrozenWeights(self.lm)
         self.note_trained_weights()
         set_seed(self.flags.seed % 2**32)  # for modules that the recipe makes only now
@@ -195,8 +199,9 @@ class FastLM(PackedLM):
         self._refuse_long_row_flags(config, sharding, data.max_tokens(1, config))
         self._set_precision()
         plan = make_plan(config, self.lm, data, sampler, sharding, device_bytes)
-        for mlp in (module for module in self.lm.modules() if isinstance(module, GatedMLP)):
-            mlp.recomputes = not (self.checkpointing or OPTIONAL in plan.per_rank)
+        if not self.checkpointing:
+            for mlp in (module for module in self.lm.modules() if isinstance(module, GatedMLP)):
+                mlp.recomputes = OPTIONAL not in plan.per_rank
         if self._needs_copies():
             size = config.compute_dtype.itemsize if sharding.stage == 3 else 4
             plan.per_rank["reference"] = size * sum(weight.numel() for weight in trained_parameters(self.lm).values())
@@ -209,6 +214,8 @@ class FastLM(PackedLM):
             config.gradient_checkpointing and self.lm.supports_gradient_checkpointing
         ):
             raise UserError("--offload_activations needs a model that is recomputed. See --gradient_checkpointing.")
+        if config.recompute_blocks and not isinstance(self.blocks()[0], GradientCheckpointingLayer):
+            raise UserError(f"A {self.family.name} model recomputes all its blocks or none. Remove --recompute_blocks.")
         if config.mlp_tiles > 1 and not any(isinstance(module, GatedMLP | Experts) for module in self.lm.modules()):
             raise UserError(
                 f"This {self.family.name} model has no gated MLP and no experts to tile. Remove --mlp_tiles."

@@ -117,6 +117,13 @@ supervise_torchrun() {
 }
 
 python=$(bash "$root/launch/python.sh")
+count_gpus() { "$python" -W ignore -c 'import torch; print(torch.cuda.device_count())'; }
+
+# A dry run for GPUs that this machine lacks plans for them in one process.
+if [[ " $* " =~ \ --dry[_-]run\  && -n ${GPUS:-} && -z ${DEVICE:-}${HOSTFILE:-} ]] && ((GPUS > $(count_gpus))); then
+  set -- "$1" --plan_gpus $((${NODES:-1} * GPUS)) "${@:2}"
+  DEVICE=cpu NODES=1 GPUS=1 NODE_RANK=0
+fi
 if [[ -n ${HOSTFILE:-} ]]; then PYTHON=$python supervise "$python" "$root/launch/over_ssh.py" "$0" "$@"; fi
 
 NODES=${NODES:-1}
@@ -129,7 +136,7 @@ NODE_RANK=${NODE_RANK:-0}
 if [[ -d $root/common ]]; then export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}; fi # in a clone
 
 if [[ ${DEVICE:-} != cpu ]]; then
-  present=$("$python" -W ignore -c 'import torch; print(torch.cuda.device_count())')
+  present=$(count_gpus)
   if [[ -z ${GPUS:-} && -z ${DEVICE:-} ]] && ((present == 0)); then
     DEVICE=cpu
   elif ((${GPUS:-1} > present)); then

@@ -11,6 +11,7 @@ resumes from the newest checkpoint.
 
 import functools
 import math
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -31,7 +32,7 @@ from common.checkpoint import LossScale, TorchState
 from common.data import Batch, load_tokenizer, prepare_data
 from common.engines import DeepSpeedSetup
 from common.run import RunFolder, TrainingRun, adamw, by_rate, learning_rates
-from fast_lm import FastLM, add_adapters, count_experts, empty_model, find_targets
+from fast_lm import FastLM, add_adapters, count_experts, empty_model, find_targets, once
 
 # ---- config
 
@@ -44,7 +45,6 @@ class Config(LanguageModelFlags):
     A default of None leaves the value to the run, which takes `auto` unless it has a reason not to."""
 
     model: str | None = flag(None, auto="ibm-granite/granite-3.1-1b-a400m-instruct")
-    gradient_checkpointing: bool | None = flag(None, auto=True)
     global_batch_size: int | None = flag(None, "rows in an optimiser step; without it, up to 16 for each rank")
     micro_batch_size: int | None = flag(None, "rows in a forward pass; without it, as many tokens as fit")
 
@@ -61,7 +61,9 @@ class Config(LanguageModelFlags):
     warmup_steps: float = flag(0.0, "warm-up steps; below 1, a share of the run", not_negative=True)
     weight_decay: float = flag(0.01, "AdamW's decay", not_negative=True)
     grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping", not_negative=True)
-    ep_size: int | None = flag(None, "ranks that split the experts; else as few as fit", positive=True, free=True)
+    ep_size: int | None = flag(
+        None, "ranks that split the experts; else the fastest that fit", positive=True, free=True
+    )
     offload_weights: bool | None = flag(None, "keep the 4-bit weights in host memory", auto=False, free=True)
     deepspeed: str | None = flag(None, "DeepSpeed file to use, such as ds_configs/zero3_offload.json", free=True)
 
@@ -71,11 +73,11 @@ class Config(LanguageModelFlags):
     # A run that does not fit in memory is advised to try these.
     memory_savers: ClassVar = [{"optim": "adamw_8bit"}, {"lora_r": 8}, {"lora_r": 4}, {"lora_experts": False}]
 
-    def memory_options(self) -> dict[str, dict[Any, float]]:
-        """Adds this recipe's own ways to fit, with the time that each value is estimated to add: 1 doubles it."""
+    def memory_options(self) -> dict[str, Iterable[Any]]:
+        """Adds this recipe's own ways to fit."""
         most = 1 if self.deepspeed or self.planned_ranks == 1 else math.gcd(self.planned_ranks, count_experts(self))
-        ep_sizes = {size: 0.8 * (1 - 1 / size) for size in range(1, most + 1) if most % size == 0}
-        return super().memory_options() | {"ep_size": ep_sizes, "offload_weights": {False: 0, True: 1}}
+        ep_sizes = [size for size in range(1, most + 1) if most % size == 0]
+        return super().memory_options() | {"ep_size": ep_sizes, "offload_weights": [False, True]}
 
 
 # ---- model
@@ -117,13 +119,22 @@ def build_model(config: Config) -> FastLM:
 # ---- expert parallelism
 
 
+def exchange_counts(group: dist.ProcessGroup, counts: Tensor) -> tuple[Tensor, list[list[int]], list[list[int]]]:
+    """Tells each rank how many tokens will come for each of its experts. Returns this rank's, [from rank, my expert];
+    and as lists, those that it sends and those that it receives."""
+    sent = counts.view(group.size(), -1)  # [to rank, its expert]
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    sent_table, received_table = torch.stack([sent, received]).tolist()  # the layer's one wait for the device
+    return received, sent_table, received_table
+
+
 def exchange_tokens(group: dist.ProcessGroup, experts: Any, tokens: Tensor, gates: Tensor, counts: Tensor) -> Tensor:
     """Takes tokens to the ranks that own their experts, and brings the results back. `tokens` is [routed, width],
     sorted by expert; `gates` holds the router's weight of each, and `counts` the tokens of each expert."""
-    sent_counts = counts.view(group.size(), -1)  # [to rank, its expert]
-    received_counts = torch.empty_like(sent_counts)  # [from rank, my expert]
-    dist.all_to_all_single(received_counts, sent_counts, group=group)
-    sent, received = torch.stack([sent_counts.sum(1), received_counts.sum(1)]).tolist()
+    received_counts, sent_table, received_table = once(exchange_counts, group, counts)  # not again in recomputation
+    sent, received = list(map(sum, sent_table)), list(map(sum, received_table))
+    by_expert = list(map(sum, zip(*received_table, strict=True)))
 
     # Tokens arrive sorted by sender and then by expert; the grouped matmuls need them by expert alone.
     expert_of_part = torch.arange(counts.numel(), device=counts.device) % len(experts.owned)
@@ -131,7 +142,8 @@ def exchange_tokens(group: dist.ProcessGroup, experts: Any, tokens: Tensor, gate
     # A rank that receives nothing still runs all of this on empty tensors, and so stays in step in backward.
     tokens, gates = (wait_tensor(all_to_all(x, received, sent, group)) for x in (tokens, gates))
     inverse = order.argsort()
-    results = experts.compute(*(experts.reorder(x, order, inverse) for x in (tokens, gates)), received_counts.sum(0))
+    tokens, gates = (experts.reorder(x, order, inverse) for x in (tokens, gates))
+    results = experts.compute(tokens, gates, received_counts.sum(0), by_expert)
     return wait_tensor(all_to_all(experts.reorder(results, inverse, order), sent, received, group))
 
 

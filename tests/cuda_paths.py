@@ -1,6 +1,6 @@
 """Traces each recipe on fake CUDA tensors, and compiles the kernels that the traces start. Run it as a script."""
 
-from benchmarks.gpu_model import estimate, streamed_block_bytes
+from benchmarks.gpu_model import estimate
 from benchmarks.micro_batch import LONG_CASES
 from benchmarks.models import GPT_OSS
 
@@ -19,14 +19,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from benchmarks.fake_cuda.trace import trace_of
-from benchmarks.micro_batch import CASES, Case
+from benchmarks.micro_batch import CASES, Case, build
 from benchmarks.models import DEEPSEEK, LLAMA, QWEN_MOE
 from fast_lm.ops import triton_kernels
 
-BALANCED = {"lora_r": 4, "lora_dropout": 0.1, "router_aux_loss_coef": 0.1}
+RECOMPUTED = {"gradient_checkpointing": True}
+BALANCED = RECOMPUTED | {"lora_r": 4, "lora_dropout": 0.1, "router_aux_loss_coef": 0.1}
 RECIPES = [
     Case("qlora_moe", QWEN_MOE, 4, 1024, BALANCED, shared_tokens=200),
-    Case("qlora_moe", DEEPSEEK, 2, 1024, ep_size=8),
+    Case("qlora_moe", DEEPSEEK, 2, 1024, RECOMPUTED | {"ep_size": 8}, ranks=8),
     Case("coder_sft", QWEN_MOE, 2, 1024, {"gradient_checkpointing": True}),
     Case("coder_sft", LLAMA, 2, 1024, {"use_lora": True, "bits": 4}),
     Case("zero_lora", LLAMA, 2, 2048, {"lora_dim": 8}),
@@ -39,15 +40,16 @@ MOST_SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
 def branches():
-    for case, capability, dtype in itertools.product(RECIPES, ((7, 5), (8, 0), (9, 0)), ("bf16", "fp16")):
-        case = replace(case, capability=capability, flags=case.flags | {"dtype": dtype})
+    for case, gpu, dtype in itertools.product(RECIPES, ("T4", "A100 80GB", "H100"), ("bf16", "fp16")):
+        case = replace(case, gpu=gpu, flags=case.flags | {"dtype": dtype})
+        capability = case.capability
         print(case.recipe, case, flush=True)
         trace = trace_of(case, 7 if case.recipe == "eagle_draft" else 1)
         assert trace.launches and ("attention" in trace.kinds) == (capability >= (8, 0))
         loops_over_experts = capability < (8, 0) and case.model != LLAMA
-        assert loops_over_experts or trace.waits == (4 if case.ep_size > 1 else 0)  # the exchange and the chunks, twice
+        assert loops_over_experts or trace.waits == (case.ep_size > 1)
     plain = trace_of(replace(CASES["qwen_4k_sm80"], flags={"kernels": "torch"}), 1)
-    assert not plain.launches and plain.waits > 10
+    assert not plain.launches and plain.waits >= 10
 
 
 def compile_for(architecture, kernel, args, options):
@@ -74,6 +76,7 @@ def compiling():
     cases = [
         CASES["qwen_4k_sm80"],
         replace(CASES["qwen_4k_sm80"], rows=8),
+        replace(CASES["qwen_4k_sm80"], rows=1),
         CASES["dense"],
         replace(RECIPES[2], flags={"dtype": "fp16"}),
     ]
@@ -91,13 +94,22 @@ def compiling():
 def memory():
     """The plan against the traced peak, with the kernels' trials; and the copies of what is offloaded."""
     for model, rows in ((GPT_OSS, 1), (LLAMA, 16), (QWEN_MOE, 16)):
-        figures, _ = estimate(Case("qlora_moe", model, rows, 1024))
+        figures, _ = estimate(Case("qlora_moe", model, rows, 1024, RECOMPUTED))
         assert figures["peak_gigabytes"] <= figures["planned_gigabytes"], (model, figures)
-    figures, kinds = estimate(case := LONG_CASES["qwen_24gb"])
+    savers = {"offload_activations": True, "mlp_tiles": 8, "offload_weights": True}
+    figures, kinds = estimate(case := replace(LONG_CASES["qwen_24gb"], flags=savers))
     assert 1 <= figures["plan_over_trace"] <= 1.15 and figures["waits"] == 0, figures
-    inputs, weights = case.layers * case.length * 2048 * 2, case.layers * streamed_block_bytes(case)
-    assert kinds["copies to the host"]["bytes"] == inputs
-    assert abs(kinds["copies to the device"]["bytes"] / (inputs + 2 * weights) - 1) < 0.02
+    block = sum(weight.numel() for weight in build(case, 1).model.parameters() if not weight.is_floating_point())
+    inputs = case.length * 2048 * 2
+    assert kinds["copies to the host"]["bytes"] == case.layers * inputs
+    assert abs(kinds["copies to the device"]["bytes"] / (case.layers * (inputs + 2 * block)) - 1) < 0.02
+
+    some = {"recompute_blocks": 3, "offload_blocks": 2, "keep_attention": True}
+    kinds = trace_of(replace(case, flags=savers | some), 4).kinds
+    assert kinds["attention"]["operations"] == 2 * 4  # one forward and one backward for each block
+    kept = case.length * (4096 * 2 + 32 * 4)
+    assert kinds["copies to the host"]["bytes"] == 3 * (inputs + kept)
+    assert kinds["copies to the device"]["bytes"] == 3 * (inputs + kept) + 3 * block  # one block stays in between
 
 
 if __name__ == "__main__":

@@ -201,7 +201,7 @@ def train_through_main(folder, **flags):
     flags |= {"model": str(folder), "data": str(data), "output_dir": str(folder / "run"), "eval_fraction": 0}
     flags |= {"use_lora": True, "dtype": "fp32", "max_steps": 1, "global_batch_size": 1}
     coder_sft.main(coder_sft.Config(**flags, dry_run=True, gpu_memory_gb=80))
-    assert json.loads((folder / "run" / "plan.json").read_text())["estimated_hours"] > 0
+    assert json.loads((folder / "run" / "plan.json").read_text())["hours"] > 0
     coder_sft.main(coder_sft.Config(**flags))
     assert (folder / "run" / "final" / "adapter_model.safetensors").exists()
 

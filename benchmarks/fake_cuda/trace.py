@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.micro_batch import RANK, Case, build, fill
 from fast_lm.ops import kernels, published, triton_kernels
 from fast_lm.ops.kernels import Kernel
+from fast_lm.ops.layouts import tiled_rows
 from fast_lm.ops.prefixes import shared_prefixes_of
 
 CUDA = torch.device("cuda", 0)
@@ -125,20 +126,31 @@ class Trace(TorchDispatchMode):
             kind = "fp32 products" if a.dtype == torch.float32 else kind
             kind = "LoRA products" if {RANK, 2 * RANK, 3 * RANK} & {*a.shape[-2:], *b.shape[-2:]} else kind
             flops = 2 * a.numel() * b.shape[-1]
+            if name == "_grouped_mm" and b.dim() == 3:  # torch's kernel has whole tiles too
+                flops = int(flops * tiled_rows(len(a) / len(b), 128) * len(b) / len(a))
             if options.get("beta") == 0:  # it does not read what it overwrites
                 moved -= size_of(args[0])
         if name == "_grouped_mm" and not (args[0].dtype == torch.bfloat16 and self.case.capability[0] in (9, 10)):
             calls, self.waits = len(args[2]), self.waits + 1  # a loop on the host
         self.kinds[kind].update(operations=calls, bytes=moved, flops=flops)
 
-    def launch(self, kernel: Any, grid: Any, *args: Any, again: Any = (), flops: int = 0, **options: Any) -> None:
+    def launch(
+        self, kernel: Any, grid: Any, *args: Any, again: Any = (), flops: int = 0, tiles: Any = None, **options: Any
+    ) -> None:
         """Stands in for the start of one of our kernels."""
         tensors, kind = tensors_in(args, again), f"our {kernel.__name__.lstrip('_')}"
         assert all(tensor.is_cuda for tensor in tensors) and min(grid) > 0 and max(grid[1:], default=0) < 2**16, kind
+        moved = sum(map(size_of, tensors))
+        if tiles:  # whole ones are charged, and each reads its expert's weights
+            mean_rows, tile, weights = tiles
+            flops = int(flops * tiled_rows(mean_rows, tile) / mean_rows)
+            moved += int(size_of(weights) * max(0, tiled_rows(mean_rows, tile) / tile - 1))
         if flops:
-            is_thin = any(RANK in tensor.shape[-2:] for tensor in tensors if tensor.dim() > 1)
+            is_thin = any(
+                min(tensor.shape[-2:]) <= RANK for tensor in tensors if tensor.dim() > 1 and tensor.is_floating_point()
+            )
             kind = "our LoRA products" if is_thin else "our expert products"
-        self.kinds[kind].update(operations=1, bytes=sum(map(size_of, tensors)), flops=flops)
+        self.kinds[kind].update(operations=1, bytes=moved, flops=flops)
         self.launches.append((kernel, tuple(x.dtype if isinstance(x, Tensor) else x for x in args), options))
 
     def read_counts(self, counts: Tensor) -> list[Any]:
@@ -146,8 +158,8 @@ class Trace(TorchDispatchMode):
         self.waits += 1
         slots, ranks = self.slots, self.case.ep_size
         busiest = slots * (2 if ranks > 1 else 1)
-        if counts.dim() == 2:
-            return [[slots // ranks] * ranks, [busiest // ranks] * ranks]
+        if counts.dim() == 3:  # [sent or received, rank, expert]
+            return [[[total // counts[0].numel()] * counts.shape[2]] * ranks for total in (slots, busiest)]
         return [busiest * (index + 1) // len(counts) for index in range(len(counts))]
 
 
@@ -193,6 +205,8 @@ def fake_gpu(trace: Trace) -> Iterator[None]:
                 mock.patch("torch.Generator", lambda _: torch.default_generator),
             ):
                 kernel.error(*kernel.sample(kernels.TRIAL_ELEMENTS, *args))
+                if kernel.is_timed_in_full:
+                    kernel.twin(*args)
             trace.kinds, trace.waits = counted
 
     stand_ins = {

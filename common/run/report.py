@@ -63,7 +63,10 @@ def report_plan(config: Flags, data: Data, sampler: BatchSampler, plan: ModelPla
         **plan.as_json(),
     }
     sizes = "{rows:,} rows to train on ({tokens:,} tokens, {trained_tokens:,} trained), {held_out_rows:,} held out"
-    say(f"{sizes.format(**facts)}: {facts['steps']:,} steps of {sampler.global_batch_size} rows.")
+    if len(data.train):
+        say(f"{sizes.format(**facts)}: {facts['steps']:,} steps of {sampler.global_batch_size} rows.")
+    else:
+        say(f"The plan is for steps of {sampler.global_batch_size} rows of {data.max_tokens(1, config):,} tokens.")
     dtype = str(config.compute_dtype).removeprefix("torch.")
     say(f"{plan.summary()}; {dtype} on {'cuda' if config.plans_for_gpu else 'cpu'}.")
     return facts

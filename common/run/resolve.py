@@ -89,7 +89,7 @@ def _keep_stored_values(config: RecipeFlags, record: dict[str, Any]) -> None:
 
 def _use_sample(config: RecipeFlags) -> None:
     config.data = str(SAMPLES / config.sample)
-    if not (config.plan_gpus or config.gpu_memory_gb):  # a plan is for a real run's settings
+    if not config.plans_for_other_hardware:  # a plan is for a real run's settings
         listed = " ".join(f"--{name} {value}" for name, value in config.choose(**config.sample_settings).items())
         say(f"No --data given: using the bundled, model-written sample {config.sample}. {listed}")
 

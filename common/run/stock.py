@@ -30,8 +30,8 @@ from common.run.folder import RunFolder
 from common.run.result import locate
 from common.run.training import TrainingRun
 
-NEED_FAST_LM = """add_tokens eval_samples eval_score kernels plan_gpus gpu_memory_gb host_memory_gb offload_activations
-    offload_weights mlp_tiles sp_size lora_expert_r""".split()
+NEED_FAST_LM = """add_tokens eval_samples eval_score kernels plan_gpus gpu gpu_memory_gb host_memory_gb lora_expert_r
+    recompute_blocks keep_attention offload_activations offload_weights offload_blocks mlp_tiles sp_size""".split()
 ADAPTER_FLAGS = {"lora_r": "r", "lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
 ADAPTER_FLAGS |= dict.fromkeys(("lora_targets", "trainable"), "target_modules")
 

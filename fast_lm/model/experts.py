@@ -1,5 +1,6 @@
 """Routed experts, quantised or not, with LoRA applied to the routed rows and never to the full weights."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,11 +21,11 @@ from fast_lm.ops.kernels import generation_of
 from fast_lm.ops.layouts import BLOCK
 from fast_lm.ops.published import PublishedCodec
 from fast_lm.ops.quantized import Codec, Quantization
-from fast_lm.ops.recompute import in_tiles, is_remembering, remembered
+from fast_lm.ops.recompute import in_tiles, is_remembering, once, remembered
 
 # Weights dequantised at a time. A GPU wants few, large grouped matmuls; a CPU wants one expert, still in its cache.
 CHUNK_ELEMENTS = {"cuda": 2**29, "cpu": 1}
-TILE_ROWS = 256
+MOST_PACKED_ROWS = 256  # of an average expert, for the kernel that decodes as it multiplies
 
 
 class _BaseProduct(Function):
@@ -98,7 +99,7 @@ class Experts(nn.Module):
             self.add_module(name, child)
         self.shapes: dict[str, tuple[int, int]] = {}  # [out, in], however they are stored
         self.codecs: dict[str, Codec | PublishedCodec] = {}
-        self._packable: set[str] = set()
+        self.packable: set[str] = set()
         for name in layout.matrices:
             first, second = getattr(stock, name).shape[1:]
             self.shapes[name] = (second, first) if layout.transposed else (first, second)
@@ -116,9 +117,9 @@ class Experts(nn.Module):
 
     def set_codec(self, name: str, codec: Codec | PublishedCodec | None) -> None:
         """Makes a matrix an empty parameter in this codec; without one, of floats in the stock module's layout."""
-        self._packable.discard(name)
+        self.packable.discard(name)
         if isinstance(codec, Codec) and codec.quantization.bits == 4 and not any(size % BLOCK for size in codec.shape):
-            self._packable.add(name)
+            self.packable.add(name)
         if codec:
             self.codecs[name] = codec
             setattr(self, name, packed_parameter(len(self.owned), codec.size))
@@ -138,7 +139,8 @@ class Experts(nn.Module):
 
     def decodes_in_product(self, name: str, rows: Tensor) -> bool:
         """Whether to take the kernel that decodes as it multiplies. It decodes anew for each tile of rows."""
-        return name in self._packable and rows.shape[0] <= TILE_ROWS * len(self.owned) and generation_of(rows) >= 8
+        has_few_rows = rows.shape[0] <= MOST_PACKED_ROWS * len(self.owned)
+        return name in self.packable and has_few_rows and generation_of(rows) >= 8
 
     def matrices(self, name: str, dtype: torch.dtype, which: slice = slice(None)) -> Tensor:
         """Returns these experts' matrices as [experts, out, in] floats."""
@@ -174,8 +176,9 @@ class Experts(nn.Module):
         """Returns rows[order]. Backward is one gather, for which nothing has to be saved or recomputed."""
         return Route.apply(rows, order[:, None], inverse[:, None], True)
 
-    def compute(self, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        """Runs the owned experts on `rows`, which are sorted by expert: `counts` for each, with routing `weights`."""
+    def compute(self, rows: Tensor, weights: Tensor, counts: Tensor, listed: list[int] | None = None) -> Tensor:
+        """Runs the owned experts on `rows`, which are sorted by expert: `counts` for each, with routing `weights`.
+        A caller that has the counts on the host gives them as `listed` too, which spares a wait."""
         if not len(rows):  # the grouped kernels refuse empty input, but this rank must stay in the graph
             return self.compute(
                 F.pad(rows, (0, 0, 0, 1)), F.pad(weights, (0, 0, 0, 1)), F.pad(counts[1:], (1, 0), value=1)
@@ -187,16 +190,17 @@ class Experts(nn.Module):
             # In half precision a CPU builds and keeps a kernel for every new shape, so shapes are rounded up.
             padding = -counts % 32
             places = torch.arange(len(rows)) + (padding.cumsum(0) - padding).repeat_interleave(counts)
-            counts = counts + padding
+            counts, listed = counts + padding, None
             rows, weights = (
                 x.new_zeros(int(counts.sum()), x.shape[1]).index_copy_(0, places, x) for x in (rows, weights)
             )
-        rows = self._compute(rows, weights, counts.cumsum(0, dtype=torch.int32))
+        rows = self._compute(rows, weights, counts.cumsum(0, dtype=torch.int32), listed)
         return rows if places is None else rows.index_select(0, places)
 
-    def _compute(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        # The one wait for the device, and only when the experts do not fit in one chunk.
-        bounds = [0, *ends.tolist()] if self.codecs and self.chunk(rows.device) < len(self.owned) else None
+    def _compute(self, rows: Tensor, weights: Tensor, ends: Tensor, counts: list[int] | None = None) -> Tensor:
+        bounds = None
+        if self.codecs and self.chunk(rows.device) < len(self.owned):  # then the host has to know where chunks end
+            bounds = [0, *(itertools.accumulate(counts) if counts else once(ends.tolist))]
         layout, (first, down) = self.layout, self.layout.matrices
         if layout.biased or layout.post_norm:
             expert_of_row = torch.searchsorted(ends, torch.arange(len(rows), device=ends.device), right=True)

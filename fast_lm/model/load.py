@@ -1,6 +1,5 @@
 """Fills a model from disk one tensor at a time, and keeps quantised matrices in a cache."""
 
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -71,7 +70,7 @@ def load_weights(
                 if partition:
                     partition(value)
                 if streamer and value.dtype == torch.uint8:
-                    streamer.take(value, block=re.findall(r"\.\d+\.", name)[:1])
+                    streamer.take(value, name)
             for alias in names:
                 setattr(*owner_of(model, alias), value)
             progress.advance()

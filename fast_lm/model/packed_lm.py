@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from common.errors import UserError, is_out_of_memory
 from fast_lm.model import check
 from fast_lm.model.attention import packed_attention
 from fast_lm.model.blocks import GatedMLP, make_blocks_lean
+from fast_lm.model.build import blocks_of
 from fast_lm.model.experts import Experts
 from fast_lm.model.family import Family
 from fast_lm.model.hooks import is_hooked
@@ -33,7 +34,6 @@ from fast_lm.model.windows import measure_windows
 from fast_lm.ops import fallbacks
 from fast_lm.ops.attention import RowBounds
 from fast_lm.ops.cross_entropy import LossFunction, OwnLoss
-from fast_lm.ops.host import saving_on_host
 from fast_lm.ops.prefixes import SharedPrefixes, shared_prefixes_of
 from fast_lm.ops.recompute import MOST_REMEMBERED_TOKENS, recompute
 from fast_lm.ops.sequence import join_tokens, own_slice, sequence_group, sum_over
@@ -92,6 +92,7 @@ class PackedLM(nn.Module):
         self.tiles = 1
         self.shares_prefixes = True  # a hook that treats each row in its own way needs it off
         self.offloads_activations = False
+        self.keeps_attention = False
         self.checked = False
         self.has_engine = False  # one that averages the gradients of several ranks
         self.is_running = False  # whether it is this module that calls `lm`
@@ -121,8 +122,17 @@ class PackedLM(nn.Module):
         remembers = (
             self.tiles == 1 and not self.offloads_activations and args[0].shape[:-1].numel() <= MOST_REMEMBERED_TOKENS
         )
-        with saving_on_host() if self.offloads_activations else nullcontext():
-            return recompute(functools.partial(block, **kwargs), *args, remembers=remembers, again=again)
+        options = {"keeps_attention": self.keeps_attention, "on_host": self.offloads_activations}
+        return recompute(functools.partial(block, **kwargs), *args, remembers=remembers, again=again, **options)
+
+    def recompute_first(self, count: int) -> None:
+        """Has only the first blocks recomputed. Backward frees the later ones' activations before it needs room."""
+        for block in blocks_of(self.lm)[count:]:
+            for module in block.modules():
+                if hasattr(module, "gradient_checkpointing"):
+                    vars(module)["gradient_checkpointing"] = False
+                elif isinstance(module, GatedMLP):
+                    module.recomputes = True  # only its activation
 
     def set_tiles(self, count: int) -> None:
         """Has MLPs and experts run on this many slices of the tokens."""

@@ -10,7 +10,7 @@ from common.data.batches import RowBounds
 from fast_lm.ops import fallbacks
 from fast_lm.ops.function import Function
 from fast_lm.ops.kernels import generation_of
-from fast_lm.ops.recompute import recompute
+from fast_lm.ops.recompute import kept_attention, recompute
 
 QUERIES_IN_A_BLOCK = 512
 
@@ -81,7 +81,7 @@ class FlashAttention(Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, kernel: VarlenKernel
     ) -> Tensor:
-        output, lse = kernel.forward(query, key, value)
+        output, lse = kept_attention(lambda: kernel.forward(query, key, value))
         if sinks is not None:
             output = (output * (lse - sinks[:, None]).sigmoid().T[..., None]).to(output.dtype)
             lse = torch.logaddexp(lse, sinks[:, None])

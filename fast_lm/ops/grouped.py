@@ -105,6 +105,7 @@ def _sample_sum(elements: int, indices: Tensor, x: Tensor) -> Any:
 
 grouped_matmul.sample = _sample_matmul
 packed_matmul.sample = _sample_packed
+packed_matmul.is_timed_in_full = True  # with the real routing, and so the real half-empty tiles
 grouped_outer.sample = _sample_outer
 sum_rows.sample = _sample_sum
 

@@ -1,6 +1,7 @@
 """Tensors that wait in host memory. Every copy is on the one stream, so none can race with the work on it."""
 
 import functools
+import re
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -46,15 +47,26 @@ def saving_on_host() -> AbstractContextManager[Any]:
     )
 
 
-class Streamer:
-    """Keeps quantised weights on the host, and those of one block at a time on the device."""
+def block_number(name: str) -> int | None:
+    """Returns the number of the block that holds the tensor of this name."""
+    match = re.search(r"\.(\d+)\.", name)
+    return int(match[1]) if match else None
 
-    def __init__(self) -> None:
+
+class Streamer:
+    """Keeps quantised weights on the host, and those of one block at a time on the device. It takes
+    only the first `blocks`, if that is given."""
+
+    def __init__(self, blocks: int | None = None) -> None:
+        self.blocks = blocks
         self.block: object = None
         self.resident: dict[HostCopy, Tensor] = {}
 
-    def take(self, weight: Tensor, block: object) -> None:
-        """Empties a weight, and gives it a `fetch` that returns its values."""
+    def take(self, weight: Tensor, name: str) -> None:
+        """Empties a weight, and gives it a `fetch` that returns its values; unless its block stays on the device."""
+        block = block_number(name)
+        if self.blocks and (block is None or block >= self.blocks):
+            return
         vars(weight)["fetch"] = functools.partial(self._fetch, HostCopy(weight), block)
         weight.data = weight.new_empty(0)
 

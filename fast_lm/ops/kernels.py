@@ -50,6 +50,7 @@ class Kernel:
         self.twin, self.name = twin, twin.__name__
         self.faults: dict[tuple[Any, ...], str | None] = {}  # of each kind of call that was tried
         self.sample: Sample = first_rows
+        self.is_timed_in_full = False  # for one that overwrites nothing, and whose speed a slice cannot show
         self.all.append(self)
 
     def fused(self, *args: Any) -> Any:
@@ -80,7 +81,8 @@ class Kernel:
             sample = self.sample(elements, *args)
             if self.error(*sample) > 1:
                 return "differs by more than the tolerance"
-            ours, theirs = self.seconds(*sample)
+            is_in_full = self.is_timed_in_full and elements == TRIAL_ELEMENTS
+            ours, theirs = self.seconds(*(args if is_in_full else _randomised(sample)))
             return "takes longer" if ours > SLOWER * theirs + NOISE_SECONDS else None
         except Exception as failure:  # no Triton, no compiler, an old GPU: torch still can
             if not is_out_of_memory(failure):
@@ -103,7 +105,7 @@ class Kernel:
 
     def seconds(self, *args: Any) -> list[float]:
         """Returns the best time of the fused function, and that of the twin."""
-        args, device = _randomised(args), args[0].device
+        device = args[0].device
 
         def once(function: Callable[..., Any]) -> float:
             torch.get_device_module(device).synchronize()

@@ -1,6 +1,7 @@
 """How tensors lie in memory, as far as the Triton kernels and their plain versions must agree on it."""
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -37,3 +38,16 @@ def empty_gradients(gate: Tensor, joined: bool) -> tuple[Tensor, ...]:
     """Returns one tensor for both gradients, side by side if `joined` and else stacked, and a view of each."""
     both = gate.new_empty(len(gate), 2 * gate.shape[1]) if joined else gate.new_empty(2, *gate.shape)
     return both, *(both.chunk(2, dim=1) if joined else both.unbind())
+
+
+def tile_rows(mean_rows: float, itemsize: int) -> int:
+    """Returns the rows in a tile of a grouped matmul. An expert's last tile is half empty on average, so it should
+    have several; but each tile reads the expert's weights anew."""
+    return 128 if mean_rows > 128 and itemsize == 2 else 64 if mean_rows > 24 else 32
+
+
+def tiled_rows(mean_rows: float, tile: int) -> float:
+    """Returns the rows that an expert's whole tiles are expected to hold, if tokens are routed at random."""
+    spread = math.sqrt(2 * mean_rows)
+    starts = range(0, int(mean_rows + 4 * spread) + 1, tile)
+    return tile * sum(math.erfc((start + 0.5 - mean_rows) / spread) / 2 for start in starts)

@@ -1,67 +1,97 @@
-"""Activation checkpointing that keeps a few small results, so that backward need not compute those again."""
+"""Activation checkpointing that keeps some results, so that backward need not compute those again."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from fast_lm.ops.host import HostCopy, saving_on_host
 
 # Beyond this, a GPU is busy for longer than the host, and memory is what runs short.
 MOST_REMEMBERED_TOKENS = 2**14
-_recall: list[Callable[..., Any] | None] = [None]  # for each checkpoint that is running, the innermost last
 
 
-def remembered(function: Callable[..., Any], *args: Any) -> Any:
+@dataclass
+class _Kept:
+    """What a checkpoint's first run keeps for its second."""
+
+    remembers: bool = False  # small results
+    keeps_attention: bool = False
+    on_host: bool = False  # attention's output waits there
+    results: list[Any] = field(default_factory=list)
+    earlier: Iterator[Any] | None = None  # of `results`, in the second run
+
+    def recall(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self.earlier:
+            return next(self.earlier)
+        self.results.append(function(*args))
+        return self.results[-1]
+
+
+_running: list[_Kept] = []  # for each checkpoint that is running, the innermost last
+
+
+def once(function: Callable[..., Any], *args: Any) -> Any:
     """Returns function(*args). When a checkpoint recomputes it, that is the first result. It has no gradient."""
-    recall = _recall[-1]
-    return recall(function, args) if recall else function(*args)
+    return _running[-1].recall(function, *args) if _running else function(*args)
 
 
 def is_remembering() -> bool:
     """Whether this runs in a checkpoint that is not short of memory."""
-    return _recall[-1] is not None
+    return bool(_running) and _running[-1].remembers
 
 
-@contextmanager
-def _recalling(recall: Callable[..., Any] | None, around: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    _recall.append(recall)
-    try:
-        with around():
-            yield
-    finally:
-        _recall.pop()
+def remembered(function: Callable[..., Any], *args: Any) -> Any:
+    """As `once`, unless the checkpoint is short of memory."""
+    return _running[-1].recall(function, *args) if is_remembering() else function(*args)
+
+
+def kept_attention(attend: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, ...]:
+    """As `once`, for attention's output and log-sum-exp, if the checkpoint keeps them."""
+    if not (_running and _running[-1].keeps_attention):
+        return attend()
+    kept = _running[-1]
+    if kept.earlier:
+        return tuple(x.fetch() if isinstance(x, HostCopy) else x.detach() for x in next(kept.earlier))
+    results = attend()
+    kept.results.append([HostCopy(x) if kept.on_host else x.detach() for x in results])
+    return results
 
 
 def recompute(
     function: Callable[..., Any],
     *args: Any,
     remembers: bool = False,
+    keeps_attention: bool = False,
+    on_host: bool = False,
     again: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> Any:
-    """Runs the function now, and a second time in backward, inside `again`."""
+    """Runs the function now, and a second time in backward, inside `again`. With `on_host`, its inputs wait there."""
     if not torch.is_grad_enabled():
         return function(*args)
-    results: list[Any] = []
-    calls = 0
-
-    def keep(function: Callable[..., Any], args: Any) -> Any:
-        results.append(function(*args))
-        return results[-1]
+    kept, calls = _Kept(remembers, keeps_attention, on_host), 0
 
     def run(*args: Any) -> Any:
         nonlocal calls
         calls += 1
-        earlier = iter(results)
-        recall = keep if calls == 1 else lambda *_: next(earlier)
-        with _recalling(recall if remembers else None, again if calls > 1 else nullcontext):
-            return function(*args)
+        kept.earlier = iter(kept.results) if calls > 1 else None
+        _running.append(kept)
+        try:
+            with again() if calls > 1 else nullcontext():
+                return function(*args)
+        finally:
+            _running.pop()
 
-    # ZeRO-3 empties a weight after its use, which the comparison of shapes would take for a changed graph.
-    return checkpoint(run, *args, use_reentrant=False, determinism_check="none")
+    with saving_on_host() if on_host else nullcontext():
+        # ZeRO-3 empties a weight after its use, which the comparison of shapes would take for a changed graph.
+        return checkpoint(run, *args, use_reentrant=False, determinism_check="none")
 
 
-def in_tiles(function: Callable[..., torch.Tensor], count: int, *inputs: torch.Tensor) -> torch.Tensor:
+def in_tiles(function: Callable[..., Tensor], count: int, *inputs: Tensor) -> Tensor:
     """Runs a function of single tokens on `count` slices of them, and keeps only the inputs for backward. The count is
     the same however few the tokens are, so that all ranks make equally many collective calls."""
     tokens = inputs[0].shape[-2]

@@ -13,13 +13,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fast_lm.ops.layouts import BLOCK, SCALE_BLOCK, aligned_size, empty_gradients, scale_levels
+from fast_lm.ops.layouts import BLOCK, SCALE_BLOCK, aligned_size, empty_gradients, scale_levels, tile_rows
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], *args: Any, again: tuple[Tensor, ...] = (), flops: int = 0, **options: Any
+    kernel: Any,
+    grid: tuple[int, ...],
+    *args: Any,
+    again: tuple[Tensor, ...] = (),
+    flops: int = 0,
+    tiles: tuple[float, int, Tensor] | None = None,
+    **options: Any,
 ) -> None:
-    """Starts a kernel. For the cost model, `again` lists each further pass over a tensor, and `flops` its matmuls."""
+    """Starts a kernel. For the cost model, `again` lists each further pass over a tensor, and `flops` its matmuls.
+    `tiles` has an expert's mean rows, those of a tile, and the weights that each tile reads."""
     kernel[grid](*args, **options)
 
 
@@ -173,12 +180,13 @@ def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor, scale: float, i
     out = rows.new_empty(rows.shape[0], n) if into is None else into
     assert out.is_contiguous()
     is_large = min(n, k) > 64 and matrices.element_size() == 2
-    tile_m, tile_n = (128, 128) if is_large else (64, _tile(n, 64))
+    tile_m, tile_n = (tile_rows(rows.shape[0] / experts, 2), 128) if is_large else (64, _tile(n, 64))
     launch(
         _grouped_matmul, (_tiles(n, tile_n), rows.shape[0] // tile_m + experts), rows, matrices, ends, out,
         float(scale), k, *matrices.stride(), experts, _power_of_2(experts), n, k, into is not None, tile_m,
         tile_n, _tile(k, 128 // rows.element_size()), num_warps=8 if is_large else 4, num_stages=3,
         again=() if into is None else (into,), flops=2 * rows.numel() * n,
+        tiles=(rows.shape[0] / experts, tile_m, matrices),
     )  # fmt: skip
     return out
 
@@ -212,11 +220,11 @@ def _packed_matmul(
 
 def packed_matmul(rows: Tensor, packed: Tensor, ends: Tensor, codec: Any, transpose: bool) -> Tensor:
     (count, k), n, experts = rows.shape, codec.shape[transpose], packed.shape[0]
-    out, tile_m = rows.new_empty(count, n), 512 // rows.element_size()
+    out, tile_m = rows.new_empty(count, n), tile_rows(count / experts, rows.element_size())
     launch(
         _packed_matmul, (n // BLOCK, count // tile_m + experts), rows.contiguous(), packed, ends, out, packed.stride(0),
         experts, _power_of_2(experts), n, k, transpose, tile_m, *_format(codec, packed.device), num_warps=8,
-        num_stages=2, flops=2 * count * k * n,
+        num_stages=2, flops=2 * count * k * n, tiles=(count / experts, tile_m, packed),
     )  # fmt: skip
     return out
 

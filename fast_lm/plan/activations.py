@@ -1,6 +1,5 @@
 """The activations of a micro-batch, at the moment when they are most. All widths are in values a token."""
 
-import re
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +13,10 @@ from fast_lm.model.family import is_delta_net
 from fast_lm.model.linear import Linear
 from fast_lm.ops.attention import QUERIES_IN_A_BLOCK
 from fast_lm.ops.recompute import MOST_REMEMBERED_TOKENS
-from fast_lm.plan.workload import Workload
+from fast_lm.plan.workload import IN_MLP, Workload
 
 ALLOCATOR_SLACK = {"cuda": 1.08, "cpu": 1.35}  # the holes that short-lived tensors leave between kept ones
 UNEVEN_ROUTING = 2  # the busiest expert rank's rows, against the mean
-IN_MLP = re.compile(r"mlp|feed_forward|moe|ffn|expert")
 
 
 class Widths(NamedTuple):
@@ -89,20 +87,24 @@ def _scores(work: Workload) -> float:
     if family.batching != "packed":  # the model's own attention, which is quadratic
         is_eager = config._attn_implementation == "eager"
         return work.longest * (10 * heads if is_eager else 1 + work.dtype.itemsize)
-    has_sinks = any(name.endswith("sinks") for name in work.counts)
     has_flash = work.device_type == "cuda" and work.dtype == torch.bfloat16
-    if getattr(config, "attn_logit_softcapping", None) or (has_sinks and not has_flash):
+    if getattr(config, "attn_logit_softcapping", None) or (work.has_sinks and not has_flash):
         return 16 * heads * min(QUERIES_IN_A_BLOCK, work.longest) * work.longest / max(work.tokens, 1)
     return 0
 
 
+def widths(work: Workload) -> Widths:
+    if work.widths is None:
+        try:
+            work.widths = widths_of(work.lm)
+        except Exception as error:  # an estimate must never end a run
+            warn(f"the plan leaves out this model's activations, which it cannot estimate ({error!r}).")
+            work.widths = Widths(0, 0, 0, 0, 0, 0)
+    return work.widths
+
+
 def activations(work: Workload) -> int:
-    try:
-        block, layers = widths_of(work.lm), len(blocks_of(work.lm))
-    except Exception as error:  # an estimate must never end a run
-        warn(f"the plan leaves out this model's activations, which it cannot estimate ({error!r}).")
-        return 0
-    width, tiles = work.lm.get_output_embeddings().in_features, work.flags.mlp_tiles
+    block, width, tiles = widths(work), work.width, work.flags.mlp_tiles
     attention, block_input = block.attention, width
     if work.autocasts:  # the states are fp32, and backward keeps each matmul's cast input
         attention += 4 * width
@@ -117,27 +119,40 @@ def activations(work: Workload) -> int:
 
     if work.draft:
         a_token = work.draft_bytes_a_token / work.dtype.itemsize + max(in_mlp, in_attention)
-    elif work.flags.gradient_checkpointing:
-        inputs = 0 if offloaded_activations(work) else layers * block_input
-        if inputs and tiles == 1 and work.own_tokens <= MOST_REMEMBERED_TOKENS:
-            inputs += int(layers * block.remembered)
-        a_token = inputs + max(attention + mlp + in_mlp, attention + in_attention, in_head)
     else:
-        a_token = layers * (attention + mlp - block.mlp_results * (tiles == 1)) + max(in_mlp, in_attention, in_head)
-        scores *= layers if work.lm.family.batching != "packed" or work.longest <= QUERIES_IN_A_BLOCK else 1
+        inputs: float = 0 if _are_offloaded(work) else work.recomputed * (block_input + _kept_attention(work))
+        if inputs and tiles == 1 and work.own_tokens <= MOST_REMEMBERED_TOKENS:
+            inputs += work.recomputed * block.remembered
+        plain = work.layers - work.recomputed
+        at_the_head = plain * (attention + mlp - block.mlp_results * (tiles == 1)) + in_head
+        if plain:
+            at_the_head += max(in_mlp, in_attention, in_head) - in_head
+        in_recomputation = attention + max(mlp + in_mlp, in_attention) if work.recomputed else 0
+        a_token = inputs + max(at_the_head, in_recomputation)
+        if work.lm.family.batching != "packed" or work.longest <= QUERIES_IN_A_BLOCK:
+            scores *= max(plain, 1)
     return int(ALLOCATOR_SLACK[work.device_type] * work.own_tokens * (a_token * work.dtype.itemsize + scores))
 
 
+def _are_offloaded(work: Workload) -> bool:
+    return bool(work.flags.offload_activations) and work.device_type == "cuda"
+
+
+def _kept_attention(work: Workload) -> float:
+    """Returns the values that an average recomputed block keeps of its attention, with the log-sum-exp."""
+    return 1.04 * work.attention_width * len(work.windows) / work.layers if work.flags.keep_attention else 0
+
+
 def offloaded_activations(work: Workload) -> int:
-    """Returns the bytes of the blocks' inputs that wait on the host."""
-    if not (work.flags.offload_activations and work.flags.gradient_checkpointing and work.device_type == "cuda"):
+    """Returns the bytes that recomputed blocks keep on the host."""
+    if not _are_offloaded(work):
         return 0
-    size = 4 if work.autocasts else work.dtype.itemsize
-    return work.own_tokens * len(blocks_of(work.lm)) * work.lm.get_output_embeddings().in_features * size
+    a_token = work.width * (4 if work.autocasts else work.dtype.itemsize) + _kept_attention(work) * work.dtype.itemsize
+    return int(work.own_tokens * work.recomputed * a_token)
 
 
 def mlp_results(work: Workload) -> int:
     """Returns the further bytes with which dense MLPs would not have to compute their activation twice."""
     if work.draft or work.flags.gradient_checkpointing or work.flags.mlp_tiles > 1:
         return 0
-    return int(work.own_tokens * len(blocks_of(work.lm)) * widths_of(work.lm).mlp_results * work.dtype.itemsize)
+    return int(work.own_tokens * work.layers * widths(work).mlp_results * work.dtype.itemsize)

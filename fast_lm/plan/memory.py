@@ -1,8 +1,10 @@
 """The memory plan: what a run will need on each rank, on the host and on disk, from the model on the meta device."""
 
+import copy
 import math
 import sys
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +19,32 @@ from common.data.prepare import Data
 from common.files import bytes_in, free_bytes
 from common.flags import Flags
 from common.run.engine import Sharding
-from fast_lm.model.build import blocks_of, parameter_counts
 from fast_lm.model.family import Family
 from fast_lm.model.linear import is_adapter
 from fast_lm.model.trained_modules import TrainedModules
 from fast_lm.plan.activations import mlp_results, offloaded_activations
-from fast_lm.plan.gpus import USUAL_SHARE, Gpu, gpu_of, wait_for_host
+from fast_lm.plan.gpus import Gpu, gpu_of, rates_of, wait_for_host
 from fast_lm.plan.host import host_memory
-from fast_lm.plan.terms import GIB, TERMS, flops_a_token
+from fast_lm.plan.terms import GIB, TERMS
+from fast_lm.plan.timing import Rows, StepTime, flops_a_token, step_time
 from fast_lm.plan.workload import Workload
 
-USABLE_SHARE = {"cuda": 0.9, "cpu": 0.6}  # for a micro-batch that we choose; other programs need host memory too
+USABLE_SHARE = {"cuda": 0.9, "cpu": 0.6}  # for a plan that we choose; other programs need host memory too
 SHORT_RUN_ROWS = 5000  # longer runs are planned for their longest rows meeting in one micro-batch
 OPTIONAL = "MLP results"  # kept only where there is room, and else computed again
 ESTIMATED = ("activations", "working memory", "runtime", OPTIONAL)
-HOST_SECONDS = {False: 1.5e-3, True: 4e-3}  # to launch a block, without and with recomputation
+MEANINGS = {
+    "base weights": "the model as it is held",
+    "adapters": "in fp32, or the engine's copies",
+    "draft": "its weights",
+    "gradients": "of all that trains",
+    "optimiser": "its state and its temporaries, with any master weights and DDP's buckets",
+    "activations": "estimated, for the fullest micro-batch",
+    "working memory": "a chunk of logits or of decoded weights, and the engine's copies",
+    "runtime": "CUDA and NCCL, or Python on a CPU",
+    OPTIONAL: "kept because there is room",
+    "reference": "a frozen copy of the trained weights",
+}
 QUANTIZED_BYTES = 0.516  # of a weight in the cache, with its scales
 
 
@@ -49,20 +62,43 @@ class Plan:
     disk: dict[str, int]
     device_bytes: int
     advice: str
-    family: Family | None = None
-    tokens: int = 0  # of the fullest micro-batch
-    usable_share: float = 1.0
+    work: Workload
+    rows: Rows
     model: PreTrainedModel | None = None  # if it is what trains
     host_limit: float = math.inf
-    host_activations: int = 0  # a part of `host_bytes`
-    work: Workload | None = None
-    flops_a_token: float = 0.0  # from `review` on
-    host_seconds: float = 0.0  # to launch a micro-batch
     chosen: dict[str, Any] = field(default_factory=dict)  # the flags that the run has turned on to fit
-    gpu: Gpu | None = None
-    hours: float | None = None  # of a dry run on a known GPU
+    hours: float | None = None  # on a known GPU
     remark: str = ""  # on the run's speed
     fits_with_shorter_rows: bool = False  # of a run without --max_length that does not fit
+
+    @property
+    def family(self) -> Family:
+        return self.work.lm.family
+
+    @property
+    def tokens(self) -> int:
+        """Of the fullest micro-batch."""
+        return self.work.tokens
+
+    @cached_property
+    def gpu(self) -> Gpu | None:
+        return gpu_of(self.work.flags)
+
+    @cached_property
+    def rates(self) -> Gpu:
+        return rates_of(self.work.flags)
+
+    @property
+    def time(self) -> StepTime:
+        return step_time(self.work, self.rates, self.rows, self.micro_batch_size)
+
+    def varied(self, tokens: int, **changes: Any) -> "Plan":
+        """Returns the plan for other micro-batches and memory flags, on the same weights. That is quick."""
+        other = copy.copy(self)
+        other.work = self.work.varied(tokens, **changes)
+        per_rank, other.host_bytes = _memory_of(other.work)
+        other.per_rank = {name: size for name, size in self.per_rank.items() if name != OPTIONAL} | per_rank
+        return other
 
     @property
     def peak_bytes(self) -> int:
@@ -72,20 +108,15 @@ class Plan:
     def fits(self) -> bool:
         return self.peak_bytes <= self.device_bytes and self.host_bytes <= self.host_limit
 
-    @property
-    def tokens_that_fit(self) -> int:
-        """The most tokens in a micro-batch that leave the device a margin; at least 1."""
-        room = self.usable_share * self.device_bytes - self.peak_bytes + self.per_rank["activations"]
-        room += self.per_rank.get(OPTIONAL, 0)
-        most = room * self.tokens / max(self.per_rank["activations"], 1)
-        if self.host_activations:
-            most = min(most, self.tokens * (1 + (self.host_limit - self.host_bytes) / self.host_activations))
-        return max(1, int(most))
+    def fits_into(self, share: float) -> bool:
+        """Whether it needs at most this share of the device, and of a GPU's host."""
+        needed = self.peak_bytes - self.per_rank.get(OPTIONAL, 0)
+        return needed <= share * self.device_bytes and self.host_bytes <= share * self.host_limit
 
     def review(self, config: Flags, data: Data, sampler: BatchSampler) -> list[Finding]:
         """Estimates the run's speed, and holds the longest row against the model's context and against memory."""
         self._estimate_speed(config, data, sampler)
-        if not (self.family and len(data.train)):
+        if not len(data.train):
             return []
         longest, context = data.longest, self.family.context
         beyond_context = context and 0 < context < longest
@@ -105,31 +136,27 @@ class Plan:
         return findings
 
     def _estimate_speed(self, config: Flags, data: Data, sampler: BatchSampler) -> None:
-        self.gpu = gpu_of(config)
-        self.flops_a_token = flops_a_token(self.work, data) if self.work else 0.0
-        if not (self.gpu and self.flops_a_token):
+        if not self.gpu:
             return
-        seconds_a_token = self.flops_a_token / (USUAL_SHARE * self.gpu.flops)
-        if config.dry_run and len(data.train):
-            tokens = data.sizes.tokens * sampler.steps / sampler.steps_per_epoch
-            self.hours = tokens * seconds_a_token / self.ranks / 3600
-        if self.tokens * seconds_a_token < self.host_seconds:
+        if len(data.train):
+            self.hours = sampler.steps * self.time.seconds / 3600
+        if self.time.waits_for_host:
             self.remark = wait_for_host(config, sampler)
 
     @property
     def peak_tokens_per_second(self) -> float | None:
         """What all ranks would do at their GPUs' peak rate."""
-        return self.ranks * self.gpu.flops / self.flops_a_token if self.gpu and self.flops_a_token else None
+        return self.ranks * self.gpu.peak_flops / flops_a_token(self.work, self.rows) if self.gpu else None
 
     def layers(self, config: Flags, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any] | None:
         """Returns what the run puts on its base model, for run.json."""
         return TrainedModules.of(self.model, tokenizer, config).as_json() if self.model else None
 
     def summary(self) -> str:
-        return (
-            f"{self.trainable_parameters:,} trained parameters beside {self.parameters:,}; "
-            f"base weights of {gib(self.base_weight_bytes)} on each rank"
-        )
+        trained = f"{self.trainable_parameters:,} trained parameters beside {self.parameters:,}"
+        if not self.work.added:
+            trained = f"{self.trainable_parameters:,} of {self.parameters:,} parameters are trained"
+        return f"{trained}; base weights of {gib(self.base_weight_bytes)} on each rank"
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -145,24 +172,27 @@ class Plan:
             "ranks": self.ranks,
             "chosen": self.chosen,
             "fullest_micro_batch": self.tokens,
-            "flops_a_token": self.flops_a_token,
-            "host_seconds": self.host_seconds,
+            "gpu": self.gpu and self.gpu.name,
+            "flops_a_token": flops_a_token(self.work, self.rows),
             "peak_tokens_per_second": self.peak_tokens_per_second,
-            "estimated_hours": self.hours,
-            "batching": self.family and self.family.batching,
+            "step_seconds": self.time.seconds if self.gpu else None,
+            "hours": self.hours,
+            "batching": self.family.batching,
         }
 
     def show(self) -> None:
-        if self.gpu and self.hours:
-            say(
-                f"An estimate from its FLOPs: {self.hours:.3g} hours on {self.ranks} x {self.gpu.name}, at "
-                f"{USUAL_SHARE:.0%} of the peak rate."
-            )
+        if self.gpu:
+            time = self.time
+            total = f"{self.hours:.3g} hours, at " if self.hours else ""
+            say(f"An estimate for {self.ranks} x {self.gpu.name}: {total}{time.seconds:.3g} s a step.")
+            parts = ", ".join(f"{kind} {x:.3g}" for kind, x in (time.device | {"the update": time.update}).items())
+            say(f"  Seconds of {parts}. Meanwhile the host takes {time.host:.2g} to launch that.")
         if self.remark:
             say(self.remark)
         say(f"Memory on each of {self.ranks} ranks, with micro-batches of up to {self.tokens:,} tokens:")
         for name, size in {**self.per_rank, "peak": self.peak_bytes, "available": self.device_bytes}.items():
-            say(f"  {name:<16} {gib(size):>14}")
+            if size:
+                say(f"  {name:<16} {gib(size):>14}  {MEANINGS.get(name, '')}".rstrip())
         say(
             f"Host memory: {gib(self.host_bytes)}"
             + (f" of {gib(self.host_limit)}" if self.host_limit < math.inf else "")
@@ -209,30 +239,19 @@ def make_plan(
     draft_bytes_a_token: int = 0,
 ) -> Plan:
     """Estimates the run's memory and disk. A `draft` is any model that trains beside a frozen `lm`."""
-    tokens = _fullest_micro_batch(flags, data, schedule)
+    tokens = fullest_micro_batch(flags, data, schedule)
     longest = min(data.max_tokens(1, flags), flags.max_length or sys.maxsize)
     work = Workload(flags, lm, sharding or Sharding(), tokens, draft, draft_bytes_a_token, longest)
-    sizes = {"draft" if draft and name == "adapters" else name: term(work) for name, term in TERMS.items()}
-    offloaded = _offloaded(work)
-    per_rank = {name: 0 if name in offloaded else size for name, size in sizes.items()}
-
-    counts = parameter_counts(draft) if draft else work.counts
-    trained = sum(counts[name] for name in work.trained)
+    per_rank, host_bytes = _memory_of(work)
     parameters = sum(size for name, size in work.counts.items() if not is_adapter(name))
     parameters += sum(buffer.numel() for name, buffer in lm.named_buffers() if name.endswith(".weight"))  # routers
-    only_added = work.added == sum(work.trained.values())
+    only_added = work.added == work.own_trained
     disk = {
         "cache": int(sum(work.quantized) * QUANTIZED_BYTES),
-        "checkpoints": 12 * trained * (flags.keep_checkpoints + 1),
-        "result": 4 * trained if only_added else parameters * work.dtype.itemsize,
+        "checkpoints": 12 * work.trained_in_all * (flags.keep_checkpoints + 1),
+        "result": 4 * work.trained_in_all if only_added else parameters * work.dtype.itemsize,
         "merge": work.published_bytes if only_added and not draft else 0,
     }
-    if work.device_type == "cuda":
-        waiting = sum(sizes[name] for name in offloaded) + work.streamed_bytes + offloaded_activations(work)
-        host_bytes = _ranks_on_a_node(flags) * (waiting + 3 * GIB)
-        host_bytes += disk["result"] if only_added else 0  # rank 0 holds a whole adapter while it writes `final/`
-    else:
-        host_bytes = _ranks_on_a_node(flags) * sum(sizes.values())
 
     device_bytes = device_bytes or free_device_bytes(flags)
     if work.device_type == "cuda" and (spared := mlp_results(work)):
@@ -243,34 +262,43 @@ def make_plan(
         micro_batch_size=schedule.micro_batch_size,
         ranks=flags.planned_ranks,
         parameters=parameters,
-        trainable_parameters=trained,
-        base_weight_bytes=sizes["base weights"],
+        trainable_parameters=work.trained_in_all,
+        base_weight_bytes=TERMS["base weights"](work),
         per_rank=per_rank,
         host_bytes=host_bytes,
         disk=disk,
         device_bytes=device_bytes,
         advice="",
-        family=lm.family,
-        tokens=tokens,
-        usable_share=USABLE_SHARE[work.device_type],
+        work=work,
+        rows=Rows.of(data, schedule.global_batch_size, longest),
         model=None if draft else lm,
         host_limit=_host_limit(flags) if work.device_type == "cuda" else math.inf,
-        host_activations=_ranks_on_a_node(flags) * offloaded_activations(work),
-        work=work,
-        host_seconds=len(blocks_of(lm)) * HOST_SECONDS[bool(flags.gradient_checkpointing)],
     )
+
+
+def _memory_of(work: Workload) -> tuple[dict[str, int], int]:
+    """Returns the bytes on each rank by kind, and those on a node's host."""
+    sizes = {"draft" if work.draft and name == "adapters" else name: term(work) for name, term in TERMS.items()}
+    if work.device_type != "cuda":
+        return sizes, _ranks_on_a_node(work.flags) * sum(sizes.values())
+    offloaded = _offloaded(work)
+    waiting = sum(sizes[name] for name in offloaded) + work.streamed_bytes + offloaded_activations(work)
+    host_bytes = _ranks_on_a_node(work.flags) * (waiting + 3 * GIB)
+    if work.added == work.own_trained:  # rank 0 holds a whole adapter while it writes `final/`
+        host_bytes += 4 * work.trained_in_all
+    return {name: 0 if name in offloaded else size for name, size in sizes.items()}, host_bytes
 
 
 def free_device_bytes(config: Flags) -> int:
     """Returns the memory that a rank may use: of the planned GPU, of this one as far as it is free, or of the host."""
-    if config.gpu_memory_gb or config.plan_gpus:
-        return int((config.gpu_memory_gb or 80) * 2**30 * 0.99)
+    if config.plans_for_other_hardware:
+        return int((config.gpu_memory_gb or rates_of(config).gib) * 2**30 * 0.99)
     if ranks.on_gpu():
         return torch.cuda.mem_get_info(ranks.device())[0] + torch.cuda.memory_reserved(ranks.device())
     return int((config.host_memory_gb or 0) * 2**30 or host_memory()) // ranks.on_node()
 
 
-def _fullest_micro_batch(flags: Flags, data: Data, sampler: BatchSampler) -> int:
+def fullest_micro_batch(flags: Flags, data: Data, sampler: BatchSampler) -> int:
     """Returns the most tokens that a micro-batch of this run can hold."""
     longest, limit = data.max_tokens(1, flags), flags.max_length or sys.maxsize
     if sampler.micro_batch_size == 1:  # advice asks for a shorter --max_length than the rows have
@@ -300,4 +328,4 @@ def _host_limit(flags: Flags) -> float:
     """Returns a node's memory. That of other hardware is unknown, unless a flag states it."""
     if flags.host_memory_gb:
         return flags.host_memory_gb * GIB
-    return math.inf if flags.plan_gpus or flags.gpu_memory_gb else host_memory()
+    return math.inf if flags.plans_for_other_hardware else host_memory()

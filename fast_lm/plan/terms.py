@@ -1,14 +1,10 @@
 """The terms of the memory plan: each is the bytes that one kind of tensor takes on a rank."""
 
-import math
 from collections.abc import Callable
 
 import torch
 
-from common.data.prepare import Data
-from fast_lm.model.build import blocks_of, owner_of
-from fast_lm.model.experts import CHUNK_ELEMENTS, Experts
-from fast_lm.model.linear import Linear
+from fast_lm.model.experts import CHUNK_ELEMENTS
 from fast_lm.ops.cross_entropy import CHUNK_LOGITS
 from fast_lm.ops.kernels import TRIAL_BYTES
 from fast_lm.ops.recompute import MOST_REMEMBERED_TOKENS
@@ -16,16 +12,15 @@ from fast_lm.plan.activations import activations
 from fast_lm.plan.workload import Workload
 
 GIB = 2**30
-RUNTIME_BYTES = {"cuda": 3 * GIB, "cpu": int(0.65 * GIB)}  # CUDA, NCCL and kernels; Python and its libraries
+RUNTIME_BYTES = {"cuda": GIB, "cpu": int(0.65 * GIB)}  # CUDA and its kernels; Python and its libraries
+NCCL_BYTES = 2 * GIB
 HALF_KERNEL_BYTES = GIB  # in half precision a CPU builds and keeps a kernel for every shape
 
 
 def base_weights(work: Workload) -> int:
-    weights = sum(work.base_sizes) if work.draft else work.share(sum(work.base_sizes), 3)
-    if work.streamed_bytes:  # the largest block is all that the device has to hold
-        blocks = [sum(x.numel() for x in own.parameters() if x.dtype == torch.uint8) for own in blocks_of(work.lm)]
-        weights -= int(work.streamed_bytes * (1 - max(blocks) / max(sum(blocks), 1)))
-    return weights + sum(buffer.nbytes for buffer in work.lm.buffers())
+    weights = work.base_bytes if work.draft else work.share(work.base_bytes, 3)
+    streamed = work.streamed_bytes - max(work.streamed_blocks, default=0)  # one block at a time visits the device
+    return weights - streamed + work.buffer_bytes
 
 
 def adapters(work: Workload) -> int:
@@ -33,12 +28,12 @@ def adapters(work: Workload) -> int:
 
 
 def gradients(work: Workload) -> int:
-    return work.share(sum(work.trained.values()) * work.trained_itemsize, 2)
+    return work.share(work.own_trained * work.trained_itemsize, 2)
 
 
 def optimiser(work: Workload) -> int:
     state_bytes = 2 if "8bit" in str(getattr(work.flags, "optim", "")) else work.sharding.state_bytes
-    return work.share(sum(work.trained.values()) * (16 if work.sharding.stage else state_bytes), 1)
+    return work.share(work.own_trained * (16 if work.sharding.stage else state_bytes), 1)
 
 
 def working_memory(work: Workload) -> int:
@@ -57,7 +52,8 @@ def working_memory(work: Workload) -> int:
 
 def runtime(work: Workload) -> int:
     is_half_on_cpu = work.device_type == "cpu" and work.dtype != torch.float32
-    return RUNTIME_BYTES[work.device_type] + HALF_KERNEL_BYTES * is_half_on_cpu
+    has_nccl = work.device_type == "cuda" and (work.flags.planned_ranks > 1 or work.sharding.stage > 0)
+    return RUNTIME_BYTES[work.device_type] + HALF_KERNEL_BYTES * is_half_on_cpu + NCCL_BYTES * has_nccl
 
 
 TERMS: dict[str, Callable[[Workload], int]] = {
@@ -72,7 +68,7 @@ TERMS: dict[str, Callable[[Workload], int]] = {
 
 
 def _logits(work: Workload) -> int:
-    head = work.lm.get_output_embeddings().weight
+    head = work.head.weight
     chunk = CHUNK_LOGITS[work.device_type]
     logits = 2 * chunk if work.draft else min(chunk, work.tokens * len(head))
     gradient = 4 * head.numel() if head.requires_grad else 0
@@ -83,29 +79,7 @@ def _logits(work: Workload) -> int:
 def _casts(work: Workload) -> int:
     if not work.autocasts:
         return 0
-    blocks = blocks_of(work.lm)
-    size = sum(weight.numel() for weight in blocks.parameters() if weight.requires_grad) * work.dtype.itemsize
-    return size // len(blocks) if work.flags.gradient_checkpointing else size
-
-
-def flops_a_token(work: Workload, data: Data) -> float:
-    """Returns the FLOPs that the maths requires for a token, forward and backward. Recomputation does not count."""
-    lm, config = work.lm, work.lm.config.get_text_config()
-    flops = 0.0
-    for name, weight in lm.named_parameters(remove_duplicate=False):
-        module = owner_of(lm, name)[0]
-        if isinstance(module, Linear | Experts):
-            used = lm.family.experts_a_token / module.num_experts if isinstance(module, Experts) else 1
-            flops += (
-                work.counts.get(name, weight.numel()) * used * (2 if work.draft else 6 if weight.requires_grad else 4)
-            )
-    flops += 6 * work.added if work.draft else 0
-    lengths = data.sizes.lengths if len(data.train) else {work.longest: 1}
-    keys = sum(count * length**2 for length, count in lengths.items()) / sum(map(math.prod, lengths.items())) / 2
-    linears = {name: module for name, module in lm.named_modules() if isinstance(module, Linear)}
-    widths = [module.in_features for name, module in linears.items() if name.endswith(".o_proj")]
-    queries = sum(widths) / len(widths) if widths else lm.get_output_embeddings().in_features
-    for kind in getattr(config, "layer_types", None) or ["full_attention"] * len(blocks_of(lm)):
-        seen = {"full_attention": keys, "sliding_attention": min(keys, getattr(config, "sliding_window", 0) or keys)}
-        flops += (4 if work.draft else 12) * queries * seen.get(kind, 0)
-    return flops
+    trained = {own: count for own, count in work.matrices.items() if own.is_trained and not own.is_head}
+    size = sum(count * own.out_features * own.in_features * (own.experts or 1) for own, count in trained.items())
+    size *= work.dtype.itemsize
+    return size * max(work.layers - work.recomputed, 1) // work.layers

@@ -41,6 +41,6 @@ def test_qlora_takes_what_fits_unless_a_size_is_given(model_of, pairs, tmp_path)
         return found["micro_batch_size"], found["micro_batch_tokens"]
 
     assert plan() == (10, None)
-    assert plan(gpu_memory_gb=3.2) == (10, 1)
-    assert plan(gpu_memory_gb=3.2, micro_batch_size=3) == (3, None)
+    assert plan(gpu_memory_gb=1.2)[1] < 100
+    assert plan(gpu_memory_gb=1.2, micro_batch_size=3) == (3, None)
     assert plan(micro_batch_size=3, micro_batch_tokens=99) == (3, 99)

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
 from fast_lm.ops.attention import RowBounds, attend
+from fast_lm.plan.gpus import gpu_named
 from tests.decoders import make_decoder
 from tests.harness import command, refused, run
 from tests.reference import assert_same_run, chat_rows, mean_loss, stock_model
@@ -27,7 +28,7 @@ def test_four_ranks_that_share_their_rows_equal_one_plain_rank(family, model_of,
     flags["output_dir"] = tmp_path / "run"
     experts = {"ranks": 4, "ep_size": 4 if family == "mixtral" else None}
     run("qlora_moe", stop_after_steps=1, sp_size=4, **experts, **flags)
-    run("qlora_moe", stop_after_steps=2, offload_weights=True, **flags)
+    run("qlora_moe", stop_after_steps=2, offload_blocks=1, recompute_blocks=1, **flags)
     assert_same_run(run("qlora_moe", **TILED, **experts, **flags), plain)
 
 
@@ -43,6 +44,38 @@ def test_they_work_under_each_engine(recipe, flags, model_of, pairs, tmp_path):
     flags = {"model": model_of("qwen3_moe"), **pairs, **SETTINGS, **flags}
     plain = run(recipe, output_dir=tmp_path / "plain", **flags)
     assert_same_run(run(recipe, output_dir=tmp_path / "run", ranks=2, **TILED, **flags), plain)
+
+
+FLASH_ON_THE_CPU = """
+import torch, fast_lm.ops.attention as module
+class Kernel:
+    def __init__(self, bounds, scale, window):
+        self.attend = lambda *x: torch.cat([
+            module._attend_row(*row, scale, window, None, 0, None) for row in zip(*(y.split(bounds.lengths) for y in x))
+        ])
+    def forward(self, *inputs):
+        print("attention runs", flush=True)
+        return self.attend(*inputs), torch.zeros(1)
+    def backward(self, grad, query, key, value, output, lse):
+        inputs = [x.detach().requires_grad_() for x in (query, key, value)]
+        with torch.enable_grad():
+            torch.testing.assert_close(output, again := self.attend(*inputs))
+        return torch.autograd.grad(again, inputs, grad)
+module.VarlenKernel, module._has_varlen_kernel = Kernel, lambda query: True
+"""
+
+
+def test_attention_is_kept_through_recomputation(model_of, pairs, tmp_path):
+    flags = {"model": model_of("mixtral"), **pairs, **SETTINGS, "before": FLASH_ON_THE_CPU, "ranks": 2, "ep_size": 2}
+    plain = run("qlora_moe", output_dir=tmp_path / "plain", **flags)
+    kept = run("qlora_moe", output_dir=tmp_path / "kept", keep_attention=True, **flags)
+    assert_same_run(kept, plain)
+    assert kept.output.count("attention runs") == plain.output.count("attention runs")
+
+    flags["output_dir"] = tmp_path / "resumed"
+    run("qlora_moe", stop_after_steps=1, keep_attention=True, offload_activations=True, recompute_blocks=1, **flags)
+    run("qlora_moe", stop_after_steps=2, gradient_checkpointing=True, offload_weights=True, **flags)
+    assert_same_run(run("qlora_moe", **flags), plain)
 
 
 def test_a_loss_on_logits_and_its_metrics_are_shared_too(model_of, pairs, tmp_path):
@@ -128,7 +161,7 @@ def test_the_longest_rows_fit_with_only_the_hardware_given(model, lengths, plan_
 
 def test_deepseek_v3_fits_one_card_if_the_host_has_room(plan_of):
     plan = plan_of("DeepSeek-V3", 1024, host_memory_gb=512, lora_experts=False).plan
-    assert plan["fits"] and plan["chosen"] == {"offload_weights": True}
+    assert plan["fits"] and plan["chosen"]["offload_weights"]
     assert not plan_of("DeepSeek-V3", 1024, host_memory_gb=256, lora_experts=False, lora_r=4).plan["fits"]
 
 
@@ -139,9 +172,23 @@ def test_a_given_flag_is_only_advised_and_else_the_longest_row_is_named(plan_of)
     assert longest > 131_072 and plan_of("Llama-3.1-8B", longest, 24).plan["fits"]
 
 
-def test_experts_are_split_only_where_a_full_micro_batch_needs_it(plan_of):
-    assert plan_of("Qwen3-30B-A3B", 1024, 80, 8).plan["chosen"] == {}
-    assert plan_of("Qwen3-30B-A3B", 1024, 24, 8).plan["chosen"] == {"ep_size": 2}
+def test_a_run_takes_only_the_savers_that_it_needs(plan_of):
+    assert plan_of("Qwen3-30B-A3B", 1024, 80, 8, global_batch_size=32).plan["chosen"] == {}
+    plan = plan_of("Qwen3-30B-A3B", 1024, 24, lora_expert_r=16).plan
+    assert 0 < plan["chosen"]["offload_blocks"] < 48
+    assert plan["peak_bytes_per_rank"] <= 0.9 * 24 * 2**30
+    assert (
+        plan["step_seconds"]
+        < plan_of("Qwen3-30B-A3B", 1024, 24, lora_expert_r=16, offload_blocks=48).plan["step_seconds"]
+    )
+    assert "recompute_blocks" not in plan_of("Llama-3.1-8B", 1024, gradient_checkpointing=True).plan["chosen"]
+
+
+def test_a_card_by_its_name():
+    names = {"NVIDIA A100-SXM4-80GB": "A100 80GB", "NVIDIA H100 80GB HBM3": "H100", "NVIDIA H100 PCIe": "H100 PCIe"}
+    names |= {"NVIDIA L40S": "L40S", "NVIDIA L4": "L4", "Tesla T4": "T4", "5090": "RTX 5090"}
+    assert {name: gpu_named(name).name for name in names} == names
+    assert gpu_named("NVIDIA RTX A1000") is None
 
 
 def test_eager_attention_is_planned_as_quadratic(plan_of):
@@ -154,5 +201,5 @@ def test_eager_attention_is_planned_as_quadratic(plan_of):
 def test_on_a_gpu_a_micro_batch_is_as_full_as_fits_and_the_hours_are_estimated(recipe, model_of, pairs, tmp_path):
     flags = pairs | {"global_batch_size": 20, "model": model_of(num_hidden_layers=8), "output_dir": tmp_path}
     result = run(recipe, "--dry_run", gpu_memory_gb=80, **flags)
-    assert result.plan["micro_batch_size"] == 20 and result.plan["estimated_hours"] > 0
-    assert "An estimate from its FLOPs" in result.output and "A larger --global_batch_size would help" in result.output
+    assert result.plan["micro_batch_size"] == 20 and result.plan["hours"] > 0
+    assert "An estimate for 1 x H100" in result.output and "A larger --global_batch_size would help" in result.output

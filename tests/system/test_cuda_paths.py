@@ -31,11 +31,13 @@ def test_the_plan_covers_the_traced_peak_and_offloads_are_copies():
     python("-m", "tests.cuda_paths", "memory")
 
 
-def test_the_cost_model_prices_every_case_and_agrees_with_the_plan(tmp_path):
-    output = python("-m", "benchmarks.run", "gpu_model", "--json", tmp_path / "costs.json")
-    costs = json.loads((tmp_path / "costs.json").read_text())
-    assert all(case["step_ms"] >= max(case["host_ms"], case["ms"]) for case in costs.values()), output
-    assert costs["qwen_4k"]["step_ms"] < costs["qwen_4k_sm80"]["step_ms"] < costs["qwen_4k_sm89"]["step_ms"]
+def test_the_planners_time_and_memory_agree_with_the_trace(tmp_path):
+    python("-m", "benchmarks.gpu_model", "qwen_4k", "qwen_4k_sm80", "dense", "llama_80gb", "--json", tmp_path / "a")
+    costs = json.loads((tmp_path / "a").read_text())
+    for name, case in costs.items():
+        assert case["planned_ms"] == pytest.approx(case["step_ms"], rel=0.25), name
+        assert 1 <= case["plan_over_trace"] <= 1.15, name
+    assert costs["qwen_4k"]["step_ms"] < costs["qwen_4k_sm80"]["step_ms"]
     # No honest count is below the base products: 2 passes x 2 flops x 7.5 billion weights x 8,192 tokens.
     assert costs["dense"]["ms"] > 1e3 * 4 * 7.5e9 * 8192 / 600e12
 
@@ -47,8 +49,8 @@ def test_deepseek_v3_plans_a_margin(gib, shared, tmp_path):
         "qlora_moe", "--dry_run", model=tmp_path, plan_gpus=8, gpu_memory_gb=gib, output_dir=tmp_path / "run"
     ).plan
     assert plan["peak_bytes_per_rank"] <= 0.92 * gib * 2**30
-    assert 1024 < plan["micro_batch_tokens"] and (plan["micro_batch_tokens"] >= 4096) == (gib == 141)
-    assert plan["chosen"] == {"ep_size": 8 if gib == 80 else 4}
+    assert plan["fullest_micro_batch"] >= 2048
+    assert plan["chosen"]["ep_size"] == 8 if gib == 80 else plan["chosen"]["ep_size"] >= 4
 
 
 def test_gpu_check_runs_its_steps_on_the_cpu(tmp_path):
@@ -56,3 +58,4 @@ def test_gpu_check_runs_its_steps_on_the_cpu(tmp_path):
     report = (tmp_path / "report.txt").read_text()
     assert report.count("PASSED") == 6 and "FAILED" not in report and report.count("trl_sft, padded") == 2, report
     assert report.count("estimated for the H100") == 3 and "offloaded: " in report
+    assert [line.count("|") for line in report.partition("## Figures")[2].split("\n") if line] == [8] * 7

@@ -78,6 +78,18 @@ def test_two_launchers_act_as_two_nodes(launcher, flags, tmp_path):
     assert second == ""
 
 
+def test_make_plans_for_gpus_that_the_machine_lacks(flags, tmp_path):
+    command = [
+        "make",
+        "qlora-moe",
+        "GPUS=8",
+        f"OUT={tmp_path}/run",
+        f"ARGS=--dry_run {shlex.join(as_arguments(flags))}",
+    ]
+    result = Result(0, Shell(tmp_path / "log", *command, DEVICE=None).wait(), tmp_path / "run")
+    assert (result.plan["ranks"], result.plan["gpu"]) == (8, "H100")
+
+
 def test_fabric_starts_its_own_ranks(model_of, pairs, tmp_path):
     flags = {"model": model_of(), **pairs, "max_steps": 2, "warmup_steps": 0, "learning_rate": 3e-3, "lora_dropout": 0}
     command = [

@@ -28,6 +28,7 @@ def test_a_step_waits_for_the_device_equally_often_for_any_number_of_micro_batch
     assert waits == waits_of(name, micro_batch_size=4)
 
 
-def test_experts_too_large_for_one_chunk_wait_once_in_each_pass(waits_of):
-    layers, passes = 2, 2  # forward, and recomputation
-    assert waits_of("qlora_moe", chunk_elements=1, micro_batch_size=4)["experts.py:_compute"] == layers * passes
+def test_experts_too_large_for_one_chunk_wait_once_in_each_layer(waits_of):
+    waits = waits_of("qlora_moe", chunk_elements=1, micro_batch_size=4, gradient_checkpointing=True)
+    assert waits["recompute.py:recall"] == 2
+    assert "experts.py:_compute" not in waits
