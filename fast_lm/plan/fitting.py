@@ -127,7 +127,7 @@ class Fitter:
             other, self.data, self._whole_sampler(other, model.family), engine.sharding, self.device_bytes
         )
 
-    def _whole_sampler(self, config: RecipeFlags, family: Any) -> BatchSampler:
+    def _whole_sampler(self, config: Any, family: Any) -> BatchSampler:
         return self.folder.batch_sampler(self.data, None if self.fills else config.micro_batch_size, family, config)
 
     def _candidates(self, changes: Changes) -> list[Changes]:

@@ -26,7 +26,7 @@ OPERATION_SECONDS = 2.8e-5 + LAUNCH_SECONDS
 class Rows(NamedTuple):
     """The rows of an average step, on all ranks."""
 
-    count: float
+    number: float
     length: float
     keys: float  # that an average token attends to, without a window
     trained_share: float
@@ -151,7 +151,7 @@ class StepTime(NamedTuple):
 
 def step_time(work: Workload, gpu: Gpu, rows: Rows, most_rows: int) -> StepTime:
     """Estimates a step whose micro-batches hold at most `work.tokens` tokens and `most_rows` rows."""
-    own_rows = math.ceil(rows.count * work.flags.sp_size / work.flags.planned_ranks)
+    own_rows = math.ceil(rows.number * work.flags.sp_size / work.flags.planned_ranks)
     rows_that_fit = max(1, int(work.tokens / rows.length + 1e-6))
     count = math.ceil(own_rows / min(rows_that_fit, most_rows))
     one = _Pass(work, gpu, rows, own_rows * rows.length / count / work.flags.sp_size)
