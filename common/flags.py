@@ -342,7 +342,6 @@ class LongRowFlags:
 
     recompute_blocks: int | None = flag(None, "recompute only the first N blocks", **_AMOUNT)
     keep_attention: bool | None = flag(None, "keep attention's output through recomputation", free=True)
-    offload_blocks: int | None = flag(None, "with --offload_weights: offload only the first N blocks", **_AMOUNT)
     offload_activations: bool | None = flag(None, "keep each block's input in host memory", auto=False, free=True)
     mlp_tiles: int | Auto = flag(None, "run MLPs and experts on this many slices of the tokens", auto=1, **_AMOUNT)
     sp_size: int | Auto = flag(None, "ranks that share each micro-batch, a slice of its tokens each", auto=1, **_AMOUNT)

@@ -65,6 +65,7 @@ class Config(LanguageModelFlags):
         None, "ranks that split the experts; else the fastest that fit", positive=True, free=True
     )
     offload_weights: bool | None = flag(None, "keep the 4-bit weights in host memory", auto=False, free=True)
+    offload_blocks: int | None = flag(None, "do that only for the first N blocks", positive=True, free=True)
     deepspeed: str | None = flag(None, "DeepSpeed file to use, such as ds_configs/zero3_offload.json", free=True)
 
     rows_per_rank: ClassVar = 16

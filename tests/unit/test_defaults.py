@@ -27,6 +27,7 @@ VALUES = {
     "draft_norms": ("fc_norm", {}),
     "eval_fraction": (0.25, {}),
     "eval_strategy": ("no", {}),
+    "gpu": ("T4", {"dry_run": True}),
     "gpu_memory_gb": (24.0, {"dry_run": True}),
     "lora_dropout": (0.25, {}),
     "mix": (["a.jsonl", "b.jsonl"], {}),

@@ -13,7 +13,7 @@ from tests.resumable import RECIPES
 # From the bottom up. The modules beside a package's folders are its process (common), or its face (fast_lm).
 LAYERS = {
     "common": ["", "masking", "data", "checkpoint", "run", "engines"],
-    "fast_lm": ["ops", "weights", "model", "inference", "export", "plan", "drafts", ""],
+    "fast_lm": ["ops", "weights", "model", "inference", "plan", "export", "drafts", ""],
 }
 ALLOWED = {"common": {"common"}, "fast_lm": {"common", "fast_lm"}, "recipes": {"common", "fast_lm"}}
 OURS = {"common", "fast_lm", "llm_recipes", "recipes", "benchmarks", "tests"}
