@@ -171,7 +171,7 @@ class Fitter:
             return [most]
         least = min(most, self.data.max_tokens(1, plan.work.flags) if self.data.is_grouped else plan.work.longest)
         if stored := self._stored_plan():  # dropout's draws follow the micro-batches
-            return sorted({min(most, max(stored["micro_batch_tokens"] or most, least)), least}, reverse=True)
+            return sorted({min(most, max(stored.get("micro_batch_tokens") or most, least)), least}, reverse=True)
         rows = {math.ceil(plan.micro_batch_size / count) for count in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)}
         return sorted(
             {most, least, *(min(most, max(least, math.ceil(n * plan.rows.length))) for n in rows)}, reverse=True

@@ -76,7 +76,8 @@ def test_4_bits_on_one_and_two_ranks_reload_and_merge(name, base_of, pairs, tmp_
     loss = mean_loss(with_adapter(quantised_as_in(split.final, in_own_class(base)), split.final), held_out)
     assert loss.item() == pytest.approx(split.series("eval/loss")[-1], rel=1e-4)
 
-    command("merge", split.folder, "--dtype", "fp32")
+    # A random model's update may not carry over from its 4 bits to the original weights.
+    command("merge", split.folder, "--dtype", "fp32", "--accept", "lossy_export")
     expected = mean_loss(with_adapter(in_own_class(base), split.final), held_out)
     torch.testing.assert_close(mean_loss(in_own_class(split.folder / "merged"), held_out), expected, rtol=1e-4, atol=0)
     assert_base_folder_but_for_weights(split.folder / "merged", base)

@@ -18,7 +18,8 @@ def test_a_copy_resumes_its_run_and_starts_a_new_one(name, tmp_path):
     stored = StoredRuns("c57419f", tmp_path)
     copy = stored.users_copy(name)
     stored.assert_ends_as_released(name, stored.start(name, copy))
-    assert "Done: 4 steps" in stored.start(name, copy, output_dir=tmp_path / "new").output
+    # One chat is longer than the tiny model's context, and a new run no longer cuts it.
+    assert "Done: 4 steps" in stored.start(name, copy, output_dir=tmp_path / "new", accept="long_rows").output
 
 
 def test_an_assignment_to_found_fails_at_once_and_the_changelog_mends_it(tmp_path):
