@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -26,6 +27,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("unit",):
             item.add_marker("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Trainer collects often, and would walk all the imported modules each time
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -49,5 +49,7 @@ def tile_rows(mean_rows: float, itemsize: int) -> int:
 def tiled_rows(mean_rows: float, tile: int) -> float:
     """Returns the rows that an expert's whole tiles are expected to hold, if tokens are routed at random."""
     spread = math.sqrt(2 * mean_rows)
+    if spread > tile:  # any filling of the last tile is as likely as another
+        return mean_rows + tile / 2
     starts = range(0, int(mean_rows + 4 * spread) + 1, tile)
     return tile * sum(math.erfc((start + 0.5 - mean_rows) / spread) / 2 for start in starts)
