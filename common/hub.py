@@ -128,6 +128,11 @@ def weight_files(model: ModelSource) -> list[Path]:
     )
 
 
+def has_local_weights(model: ModelSource) -> bool:
+    """Whether this machine holds any of the model's weights. It downloads none."""
+    return any(path.suffix in (".safetensors", ".bin", ".pth") for path in model_folder(model).iterdir())
+
+
 def litgpt_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
     """Returns the config file of a lit-gpt folder, and its content."""
     path = next((folder / name for name in LITGPT_CONFIGS if (folder / name).exists()), None)

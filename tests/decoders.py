@@ -122,6 +122,8 @@ def make_decoder(folder, model_type, **changes):
                 weight += 0.1 * torch.randn_like(weight)
             elif re.search(r"(gate|router|router\.proj)\.weight$", name) or not weight.any():
                 weight.normal_(std=0.3)
+        embedding = model.get_input_embeddings().weight
+        embedding[~embedding.any(1)] = 0.02  # the padding token's row, whose id our tokenizer uses in chats
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
@@ -200,6 +202,8 @@ def train_through_main(folder, **flags):
     data = write_jsonl(folder / "pairs.jsonl", [{"prompt": "a b", "response": "c d"}])
     flags |= {"model": str(folder), "data": str(data), "output_dir": str(folder / "run"), "eval_fraction": 0}
     flags |= {"use_lora": True, "dtype": "fp32", "max_steps": 1, "global_batch_size": 1}
+    if folder.name == "jetmoe":  # its experts cannot be adapted
+        flags["trainable"] = "kv_proj"
     coder_sft.main(coder_sft.Config(**flags, dry_run=True, gpu_memory_gb=80))
     assert json.loads((folder / "run" / "plan.json").read_text())["hours"] > 0
     coder_sft.main(coder_sft.Config(**flags))

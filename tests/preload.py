@@ -22,6 +22,7 @@ if os.environ.get("DEVICE") == "cpu":
     assert importlib.import_module("deepspeed.ops").__compatible_ops__  # found by running compilers: over a second
     for name in MODELS:
         importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # built once
 with tempfile.TemporaryDirectory() as folder:  # loads the fonts
     runpy.run_path(str(Path(__file__).parents[1] / "common/run/curves.py"))["plot_curves"]({}, Path(folder) / "x.png")
 gc.freeze()  # DeepSpeed and Trainer collect often, and would walk all of these modules each time

@@ -88,6 +88,11 @@ def load_weights(
         ranks.barrier()
 
 
+def quantized_cache(flags: Flags) -> Path:
+    """Returns the folder of this model's quantised matrices, named from every byte of its files."""
+    return flags.cache / "quantized" / f"v{QUANTIZED_FORMAT_VERSION}-{model_fingerprint(flags.base, flags.cache)}"
+
+
 class _Loader:
     def __init__(self, flags: Flags, trained: TrainedTensors | None = None) -> None:
         self.flags = flags
@@ -98,9 +103,7 @@ class _Loader:
 
     @cached_property
     def cache(self) -> Path:
-        """The folder of this model's quantised matrices, named from every byte of its files."""
-        fingerprint = model_fingerprint(self.flags.base, self.flags.cache)
-        return self.flags.cache / "quantized" / f"v{QUANTIZED_FORMAT_VERSION}-{fingerprint}"
+        return quantized_cache(self.flags)
 
     def quantize_own_share(self, model: PreTrainedModel) -> None:
         """Fills this rank's part of the cache, for ranks that will each read every matrix."""

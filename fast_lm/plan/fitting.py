@@ -22,14 +22,8 @@ from fast_lm.plan.gpus import SIZE_FLAGS
 from fast_lm.plan.memory import USABLE_SHARE, Plan, free_device_bytes, fullest_micro_batch
 
 Changes = dict[str, Any]  # of flags
-SAME_WEIGHTS = {
-    "gradient_checkpointing",
-    "offload_activations",
-    "offload_weights",
-    "mlp_tiles",
-    "sp_size",
-    "max_length",
-}
+QUICK_TO_VARY = {"gradient_checkpointing", "offload_activations", "offload_weights", "mlp_tiles", "sp_size"}
+SAME_WEIGHTS = QUICK_TO_VARY | {"max_length"}  # these need no other model
 WORTHWHILE = 0.99  # a further saver must bring the time below this share
 
 
@@ -230,10 +224,10 @@ class Fitter:
 
     def _tuned(self, changes: Changes, flags: Changes, share: float) -> Choice | None:
         """Returns the fastest micro-batch and use of spare memory under these flags, if they fit at all."""
-        weights = self._plan(changes | {name: x for name, x in flags.items() if name not in SAME_WEIGHTS})
+        weights = self._plan({name: x for name, x in (changes | flags).items() if name not in QUICK_TO_VARY})
         if weights is None:
             return None
-        whole, best = self._varied(weights, flags), None
+        whole, best = self._varied(weights, changes | flags), None
         for tokens in self._sizes(whole):
             plan = whole.varied(tokens)
             if not plan.fits_into(share):

@@ -18,9 +18,11 @@ from common.data.batches import BatchSampler
 from common.data.prepare import Data
 from common.files import bytes_in, free_bytes
 from common.flags import Flags
+from common.hub import has_local_weights
 from common.run.engine import Sharding
 from fast_lm.model.family import Family
 from fast_lm.model.linear import is_adapter
+from fast_lm.model.load import quantized_cache
 from fast_lm.model.trained_modules import TrainedModules
 from fast_lm.plan.activations import mlp_results, offloaded_activations
 from fast_lm.plan.gpus import Gpu, gpu_of, rates_of, wait_for_host
@@ -183,10 +185,10 @@ class Plan:
     def show(self) -> None:
         if self.gpu:
             time = self.time
-            total = f"{self.hours:.3g} hours, at " if self.hours else ""
-            say(f"An estimate for {self.ranks} x {self.gpu.name}: {total}{time.seconds:.3g} s a step.")
-            parts = ", ".join(f"{kind} {x:.3g}" for kind, x in (time.device | {"the update": time.update}).items())
-            say(f"  Seconds of {parts}. Meanwhile the host takes {time.host:.2g} to launch that.")
+            total = f"{_figure(self.hours)} hours, at " if self.hours else ""
+            say(f"An estimate for {self.ranks} x {self.gpu.name}: {total}{_figure(time.seconds)} s a step.")
+            parts = ", ".join(f"{kind} {_figure(x)}" for kind, x in (time.device | {"the update": time.update}).items())
+            say(f"  Seconds of {parts}. Meanwhile the host takes {_figure(time.host)} to launch that.")
         if self.remark:
             say(self.remark)
         say(f"Memory on each of {self.ranks} ranks, with micro-batches of up to {self.tokens:,} tokens:")
@@ -219,13 +221,20 @@ class Plan:
             warn(f"the run needs {gib(self.host_bytes)} of host memory and has {gib(self.host_limit)}. {self.advice}")
 
         results = self.disk["checkpoints"] + self.disk["result"] - bytes_in(run_folder.glob("checkpoint-*"))
+        to_cache = self.disk["cache"]
+        if to_cache > free_bytes(cache) and has_local_weights(self.work.flags.base):  # so it may be written already
+            to_cache -= bytes_in([quantized_cache(self.work.flags)])
         for folder, need, fix in (
             (run_folder, results, "Lower --keep_checkpoints, or move --output_dir."),
-            (cache, self.disk["cache"] - bytes_in([cache / "quantized"]), "Move --cache_dir."),
+            (cache, to_cache, "Move --cache_dir."),
         ):
             if need > free_bytes(folder):
                 problems.append(f"{folder} needs {gib(need)} more, and has {gib(free_bytes(folder))} free. {fix}")
         return [Finding("no_room", problem) for problem in problems]
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def make_plan(

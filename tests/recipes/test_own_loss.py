@@ -121,7 +121,8 @@ def test_dpo_equals_trl(example, model_of, tmp_path):
         write_jsonl(tmp_path / "pairs.jsonl", rows[:5] + sharegpt[5:]),
         write_jsonl(tmp_path / "held.jsonl", sharegpt[:3]),
     )
-    result, model = example("dpo", data=data, eval_data=held_out, weight_decay=0)
+    # Only on its training rows does a random model gain a margin.
+    result, model = example("dpo", data=data, eval_data=held_out, weight_decay=0, accept="held_out_leak")
     tokenizer, logs = make_tokenizer(), []
 
     def ids_of(row):

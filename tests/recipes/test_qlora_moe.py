@@ -108,7 +108,7 @@ def test_a_rank_that_receives_no_tokens(train, model_of, tmp_path):
     alone, split = train(model=folder), train(model=folder, ranks=2, ep_size=2)
     assert_same_run(split, alone)
     assert_same_weights(split, alone)
-    moved = reference.final_tensors(split)["base_model.model.model.layers.1.mlp.experts.lora_B.weight"].view(64, 4, 8)
+    moved = reference.final_tensors(split)["base_model.model.model.layers.1.mlp.experts.lora_B.weight"].view(64, -1, 8)
     assert moved[..., :4].any() and not moved[..., 4:].any()
 
 
@@ -217,7 +217,7 @@ def test_fp8_trains_exactly_like_its_twin_and_merges(train, fp8, tmp_path):
     torch.testing.assert_close(stock_model(result.folder / "merged")(input_ids=ids).logits, expected, atol=1e-4, rtol=0)
     assert (stock_model(fp8[1])(input_ids=ids).logits - expected).abs().max() > 0.1
 
-    command("merge", result.folder, "--output_dir", tmp_path / "bf16")
+    command("merge", result.folder, "--output_dir", tmp_path / "bf16", "--dtype", "bf16")
     merged, base = load_file(tmp_path / "bf16" / "model.safetensors"), load_file(fp8[1] / "model.safetensors")
     assert set(merged) == set(base)
     assert torch.equal(merged["model.layers.3.eh_proj.weight"], base["model.layers.3.eh_proj.weight"].bfloat16())

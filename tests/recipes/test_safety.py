@@ -141,6 +141,15 @@ def test_a_run_without_room_stops_before_it_starts(small, model_of, pairs, tmp_p
     assert not (tmp_path / "run").exists()
 
 
+def test_another_models_cache_is_no_room_for_this_one(model_of, pairs, tmp_path):
+    cache = tmp_path / "cache"
+    (cache / "quantized" / "other").mkdir(parents=True)
+    (cache / "quantized" / "other" / "0.bin").write_bytes(bytes(10**6))
+    full = "from fast_lm.plan import memory; memory.free_bytes = lambda path: 0 if path.name == 'cache' else 10**9"
+    flags = {"model": model_of(), "cache_dir": cache, "output_dir": tmp_path / "run", **pairs}
+    assert "Move --cache_dir" in refused("qlora_moe", before=full, **flags)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_run_listens_only_on_loopback(name, ranks, model_of, pairs, tmp_path):

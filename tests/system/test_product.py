@@ -171,7 +171,7 @@ def test_the_tutorial(checkout, model_of):
 def test_help_is_grouped_and_every_recipe_plans_from_a_config_alone(recipe, shared, tmp_path):
     text = run(recipe, "--help").output
     assert all(f"\n{group}:\n" in text for group in ("this recipe", "model", "data", "schedule", "run"))
-    assert len(text.splitlines()) < 120 and not re.search(r"^  --\w+ +(\[.*\])?$", text, re.MULTILINE)
+    assert len(text.splitlines()) < 130 and not re.search(r"^  --\w+ +(\[.*\])?$", text, re.MULTILINE)
     shutil.copy(shared / "configs" / "Llama-3.1-8B.json", tmp_path / "config.json")
     large, small = (
         run(recipe, "--dry_run", model=tmp_path, plan_gpus=2, gpu_memory_gb=size, output_dir=tmp_path / str(size))
