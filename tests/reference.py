@@ -58,7 +58,7 @@ def stock_model(folder, bits=None):
     )
     assert not report["missing_keys"]
     for name, weight in model.named_parameters() if bits else ():
-        if "proj" in name and weight.dim() > 1:
+        if ("proj" in name or "input_gate" in name) and "router" not in name and weight.dim() > 1:
             for matrix in weight.data.view(-1, *weight.shape[-2:]):
                 if bits == 8:
                     scale = matrix.abs().amax(1, keepdim=True) / 127

@@ -253,7 +253,8 @@ def test_plan_for_deepseek_v3(shared, tmp_path):
     )
     assert eight.plan["parameters"] == 671_026_404_352
     assert eight.plan["base_weight_bytes_per_rank"] / 2**30 == pytest.approx(50.4, rel=0.02)
-    assert eight.plan["fits"] and eight.plan["chosen"] == {"ep_size": 8}
+    assert eight.plan["fits"] and eight.plan["chosen"]["ep_size"] == 8
+    assert "offload_weights" not in eight.plan["chosen"]
     assert four.plan["fits"] and four.plan["chosen"]["offload_weights"]
 
 

@@ -316,7 +316,8 @@ def test_notes_keep_their_keys_and_added_groups_their_weights_over_a_resume(mode
     ("recipe", "flags"), [("qlora_moe", {}), ("qlora_moe", ZERO3), ("lit_lora_pretrain", {"warmup_steps": 0})], ids=str
 )
 def test_a_group_keeps_a_rate_of_its_own(recipe, flags, model_of, pairs, tmp_path):
-    groups = '[{"params": weights[::2]}, {"params": weights[1::2], "lr": 16 * config.learning_rate}]'  # A and B
+    adapters = 'weights[0]["params"]'  # A and B alternate
+    groups = f'[{{"params": {adapters}[::2]}}, {{"params": {adapters}[1::2], "lr": 16 * config.learning_rate}}]'
     path = copy_of(recipe, tmp_path, ("(config.optim)(weights,", f"(config.optim)({groups},"))
     run(path, model=model_of(), output_dir=tmp_path / "run", **pairs, **SETTINGS | {"max_steps": 1}, **flags)
     moved = Checkpoint(tmp_path / "run" / "checkpoint-1").read("model.layers.0.mlp.up_proj.lora_B")

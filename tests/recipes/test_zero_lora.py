@@ -23,8 +23,8 @@ from tests.tiny import make_pairs, make_tokenizer, write_jsonl
 STEPS, RATE = 4, 2e-3
 MODES = {
     "full": {},
-    "lora": {"lora_dim": 4, "lora_alpha": 8},
-    "only": {"lora_dim": 4, "lora_alpha": 8, "only_optimize_lora": True},
+    "lora": {"lora_dim": 4, "lora_alpha": 8, "only_optimize_lora": False},
+    "only": {"lora_dim": 4, "lora_alpha": 8},
 }
 
 
