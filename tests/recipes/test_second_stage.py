@@ -132,6 +132,7 @@ def test_an_added_token_is_learned_and_reloads_in_stock_peft(recipe, family, fla
     flags |= {
         "data": data,
         "eval_data": data,
+        "accept": "held_out_leak",
         "add_tokens": "<go>,<other>",
         "dtype": "fp32",
         "eval_samples": 2,
@@ -256,8 +257,7 @@ def test_surprises_are_said(model_of, pairs, tmp_path, capsys):
     with pytest.raises(UserError, match="same setting"):
         parse(coder_sft.Config, "--grad_clip 2 --max_grad_norm 1".split(), coder_sft.TrainingArguments)
     flags = {"model": model_of(), "output_dir": tmp_path, **pairs}
-    assert "does not use --lora_rank. Add --use_lora" in run("coder_sft", "--dry_run", lora_r=2, **flags).output
-    assert "--modules_to_save none" in run("coder_sft", "--dry_run", "--use_lora", **flags).output
+    assert "does not use --lora_dropout" in run("coder_sft", "--dry_run", lora_dropout=0.2, **flags).output
     assert "same setting" in refused("coder_sft", warmup_ratio=0.1, warmup_steps=3, **flags)
 
 

@@ -76,7 +76,8 @@ def preferences(tmp_path_factory):
         for row, other in zip(make_pairs(9), make_pairs(9, 5), strict=True)
     ]
     folder = tmp_path_factory.mktemp("preferences")
-    return rows, {"data": write_jsonl(folder / "a.jsonl", rows), "eval_data": write_jsonl(folder / "b.jsonl", rows[:3])}
+    files = {"data": write_jsonl(folder / "a.jsonl", rows), "eval_data": write_jsonl(folder / "b.jsonl", rows[:3])}
+    return rows, files | {"accept": "held_out_leak"}
 
 
 def texts_of(row):

@@ -86,8 +86,10 @@ def test_the_worked_edit(model_of, pairs, tmp_path):
     assert [line.split()[0] for line in result.output.splitlines()[-3:]] == ["Done:", "The", "Next:"]
 
     (tmp_path / "mine.py").write_text(source.replace("stop_weight, 1.0)", "stop_weight, 2.0)"))
-    again = run(tmp_path / "mine.py", model=model_of(), output_dir=tmp_path / "run", **pairs, **flags | {"ranks": 1})
-    assert "not the recipe that this run began with" in again.output
+    again = refused(
+        tmp_path / "mine.py", model=model_of(), output_dir=tmp_path / "run", **pairs, **flags | {"ranks": 1}
+    )
+    assert "--accept edited_recipe" in again
 
 
 def test_chat_answers_as_stock_peft_does_in_the_trained_template(model_of, pairs, tmp_path):
