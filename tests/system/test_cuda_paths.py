@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.harness import ROOT
-from tests.resumable import RECIPES, run
+from tests.harness import ROOT, run
+from tests.resumable import RECIPES
 
 
 def python(*words, **environment):
