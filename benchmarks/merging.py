@@ -1,6 +1,6 @@
 """How much of a LoRA's held-out gain a merge keeps, in each format that a base is published in.
 
-python -m benchmarks.merging        # about 20 minutes on one CPU core
+python -m benchmarks.merging        # about 25 minutes on one CPU core
 """
 
 import importlib

@@ -66,7 +66,8 @@ def widths_of(lm: PreTrainedModel) -> Widths:
             is_split = len(module.owned) < module.num_experts
             rows = lm.family.experts_a_token * (UNEVEN_ROUTING if is_split else 1)
             kept += rows * (outer + (3 if module.is_swiglu else 7) * inner + _dropped(module) * (outer + inner))
-            backward = max(backward, rows * (3 * outer if is_split else outer + 2 * inner))
+            in_activation = outer + (2 if module.is_swiglu else 4) * inner
+            backward = max(backward, rows * (3 * outer if is_split else in_activation))
             remembered += rows * (2 * rank + 18) + 2 * module.num_experts
     count = len(blocks)
     mean_attention = sum(own for own, _ in attention) / count
@@ -109,8 +110,10 @@ def activations(work: Workload) -> int:
     if work.autocasts:  # the states are fp32, and backward keeps each matmul's cast input
         attention += 4 * width
         block_input *= 2
-    mlp = block.mlp if tiles == 1 else 2 * width
-    in_mlp = block.mlp_backward if tiles == 1 else 3 * width + (block.mlp + block.mlp_backward) / tiles
+    mlp, in_mlp = block.mlp, block.mlp_backward
+    if tiles > 1:  # the inputs and their gradients stay whole, and the rest lives for one tile
+        mlp = 2 * width
+        in_mlp = 2 * width + (block.mlp + block.mlp_backward - 4 * width) / tiles
     in_attention = block.attention_backward * (1 if work.device_type == "cuda" else 0.5)
     if work.flags.sp_size > 1:
         in_attention += 2 * width  # what is on its way between ranks
