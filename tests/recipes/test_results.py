@@ -101,7 +101,7 @@ def test_a_whole_models_checkpoint_and_what_vllm_cannot_load(score, model_of, pa
 )
 def test_the_vllm_layout_holds_pefts_update(family, block, names, score, model_of, pairs, tmp_path):
     base = model_of(family) if names else make_decoder(tmp_path / "base", family)
-    flags = {"use_rslora": family == "mixtral", "lora_expert_r": None if names else 16}  # one rank needs no padding
+    flags = {"use_rslora": family == "mixtral", "lora_expert_r": None if names else 4}  # one rank needs no padding
     result = run("qlora_moe", model=base, output_dir=tmp_path / "run", **flags, **pairs, **QUICK)
     command("export", result.folder, "--format", "vllm", "--output_dir", tmp_path / "vllm")
     tensors, config = (

@@ -121,7 +121,7 @@ def test_what_a_second_stage_cannot_follow_is_refused(model_of, pairs, tmp_path)
     [
         ("qlora_moe", "mixtral", {"ranks": 2, "ep_size": 2}),
         ("coder_sft", "llama", {"ranks": 2, "deepspeed": "zero3.json", **LORA["coder_sft"]}),
-        ("coder_sft", "granitemoe", {"use_lora": True}),
+        ("coder_sft", "granitemoe", {"use_lora": True, "max_steps": 99}),  # its logits are scaled down
     ],
 )
 def test_an_added_token_is_learned_and_reloads_in_stock_peft(recipe, family, flags, model_of, tmp_path):
@@ -139,9 +139,8 @@ def test_an_added_token_is_learned_and_reloads_in_stock_peft(recipe, family, fla
         "lr_scheduler_type": "constant",
         "eval_steps": 99,
     }
-    result = run(
-        recipe, model=model, output_dir=tmp_path / "run", **QUICK | {"max_steps": 24, "lora_alpha": 4}, **flags
-    )
+    flags = QUICK | {"max_steps": 24, "lora_alpha": 4} | flags
+    result = run(recipe, model=model, output_dir=tmp_path / "run", **flags)
     assert result.series("eval/exact_match") == [0, 1]
     tokenizer = AutoTokenizer.from_pretrained(result.final)
     assert tokenizer.encode("<go><other>") == [259, 260]

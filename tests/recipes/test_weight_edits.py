@@ -161,7 +161,9 @@ def test_distill_without_a_teacher_stays_near_its_first_stage(model_of, pairs, t
     assert [found[0], found[-1]] == pytest.approx([0, torch.cat(divergences).mean().item()], rel=1e-3, abs=1e-6)
 
 
-def test_reward_equals_trl_and_loads_as_a_classifier(everywhere, start_of, preferences, model_of, tmp_path):
+def test_reward_equals_trl_and_loads_as_a_classifier(
+    everywhere, start_of, preferences, model_of, tmp_path, monkeypatch
+):
     from trl import RewardConfig, RewardTrainer
 
     def classifier(adapter):
@@ -187,6 +189,7 @@ def test_reward_equals_trl_and_loads_as_a_classifier(everywhere, start_of, prefe
 
     command("export", result.folder, format="merged", dtype="fp32", output_dir=tmp_path / "merged")
     merged = AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
+    monkeypatch.chdir(model_of().parent)  # a result has only the name of a local base
     stock = AutoModelForSequenceClassification.from_pretrained(result.final, num_labels=1)
     assert held_out_loss(merged) == pytest.approx(held_out_loss(stock), rel=1e-4)
 

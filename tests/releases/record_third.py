@@ -57,7 +57,7 @@ COMMANDS = {
     "reward": ("reward", f"{SMALL} --data preferences.jsonl"),
     "coder_dpo": ("coder_dpo", f"--model small --data preferences.jsonl --use_lora --modules_to_save none {TUNED}"),
     "coder_stock": ("coder_stock", f"--model small --data pairs.jsonl --use_lora --modules_to_save none {TUNED}"),
-    "qlora_stock": ("qlora_stock", f"--model small --data pairs.jsonl --global_batch_size 4 --lora_r 1 {TUNED}"),
+    "qlora_stock": ("qlora_stock", f"--model wide --data pairs.jsonl --global_batch_size 4 --lora_r 1 {TUNED}"),
     "dspark": ("dspark", f"--model llama --data pairs.jsonl --draft_layers 1 --markov_rank 2 --block_size 3 {TUNED}"),
 }
 FINISHED = ["qlora_moe", "eagle_draft", "coder_sft", "zero_lora", "lit_lora_pretrain", "mix"]
@@ -67,6 +67,9 @@ def write_inputs(folder):
     importlib.import_module("tests.compat.record").write_inputs(folder)  # its place in that checkout
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
     make_model(folder / "small", num_hidden_layers=1, tie_word_embeddings=True, initializer_range=0.2, **sizes)
+    # On rows that are shorter than its blocks of 64, bitsandbytes' result depends on the kind of CPU.
+    sizes |= {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32}
+    make_model(folder / "wide", num_hidden_layers=1, tie_word_embeddings=True, initializer_range=0.1, **sizes)
     pairs, others = make_pairs(12), make_pairs(12, seed=5)
     preferences, chats = [], []
     for first, second in zip(pairs, others, strict=True):

@@ -37,7 +37,7 @@ class StoredRuns:
             archive.extractall(self.work, filter="data")
         # Records name a local base model by its absolute path, which lay in the folder of the recording.
         for path in [*self.work.glob("**/run.json"), *self.work.glob("**/adapter_config.json")]:
-            moved = re.sub(r'"/[^"]*/(moe|llama|small)"', lambda old: f'"{self.work / old[1]}"', path.read_text())
+            moved = re.sub(r'"/[^"]*/(moe|llama|small|wide)"', lambda old: f'"{self.work / old[1]}"', path.read_text())
             path.write_text(moved)
 
     def folder(self, name):

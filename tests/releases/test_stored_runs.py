@@ -88,6 +88,7 @@ def test_a_checkpoint_whose_run_did_not_record_its_layers_opens(tmp_path):
     stored = StoredRuns("0e743ff", tmp_path)
     before = score(tmp_path, stored.folder("qlora_moe"), "--base")
     stored.start("qlora_moe", stop_after_steps=3)  # this records them
+    (stored.folder("qlora_moe") / "trained_rows.bin").unlink()  # so that `eval` scores the same rows again
     assert before["loss"] != before["base"]["loss"]
     assert score(tmp_path, stored.folder("qlora_moe") / "checkpoint-2")["loss"] == pytest.approx(before["loss"])
 
