@@ -17,6 +17,12 @@ from tests.harness import ROOT, Result, as_arguments, free_port, listening_addre
 from tests.reference import assert_same_run
 
 
+def restore_signals():
+    """A suite that was started in the background or by nohup ignores these, and a shell cannot undo that."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Shell:
     def __init__(self, log, *command, **environment):
         self.log = log
@@ -24,8 +30,7 @@ class Shell:
             environment = {key: str(value) for key, value in (os.environ | environment).items() if value is not None}
             self.process = subprocess.Popen(
                 map(str, command), cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True,
-                # A suite that was started in the background ignores Ctrl-C, and a shell cannot undo that.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=restore_signals,
             )  # fmt: skip
 
     def wait(self, expect=0, seconds=400):
@@ -42,8 +47,12 @@ class Shell:
             time.sleep(0.05)
 
     def ranks(self):
-        children = psutil.Process(self.process.pid).children(recursive=True)
-        return [child for child in children if child.status() != psutil.STATUS_ZOMBIE and "RANK" in child.environ()]
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "RANK" in child.environ():
+                    found.append(child)
+        return found
 
 
 @pytest.fixture
@@ -178,9 +187,7 @@ def test_a_terminal_with_make_and_tee_saves(ending, model_of, pairs, tmp_path):
     terminal, device = os.openpty()
     arguments = ["setsid", "--ctty", "bash", "-c", command, tmp_path / "run", shlex.join(as_arguments(flags))]
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), device)
-    shell = subprocess.Popen(
-        arguments, cwd=ROOT, **streams, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
+    shell = subprocess.Popen(arguments, cwd=ROOT, **streams, preexec_fn=restore_signals)
     os.close(device)
     seen = b""
     while b"training:" not in seen:
@@ -225,11 +232,13 @@ def test_a_frozen_rank_ends_the_run(count, model_of, pairs, tmp_path):
         GPUS=count,
     )
     processes = psutil.Process(shell.process.pid).children(recursive=True)
-    (victim,) = [
-        p
-        for p in processes
-        if "recipes/qlora_moe.py" in p.cmdline()[:3] and p.environ().get("RANK", "0") == str(count - 1)
-    ]
+
+    def is_last_rank(process):
+        with contextlib.suppress(psutil.NoSuchProcess):  # the launcher's helpers are short-lived
+            is_rank = "recipes/qlora_moe.py" in process.cmdline()[:3]
+            return is_rank and process.environ().get("RANK", "0") == str(count - 1)
+
+    (victim,) = filter(is_last_rank, processes)
     victim.suspend()
     shell.process.terminate()  # a stop request does not buy GRACE_SECONDS
     output = shell.wait(1, seconds=66)
