@@ -179,6 +179,7 @@ def test_a_hostfile_over_sshd(on, model_of, pairs, tmp_path):
     assert "The run stalled" in shell.wait(1, seconds=18 + 60)
     sh("ip", "-n", SECOND, "link", "set", "lan", "up")
     assert_all_end(processes)
+    until(lambda: subprocess.run([*on(FIRST), *ssh.split(), SECOND, "true"]).returncode == 0)  # ARP takes a moment
 
     wait, shell = training.hold(), start()
     wait()
