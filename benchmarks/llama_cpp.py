@@ -20,6 +20,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.models import SMOL
 from common.data.tokenizer import load_tokenizer, stop_tokens
 from common.files import read_json
 from common.hub import weight_files
@@ -43,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name in ("llama_cpp", "draft", "data"):
         parser.add_argument(f"--{name}", type=Path, required=True)
-    parser.add_argument("--model", default=eagle_draft.Config.model)
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--prompts", type=int, default=10)
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--threads", type=int, default=2)
