@@ -15,12 +15,12 @@ from benchmarks.models import GRANITE, SMOL, distinct_tokens, real_or_random, re
 from common.data.batches import BatchSampler
 from common.data.preview import write_preview
 from common.data.rows import Row
+from common.declare import declared
 from common.flags import Flags
 from common.run.metrics import read_metrics
 from recipes import eagle_draft
 
 SEED = 42
-DRAFT_VOCABULARY = 32000
 
 
 @dataclass
@@ -56,10 +56,7 @@ WORKLOADS = {
         "qlora_moe", LORA | {"lora_r": 16}, GSM8K, 2, 0.6, GRANITE, rows=16, lora_r=16, bits=4, checkpointing=True,
         loss_tolerance=0.1, settings=("padded", "packed", "packed by 4", "single"), variant={"micro_batch_size": 4},
     ),
-    "eagle_draft": Workload(
-        "eagle_draft", {"draft_vocab_size": DRAFT_VOCABULARY}, GSM8K, 2, 0.5, peer="plain_eagle", settings=("plain",),
-        row_length=1536,
-    ),
+    "eagle_draft": Workload("eagle_draft", {}, GSM8K, 2, 0.5, peer="plain_eagle", settings=("plain",), row_length=1536),
     "zero_lora": Workload(
         "zero_lora", LORA | {"lora_dim": 8, "only_optimize_lora": True}, NOVEL, 1.3, 0.6, peer="stock_engine",
         settings=("deepspeed",), row_length=2048,
@@ -137,7 +134,7 @@ class Contest:
 
     @property
     def operations_a_token(self) -> float:
-        draft = (eagle_draft.Config.ttt_steps, DRAFT_VOCABULARY)
+        draft = (eagle_draft.Config.ttt_steps, declared(eagle_draft.Config, "draft_vocab_size", "auto"))
         unroll = draft if self.workload.recipe == "eagle_draft" else ()
         operations = sum(required_operations(self.workload.model, rows, *unroll) for rows in self.steps[1:])
         return operations / sum(map(len, self.timed))
