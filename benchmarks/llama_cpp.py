@@ -52,7 +52,7 @@ def main() -> None:
     is_dspark = "markov_rank" in read_json(flags.draft / "config.json")
     recipe: Any = dspark if is_dspark else eagle_draft
     config = recipe.Config(model=flags.model, dtype="fp32", measure=str(flags.draft)).choose_automatic_values()
-    tokenizer, target, base = load_tokenizer(config), recipe.open_target(config), weight_files(flags.model)[0].parent
+    tokenizer, target, base = load_tokenizer(config), recipe.open_target(config), weight_files(config.base)[0].parent
     draft, template, stops = (
         recipe.load_draft(config, target),
         Template(tokenizer),
