@@ -32,7 +32,8 @@ def test_the_plan_covers_the_traced_peak_and_offloads_are_copies():
 
 
 def test_the_planners_time_and_memory_agree_with_the_trace(tmp_path):
-    python("-m", "benchmarks.gpu_model", "qwen_4k", "qwen_4k_sm80", "dense", "llama_24gb", "--json", tmp_path / "a")
+    cases = ["qwen_4k", "qwen_4k_sm80", "dense", "llama_80gb", "llama_24gb"]
+    python("-m", "benchmarks.gpu_model", *cases, "--json", tmp_path / "a")
     costs = json.loads((tmp_path / "a").read_text())
     for name, case in costs.items():
         assert case["planned_ms"] == pytest.approx(case["step_ms"], rel=0.25), name
