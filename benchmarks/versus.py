@@ -56,7 +56,10 @@ WORKLOADS = {
         "qlora_moe", LORA | {"lora_r": 16}, GSM8K, 2, 0.6, GRANITE, rows=16, lora_r=16, bits=4, checkpointing=True,
         loss_tolerance=0.1, settings=("padded", "packed", "packed by 4", "single"), variant={"micro_batch_size": 4},
     ),
-    "eagle_draft": Workload("eagle_draft", {}, GSM8K, 2, 0.5, peer="plain_eagle", settings=("plain",), row_length=1536),
+    "eagle_draft": Workload(
+        "eagle_draft", {"loss": "ce", "draft_norms": "none"}, GSM8K, 2, 0.5, peer="plain_eagle", settings=("plain",),
+        row_length=1536,
+    ),
     "zero_lora": Workload(
         "zero_lora", LORA | {"lora_dim": 8, "only_optimize_lora": True}, NOVEL, 1.3, 0.6, peer="stock_engine",
         settings=("deepspeed",), row_length=2048,

@@ -24,15 +24,16 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, LlamaConfig, PreTrainedConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
-from common import RecipeFlags, UserError, entry_point, flag, ranks, say, start
+from common import Auto, RecipeFlags, UserError, entry_point, flag, ranks, say, start
 from common.data import IGNORE, Batch
 from common.engines import DeepSpeedSetup
-from common.run import RunFolder, TrainingRun, evaluation_batches
+from common.run import RunFolder, TrainingRun, evaluation_batches, is_automatic
 from fast_lm.drafts import NORMS, TAPS, DraftPair, RowBounds, StoredDraft, Target, attend, measure, replay
 
 # ---- config
 
 STEP_WEIGHT = 0.8  # unroll step i counts STEP_WEIGHT ** i
+DEFAULT_NORM = "norm_before_fc"  # every engine has it
 
 
 @dataclass
@@ -42,7 +43,8 @@ class Config(RecipeFlags):
     eval_data: str | None = flag(None, aliases="--testpath")
     output_dir: str | None = flag(None, aliases="--savedir")
     max_length: int | None = flag(None, "most tokens in a row; longer rows are dropped and counted")
-    num_epochs: float | None = flag(None, auto=15.0)
+    num_epochs: float | None = flag(None, auto=5.0)
+    learning_rate: float | Auto = flag(None, "peak learning rate; without it, lower for a wider target")
     global_batch_size: int | None = flag(None, "rows in an optimiser step; without it, 2 for each rank")
     micro_batch_size: int | None = flag(None, auto=2)
     save_steps: float | None = flag(None, "steps between checkpoints (below 1: a fraction); else each epoch")
@@ -53,9 +55,9 @@ class Config(RecipeFlags):
     deepspeed_config: str = flag("ds_configs/eagle.json", "DeepSpeed file; its numbers win over flags", free=True)
     draft_config: str | None = flag(None, "JSON file that overrides the config derived from the target", free=True)
     draft_vocab_size: int | None = flag(None, "most frequent tokens, which it can propose", auto=32000, positive=True)
-    draft_norms: str | None = flag(None, f"further norms, with commas: {', '.join(NORMS)}")
+    draft_norms: str | None = flag(None, f"none, or with commas: {', '.join(NORMS)}; else {DEFAULT_NORM}")
     ttt_steps: int = flag(7, "unroll steps in training", positive=True)
-    loss: Literal["ce", "lk"] = flag("ce", "ce, cross-entropy to the target; or lk, which aims at acceptance")
+    loss: Literal["ce", "lk"] | Auto = flag(None, "lk aims at acceptance; ce is cross-entropy", auto="lk")
     grad_clip: float = flag(0.5, "largest global gradient norm; 0 for no clipping", not_negative=True)
     regenerate: bool = flag(False, "have the target rewrite the answers first; prompts alone are then enough")
     regenerate_url: str | None = flag(None, "an OpenAI-compatible server that does the rewriting", free=True)
@@ -68,16 +70,26 @@ class Config(RecipeFlags):
 
     rows_per_rank: ClassVar = 2
     window_length: ClassVar = 1536
-    sample_settings: ClassVar = {
-        "learning_rate": 1e-3, "draft_vocab_size": 2048, "num_epochs": 4.0, "global_batch_size": 4,
-    }  # fmt: skip
+    sample_settings: ClassVar = {"draft_vocab_size": 2048, "num_epochs": 4.0, "global_batch_size": 4}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if unknown := set((self.draft_norms or NORMS[0]).split(",")) - set(NORMS):
-            raise UserError(f"--draft_norms does not know {min(unknown)}. Choose from {', '.join(NORMS)}.")
+        if unknown := set(self.norms) - set(NORMS):
+            raise UserError(f"--draft_norms does not know {min(unknown)}. Give none, or some of {', '.join(NORMS)}.")
         if self.init_draft and (self.draft_config or self.draft_norms):
             raise UserError("--init_draft brings its own shapes and norms. Remove --draft_config and --draft_norms.")
+
+    @property
+    def norms(self) -> list[str]:
+        """The norms beyond the original's. A stored draft or a config file states its own."""
+        if self.draft_norms is None:
+            return [] if self.init_draft or self.draft_config else [DEFAULT_NORM]
+        return [] if self.draft_norms in ("none", "") else self.draft_norms.split(",")
+
+
+def default_rate(width: int) -> float:
+    """Returns 1.5e-3 up to a width of 576, and less in proportion above that: 2.1e-4 at 4,096."""
+    return float(f"{1.5e-3 * min(1, 576 / width):.2g}")
 
 
 def derive_draft_config(
@@ -114,7 +126,7 @@ def derive_draft_config(
         TAPS: [2, layers // 2, layers - 3],  # inputs of these blocks
         "target_vocabulary": vocabulary_digest,
     }
-    draft |= dict.fromkeys(config.draft_norms.split(",") if config.draft_norms else (), True)
+    draft |= dict.fromkeys(config.norms, True)
     source = config.init_draft or config.draft_config
     given = first.settings if first else StoredDraft.read_settings(source) if source else {}
     fixed = {key: draft[key] for key in ("hidden_size", "vocab_size", "num_hidden_layers", "attention_bias")}
@@ -459,6 +471,15 @@ def log_epoch(run: TrainingRun, totals: Tensor) -> None:
         run.metrics.log(run.step, summarise(totals, "train/epoch")[1])
 
 
+def note_best(run: TrainingRun) -> bool:
+    """Makes this step the result, unless an earlier one had a higher acceptance length. Returns whether it did."""
+    acceptance = run.metrics.line["test/acceptance_length"]
+    is_best = acceptance >= run.notes.get("best_acceptance", 0)
+    if is_best:
+        run.notes |= {"best_acceptance": acceptance, "best_step": run.step}
+    return is_best
+
+
 def train(config: Config, run: TrainingRun, draft: Draft, target: Target, zero: DeepSpeedSetup) -> None:
     engine = make_engine(config, run, draft, zero)
     last_update = zero.attach(run, draft, engine)  # this also loads the newest checkpoint
@@ -485,9 +506,11 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, zero: 
         run.end_step(batches, step_loss, grad_norm, learning_rate, skipped)
         run.metrics.log(step, metrics)
         log_epoch(run, totals)
+        is_best = False
         if run.evaluation_due(step):
             evaluate(config, run, engine, target)
-        if run.save_due(step):
+            is_best = note_best(run)
+        if is_best or run.save_due(step):
             run.save(step)
 
 
@@ -543,10 +566,12 @@ def main(config: Config) -> None:
     folder = RunFolder(config, __file__, zero.rows_per_rank())
     target = open_target(config)
     first = target.first_draft(config.init_draft)  # None once the run has a checkpoint
-    if config.found.is_resumed and not config.draft_config:  # it keeps the shapes that it began with
+    if config.found.record and not (first or config.draft_config):  # a stored run keeps the shapes that it began with
         settings = folder.stored_identity["draft"]
     else:
         settings = derive_draft_config(config, target.sizes, target.vocabulary_digest, first)
+    if is_automatic(config, "learning_rate"):
+        config.learning_rate = default_rate(settings["hidden_size"])
     data = target.prepare_data()  # with --regenerate, in the target's own words
 
     build = functools.partial(outline, target=target, settings=settings)

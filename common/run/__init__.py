@@ -1,5 +1,6 @@
 """A run's bookkeeping: its folder and identity, its steps, its metrics and its end."""
 
+from common.run.choices import is_automatic
 from common.run.engine import Engine, Sharding
 from common.run.evaluate import evaluation_batches, held_out_metrics
 from common.run.folder import RunFolder
@@ -11,6 +12,6 @@ from common.run.settings import settings_of
 from common.run.stock import StockLM
 from common.run.training import TrainingRun
 
-__all__ = ["Engine", "RunFolder", "Sharding", "StockLM", "TrainingRun", "starts_from"]
+__all__ = ["Engine", "RunFolder", "Sharding", "StockLM", "TrainingRun", "is_automatic", "starts_from"]
 __all__ += ["evaluation_batches", "held_out_metrics", "locate", "read_metrics", "settings_of"]
 __all__ += ["adamw", "by_rate", "learning_rates", "require_plain_adamw", "warmup_of", "with_warmup"]

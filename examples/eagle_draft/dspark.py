@@ -276,7 +276,8 @@ class Draft(nn.Module):
         self.layers: Any = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
         self.norm = Qwen3RMSNorm(width, config.rms_norm_eps)
         down, up = nn.Embedding(config.vocab_size, rank), nn.Linear(rank, config.vocab_size, bias=False)
-        nn.init.zeros_(up.weight)  # no bias at first
+        for table in (down, up):  # a small bias at first, from which both tables can learn
+            nn.init.normal_(table.weight, std=config.initializer_range)
         self.markov_head: Any = nn.ModuleDict({"markov_w1": down, "markov_w2": up})
         self.rotary = Qwen3RotaryEmbedding(config)
 
