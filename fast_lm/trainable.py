@@ -170,7 +170,7 @@ class FastLM(PackedLM):
         stops = stop_tokens(self.flags.base, run.tokenizer)
         if not (rows := [row for row in rows if not is_cut(row, stops, self.flags.max_length)]):
             raise UserError("--max_length cuts the answer of every row to score. Raise it, or remove it.")
-        asker = Asker(run.tokenizer, stops, self.flags, self.flags.eval_score)
+        asker = Asker(run.tokenizer, stops, self.flags, self.flags.eval_score, run.data.new_tokens or None)
         samples = answer_rows(engine, rows, asker, limits)
         metrics = {"eval/exact_match": exact_match(samples)}
         if self._scorer:
@@ -197,6 +197,8 @@ class FastLM(PackedLM):
 
     def plan(self, config: Flags, data: Data, sampler: BatchSampler, sharding: Sharding, device_bytes: int) -> Plan:
         self._refuse_long_row_flags(config, sharding, data.max_tokens(1, config))
+        if config.offload_weights and data.new_tokens:
+            raise UserError("--offload_weights would copy the model for each sampled token. Remove it.")
         self._set_precision()
         plan = make_plan(config, self.lm, data, sampler, sharding, device_bytes)
         if not self.checkpointing:

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from common import ranks
-from common.data.rows import IGNORE, Row, Rows, trained_tokens
+from common.data.rows import IGNORE, Row, Rows, row_hash, trained_tokens
+from common.errors import UserError
 
 DUMMY_ROW = Row.of(np.zeros(2), np.zeros(2), "dummy")
 MAX_SCANNED_ROWS = 200_000
@@ -145,6 +146,7 @@ class BatchSampler:
     is_padded: Callable[[], bool] = bool
     fixed_count: int | None = None  # see `fix_count`
     sp_size: int = 1
+    is_counted: bool = False  # whether the engine updates after a fixed number of micro-batches
 
     @property
     def limits(self) -> Limits:
@@ -170,6 +172,7 @@ class BatchSampler:
     def fix_count(self, lengths: Counter[int], world_size: int) -> None:
         """Gives every step as many micro-batches as its token budget ever needs, for an engine that counts them.
         `lengths` counts the rows of each length."""
+        self.is_counted = True
         if not self.micro_batch_tokens or not lengths:
             return
         limits = self.limits
@@ -193,6 +196,17 @@ class BatchSampler:
     def batches(self, step: int) -> list[Batch]:
         """Returns this rank's micro-batches of the step."""
         return list(make_micro_batches(self.rows(step), self.limits, self.micro_batches))
+
+    def batches_of(self, rows: list[Row]) -> list[Batch]:
+        """Returns this rank's micro-batches of a step with these rows, which must be the same on all ranks. Without
+        any rows, that is a dummy batch."""
+        if self.is_counted:
+            raise UserError("This engine counts micro-batches, so it cannot train on rows made in a step. Remove it.")
+        if not rows:
+            return [Batch([DUMMY_ROW], 0.0, ranks.device())]
+        if len(set(ranks.all_gather(tuple(row_hash(row.input_ids) for row in rows)))) > 1:
+            raise UserError("The ranks gave batches_of different rows. Give each rank all of the step's rows.")
+        return list(make_micro_batches(rows, self.limits))
 
     def own_rows(self, step: int) -> list[Row]:
         """Returns this rank's rows of the step."""

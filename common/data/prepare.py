@@ -42,18 +42,21 @@ class Data:
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # for each folder or glob, what each file is to it
     token_caches: dict[str, str] = field(default_factory=dict)  # each key -> the name of its cache
     findings: list[Finding] = field(default_factory=list)  # the checks that it fails
+    new_tokens: int = 0  # the most that the run writes behind each prompt, if it samples its own answers
 
     @property
     def longest(self) -> int:
         """The most tokens in one sequence, held-out ones included. A group has several sequences."""
         trained = self.stats.longest if self.is_grouped else max(self.sizes.lengths, default=0)
-        return max([trained, *(len(member) for row in self.held_out for member in row.members())])
+        held_out = (len(member) for row in self.held_out for member in row.members())
+        return max([trained, *held_out]) + self.new_tokens
 
     def max_tokens(self, rows: int, flags: Flags) -> int:
         """The most tokens that a micro-batch of this many rows can hold."""
         assumed = flags.max_length or flags.window_length  # in a plan without data
-        longest = sorted(self.sizes.lengths.items(), reverse=True)[:rows] or [(assumed, rows)]
-        return sum([length for length, count in longest for _ in range(min(count, rows))][:rows])
+        longest = sorted(self.sizes.lengths.items(), reverse=True)[:rows]
+        lengths = [length + self.new_tokens for length, count in longest for _ in range(min(count, rows))]
+        return sum(lengths[:rows]) or assumed * rows
 
 
 def encoding_of(
@@ -78,6 +81,23 @@ def encoding_of(
         chat_template_kwargs=flags.chat_template_kwargs,
         keep_control_tokens=flags.keep_control_tokens,
         keeps_long=flags.max_length is None,
+    )
+
+
+def _for_sampling(encoding: TokenizeOptions, flags: Flags, new_tokens: int) -> TokenizeOptions:
+    """Returns the options for rows that are prompts: each ends with the answer that the data expects, or a
+    stand-in, and leaves room for `new_tokens` within --max_length."""
+    if flags.train_on == "all":
+        raise UserError("This recipe writes one answer for each row. Give --train_on last or each.")
+    if flags.max_length and flags.max_length < new_tokens + 2:
+        raise UserError(f"--max_length leaves no room for a prompt beside {new_tokens:,} new tokens. Raise it.")
+    return replace(
+        encoding,
+        layout=replace(encoding.layout, prompts_suffice=True),
+        max_length=flags.max_length - new_tokens if flags.max_length else encoding.max_length,
+        drop_long=True,
+        train_on=flags.train_on or "last",
+        asks=True,
     )
 
 
@@ -145,7 +165,8 @@ def _open(
 ) -> Opened:
     files, findings = {}, []
     path, flags = Path(name).expanduser(), caches.flags
-    if (transform or caches.encoding.columns) and ((path / "cache.json").is_file() or is_jllm_cache(path)):
+    needs_raw_rows = transform or caches.encoding.columns or caches.encoding.layout.prompts_suffice
+    if needs_raw_rows and ((path / "cache.json").is_file() or is_jllm_cache(path)):
         raise UserError(f"{name} holds tokens already, and this recipe reads the raw rows. Give the raw data.")
     if (path / "cache.json").is_file():
         manifest = read_json(path / "cache.json")
@@ -189,16 +210,21 @@ def prepare_data(
     group: tuple[str, ...] = (),
     transform: Transform | None = None,
     columns: tuple[str, ...] = (),
+    new_tokens: int = 0,
 ) -> Data:
     """Reads --data or --mix, and --eval_data, through the token cache. Call it on every rank. With `partition_tokens`
     the cache is partitioned parquet, and only one partition is in memory at a time. `group` names columns with
     several answers to one prompt, which then make one row. `transform` changes each raw row before it is read, or
-    drops it by returning None. The numbers in `columns` reach `batch.columns`."""
+    drops it by returning None. The numbers in `columns` reach `batch.columns`. `new_tokens` says that the run samples
+    answers of up to that length, so prompts alone are enough."""
     if tokenizer is None:  # a plan from config.json alone
-        return Data(Rows([]), [], DataStats(), "", Sizes())
+        return Data(Rows([]), [], DataStats(), "", Sizes(), new_tokens=new_tokens)
     columns = (columns,) if isinstance(columns, str) else tuple(columns)
     ranks.require_shared(flags.cache, "--cache_dir")
-    caches = TokenCaches(flags, tokenizer, replace(encoding_of(flags, drop_long, group=group), columns=columns))
+    encoding = replace(encoding_of(flags, drop_long, group=group), columns=columns)
+    if new_tokens:
+        encoding = _for_sampling(encoding, flags, new_tokens)
+    caches = TokenCaches(flags, tokenizer, encoding)
     names = flags.train_sources
     if flags.data_revision and all(Path(name).expanduser().exists() for name in names):
         raise UserError(f"--data_revision is for data sets on the hub, and {names[0]} is a local path. Remove it.")
@@ -230,7 +256,7 @@ def prepare_data(
         sizes = ranks.on_main(lambda: mixture.show(names))
     fingerprint = "".join(source.fingerprint for source in opened + evaluated)
     files = {key: choice for source in opened + evaluated for key, choice in source.files.items()}
-    return Data(train, held_out, stats, fingerprint, sizes, bool(group), files, caches.opened, findings)
+    return Data(train, held_out, stats, fingerprint, sizes, bool(group), files, caches.opened, findings, new_tokens)
 
 
 def sample_together(sets: list[Rows], flags: Flags) -> list[Rows]:

@@ -31,6 +31,13 @@ class Row:
         return Row(input_ids.astype(np.int32), labels, origin, columns)
 
     @staticmethod
+    def answered(prompt: Sequence[int], answer: Sequence[int], origin: str = "", /, **columns: float) -> "Row":
+        """Returns a row that trains the answer's tokens. Its numbers reach `batch.columns`."""
+        labels = np.array([IGNORE] * len(prompt) + list(answer))
+        numbers = {name: float(value) for name, value in columns.items()}
+        return Row.of(np.array([*prompt, *answer]), labels, origin, numbers)
+
+    @staticmethod
     def group(members: "list[Row]") -> "Row":
         labels = np.concatenate([row.labels for row in members])
         labels[np.cumsum([len(row) for row in members])[:-1]] = NEXT_MEMBER

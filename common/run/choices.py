@@ -37,7 +37,9 @@ def choose_rates(
     config: RecipeFlags, data: Data, engine: Engine, alpha: float, width: int, only_adapters: bool
 ) -> None:
     """Gives a run with adapters of this `alpha` LoRA's rate. Weights that train in full keep the recipe's own."""
-    if not is_automatic(config, "learning_rate") or data.is_grouped:  # preference losses need far lower rates
+    if not is_automatic(config, "learning_rate"):
+        return
+    if data.is_grouped or data.new_tokens:  # preferences and rewards need far lower rates
         return
     if not only_adapters:
         has_one_rate = {"optimizer", "scheduler"} & engine.resume_identity.keys()  # of a DeepSpeed file

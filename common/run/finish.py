@@ -20,21 +20,27 @@ from common.run.model_card import describe_result
 from common.run.record import has_recorded_model
 
 Writer = Callable[[Path, Checkpoint], None]  # writes a checkpoint's weights into a folder, as a result
+GAINS = {
+    "eval/loss": "the held-out loss",
+    "eval/reward": "the held-out reward",
+    "eval/exact_match": "exact match",
+    "eval/score": "the score",
+    "test/acceptance_length": "the acceptance length",
+}
 
 
 def outcome(lines: list[dict[str, Any]], step: int) -> str:
     """Says in a sentence what the steps up to `step` have gained."""
-    if not (measured := [line for line in lines if "eval/loss" in line and line["step"] <= step]):
+    measured = [line for line in lines if GAINS.keys() & line.keys() and line["step"] <= step]
+    if not measured:
         return f"{step:,} steps, with no held-out rows."
     first, last = measured[0], measured[-1]
-    text = f"{step:,} steps took the held-out loss from {first['eval/loss']:.4f} to {last['eval/loss']:.4f}"
-    for key, name in (
-        ("eval/exact_match", "exact match"),
-        ("eval/score", "the score"),
-        ("test/acceptance_length", "the acceptance length"),
-    ):
+    changes = []
+    for key, name in GAINS.items():
         if key in first and key in last:
-            text += f", and {name} from {first[key]:.3f} to {last[key]:.3f}"
+            digits = 4 if key == "eval/loss" else 3
+            changes.append(f"{name} from {first[key]:.{digits}f} to {last[key]:.{digits}f}")
+    text = f"{step:,} steps took {', and '.join(changes)}"
     return text + ("." if last["step"] == step else f", as last measured at step {last['step']:,}.")
 
 

@@ -23,7 +23,7 @@ def record_rows(folder: Path, data: Data, config: Flags) -> None:
     if config.found.is_resumed and (folder / TRAINED).exists():
         return
     (folder / HELD_OUT).unlink(missing_ok=True)
-    if len(data.held_out) and not data.is_grouped:
+    if len(data.held_out) and not (data.is_grouped or data.new_tokens):  # those are not judged by cross-entropy
         stride = max(1, len(data.held_out) // MOST_HELD_OUT)
         rows = [row for index, row in enumerate(data.held_out) if index % stride == 0][:MOST_HELD_OUT]
         write_file(folder / HELD_OUT, save({str(n): np.stack([x.input_ids, x.labels]) for n, x in enumerate(rows)}))

@@ -26,14 +26,14 @@ def read_limit(run_folder: Path, config: Flags) -> dict[str, Any] | None:
 
 
 def write_limit(
-    run_folder: Path, config: Flags, sampler: BatchSampler, step: int, planned_bytes: int
+    run_folder: Path, config: Flags, sampler: BatchSampler, step: int, planned_bytes: int, new_tokens: int
 ) -> tuple[int, str]:
     """Notes half the tokens of this rank's fullest micro-batch in the step. Returns those tokens, and what the next
     start will do about them."""
     limits = sampler.limits
     micro_batches = limits.split(sampler.rows(step), ranks.world_size(), sampler.micro_batches)[ranks.rank()]
     fullest = max(micro_batches, key=limits.tokens_of)
-    tokens = limits.tokens_of(fullest)
+    tokens = limits.tokens_of(fullest) + new_tokens * len(fullest)
     note = {"tokens": max(1, tokens // 2), "was_one_row": len(fullest) < 2, "planned_bytes": planned_bytes}
     write_json(run_folder / NOTE, note | {"circumstances": _circumstances(config)})
     if len(fullest) < 2:

@@ -445,6 +445,8 @@ class TrainingRun:
             if self._saved_step == self.step:
                 message = f"The evaluation failed. Step {self.step} is saved, and the same command resumes from it."
                 print(message, file=sys.stderr, flush=True)
+        if isinstance(error, ScoreError) and self._save_last_complete_step(on_all_ranks=True):
+            raise UserError(f"{error}\nStep {self.step} is saved, and the same command resumes from it.") from None
         self._handle_out_of_memory(error)
 
     def _handle_out_of_memory(self, error: Exception) -> None:
@@ -455,7 +457,8 @@ class TrainingRun:
         traceback.clear_frames(error.__traceback__)  # they hold the activations
         gc.collect()
         planned_bytes = self._plan_json.get("peak_bytes_per_rank", 0)
-        tokens, remedy = write_limit(self.folder, self.config, self.sampler, max(self.step, 1), planned_bytes)
+        step = max(self.step, 1)
+        tokens, remedy = write_limit(self.folder, self.config, self.sampler, step, planned_bytes, self.data.new_tokens)
         place = f"on rank {ranks.rank()} at step {self.step}, with micro-batches of up to {tokens:,} tokens"
         saved = "its last checkpoint"
         with contextlib.suppress(Exception):  # it may be just as short of memory now
@@ -465,11 +468,12 @@ class TrainingRun:
             f"Out of memory {place} ({cause}). The same command resumes from {saved}, with {remedy}."
         ) from None
 
-    def _save_last_complete_step(self) -> bool:
+    def _save_last_complete_step(self, on_all_ranks: bool = False) -> bool:
         """After a failure in a step, saves the one before it. Returns whether that is safe: the update has not begun,
-        and no other rank waits in the middle of the step."""
+        and no other rank waits in the middle of the step, as none does if it has failed `on_all_ranks`."""
         is_intact = self._step_started and not self.state.engine.is_updated
-        if not is_intact or ranks.world_size() > 1 or self.step - 1 <= self._saved_step:
+        others_wait = ranks.world_size() > 1 and not on_all_ranks
+        if not is_intact or others_wait or self.step - 1 <= self._saved_step:
             return False
         if self._freezing:
             self._freezing.end_step()

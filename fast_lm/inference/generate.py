@@ -1,4 +1,4 @@
-"""The one generator: for held-out samples, `eval`, `chat` and regenerating."""
+"""The one generator: for sampled answers, held-out samples, `eval`, `chat` and regenerating."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from transformers import (
     AttentionInterface,
     AttentionMaskInterface,
     GenerationConfig,
+    LogitsProcessor,
     PreTrainedTokenizerFast,
     StoppingCriteria,
 )
@@ -56,6 +57,21 @@ class _UntilAllHaveStopped(StoppingCriteria):
         return ((ranks.all_reduce_sum(running) if self.together else running) == 0).expand(len(input_ids))
 
 
+class _OwnDraws(LogitsProcessor):
+    """Adds Gumbel noise, so that the highest score is a sample. Each row has its own generator, so its draws do not
+    depend on the rows beside it."""
+
+    def __init__(self, seeds: list[int], temperature: float) -> None:
+        self.generators = [torch.Generator(ranks.device()).manual_seed(seed) for seed in seeds]
+        self.temperature = temperature
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        noise = torch.empty_like(scores)
+        for row, generator in zip(noise, self.generators, strict=True):
+            row.uniform_(generator=generator)
+        return scores / self.temperature - noise.log_().neg_().log_()
+
+
 @torch.no_grad()
 def generate(
     model: PackedLM,
@@ -65,12 +81,17 @@ def generate(
     temperature: float = 0.0,
     together: bool = False,
     streamer: Any = None,
+    seeds: list[int] | None = None,
 ) -> list[list[int]]:
     """Continues each prompt up to and with its first stop token. A temperature above 0 samples from the whole
-    distribution. Ranks that call it `together` must give equally many prompts."""
+    distribution: by torch's global generator, or by one of `seeds` for each prompt. Ranks that call it `together` must
+    give equally many prompts."""
     width, positions = max(map(len, prompts)), model.family.position_limit
     if (model.family.batching == "single" or positions) and len(prompts) > 1:  # padding would change it, or cut it
-        return [generate(model, [prompt], stops, max_new_tokens, temperature, together)[0] for prompt in prompts]
+        return [
+            generate(model, [prompt], stops, max_new_tokens, temperature, together, seeds=seeds and [seeds[index]])[0]
+            for index, prompt in enumerate(prompts)
+        ]
     if positions:
         if (room := positions + 1 - (max(ranks.all_gather(width)) if together else width)) < 1:
             raise UserError(f"A prompt is longer than the model's {positions:,} positions. Shorten it.")
@@ -79,6 +100,8 @@ def generate(
     AttentionMaskInterface.register(DECODING, sdpa_mask)
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - {"full_attention"}
     is_plain = model.packed and model.stock_attention == "sdpa" and not kinds
+    own_draws = [_OwnDraws(seeds, temperature)] if seeds and temperature else []
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0}
     settings = GenerationConfig(
         max_new_tokens=max_new_tokens,
         eos_token_id=NO_TOKEN,
@@ -86,12 +109,12 @@ def generate(
         use_cache=True,
         cache_implementation="static" if is_plain and len(prompts) > 1 else None,
         disable_compile=True,
-        do_sample=bool(temperature),
-        **({"temperature": temperature, "top_k": 0} if temperature else {}),
+        **(sampling if temperature and not own_draws else {"do_sample": False}),
     )
     ids = torch.tensor([stops[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=ranks.device())
     real = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=ids.device)
     options = {"stopping_criteria": [_UntilAllHaveStopped(width, stops, together)], "streamer": streamer}
+    options["logits_processor"] = own_draws
     with model.stock(DECODING if is_plain else None) as lm:
         whole = lm.generate(
             input_ids=ids, attention_mask=real, generation_config=settings, synced_gpus=False, **options

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from common import ranks
 from common.console import Progress
 from common.data.batches import Limits
+from common.data.encode import STAND_IN
 from common.data.rows import IGNORE, Row
 from common.flags import Flags
 from common.masking.chat import Chat
@@ -94,37 +95,60 @@ class Asker:
         if question.is_chat:
             expected = self.without_reasoning(prompt, expected, False) or expected
             answer = self.without_reasoning(prompt, text, is_cut)
+        if expected.strip() == STAND_IN:
+            expected = ""
         sample: dict[str, Any] = {"origin": question.origin, "prompt": prompt, "expected": expected}
         sample |= {"answer": answer or "", "cut": is_cut}
         if answer != text:
             sample |= {"with_reasoning": text, "unfinished_thought": answer is None}
         return sample | {"exact_match": answer is not None and answer.strip() == expected.strip() and not is_cut}
 
+    def judge_tokens(self, question: Question, tokens: list[int]) -> dict[str, Any]:
+        has_stopped = tokens[-1] in self.stops
+        return self.judge(question, self.tokenizer.decode(tokens[:-1] if has_stopped else tokens), not has_stopped)
+
 
 @torch.no_grad()
-def answer_rows(engine: nn.Module, rows: Iterable[Row], asker: Asker, limits: Limits) -> list[dict[str, Any]]:
-    """Returns a sample for each row, by greedy decoding. Call it on every rank."""
-    questions, samples, stops = list(map(asker.question, rows)), {}, asker.stops
+def answer_questions(
+    engine: nn.Module,
+    questions: list[Question],
+    stops: list[int],
+    limits: Limits,
+    temperature: float = 0.0,
+    seeds: list[int] | None = None,
+) -> list[list[int]]:
+    """Returns the tokens of each question's answer. The ranks share the work, and each gets all the answers."""
     longest = max(len(question.prompt) + question.limit for question in questions)
     size = max(1, min(limits.rows, (limits.tokens or longest * limits.rows) // longest)) * ranks.world_size()
     order = sorted(range(len(questions)), key=lambda index: (questions[index].limit, len(questions[index].prompt)))
+    answers = {}
     engine.eval()
     with Progress("answering", len(questions), "prompts") as progress:
         for chosen in (order[start : start + size] for start in range(0, len(order), size)):
             own = (chosen + chosen[:1] * (-len(chosen) % ranks.world_size()))[ranks.rank() :: ranks.world_size()]
-            prompts, limit = [questions[index].prompt for index in own], questions[chosen[-1]].limit
-            work = functools.partial(generate, prompts=prompts, stops=stops, max_new_tokens=limit, together=True)
+            work = functools.partial(
+                generate,
+                prompts=[questions[index].prompt for index in own],
+                stops=stops,
+                max_new_tokens=questions[chosen[-1]].limit,
+                temperature=temperature,
+                together=True,
+                seeds=seeds and [seeds[index] for index in own],
+            )
             for index, tokens in zip(own, engine(work), strict=True):
-                tokens = list(tokens)[: questions[index].limit]
-                has_stopped = tokens[-1] in stops
-                text = asker.tokenizer.decode(tokens[:-1] if has_stopped else tokens)
-                samples[index] = asker.judge(questions[index], text, not has_stopped)
+                answers[index] = list(tokens)[: questions[index].limit]
             progress.advance(len(chosen))
     engine.train()
     getattr(engine, "reshard", lambda: None)()  # as in `held_out_metrics`
-    for others in reversed(ranks.all_gather(samples)):
-        samples = samples | others
-    return [samples[index] for index in range(len(questions))]
+    for others in reversed(ranks.all_gather(answers)):
+        answers = answers | others
+    return [answers[index] for index in range(len(questions))]
+
+
+def answer_rows(engine: nn.Module, rows: Iterable[Row], asker: Asker, limits: Limits) -> list[dict[str, Any]]:
+    """Returns a sample for each row, by greedy decoding. Call it on every rank."""
+    questions = list(map(asker.question, rows))
+    return list(map(asker.judge_tokens, questions, answer_questions(engine, questions, asker.stops, limits)))
 
 
 def exact_match(samples: list[dict[str, Any]]) -> float:

@@ -93,7 +93,7 @@ class Scorer:
     def __call__(self, samples: list[Sample]) -> float:
         """Returns their mean."""
         if self.needs_rows:
-            self._read_rows({sample["origin"] for sample in samples} - self.rows.keys())
+            self.read_rows({sample["origin"] for sample in samples} - self.rows.keys())
         for sample in samples:
             sample |= {"row": self.rows[sample["origin"]]} if self.needs_rows else {}
             score = self.function(sample)
@@ -102,7 +102,8 @@ class Scorer:
             sample["score"] = 0.0 if sample.get("unfinished_thought") else float(score)
         return sum(sample["score"] for sample in samples) / len(samples)
 
-    def _read_rows(self, origins: set[str]) -> None:
+    def read_rows(self, origins: set[str]) -> None:
+        """Keeps these raw rows, which takes one pass over the data."""
         if not origins:
             return
         for name, held_out in self.data:

@@ -140,6 +140,9 @@ class Plan:
     def _estimate_speed(self, config: Flags, data: Data, sampler: BatchSampler) -> None:
         if not self.gpu:
             return
+        if data.new_tokens:
+            self.remark = "This run samples its own answers, whose time and memory the plan does not estimate."
+            return
         if len(data.train):
             self.hours = sampler.steps * self.time.seconds / 3600
         if self.time.waits_for_host:
@@ -312,7 +315,8 @@ def fullest_micro_batch(flags: Flags, data: Data, sampler: BatchSampler) -> int:
     longest, limit = data.max_tokens(1, flags), flags.max_length or sys.maxsize
     if sampler.micro_batch_size == 1:  # advice asks for a shorter --max_length than the rows have
         return longest if data.is_grouped or longest == limit + 1 else min(longest, limit)
-    if len(data.train) and sampler.steps * sampler.global_batch_size <= SHORT_RUN_ROWS:
+    is_short = len(data.train) and sampler.steps * sampler.global_batch_size <= SHORT_RUN_ROWS
+    if is_short and not data.new_tokens:
         return sampler.max_tokens(flags.planned_ranks)
     rows = sampler.micro_batch_size
     most = longest * rows if sampler.is_padded() else data.max_tokens(rows, flags)
