@@ -300,6 +300,7 @@ class RecipeFlags(Flags):
     """The config of any recipe. Its `None`s stay open until `RunFolder` knows whether there is a stored run."""
 
     rows_per_rank: ClassVar[int] = 1  # in a step, unless a flag says otherwise
+    only_tokenizer: ClassVar[bool] = False  # the recipe brings its own model, and takes the tokenizer of --model
     sample: ClassVar[str] = "chat.jsonl"  # under common/data/samples; used without --data
     sample_settings: ClassVar[dict[str, Any]] = {}  # for the flags that are None, in a run on that sample
     free_on_resume: ClassVar[set[str]] = set()  # further flags that cannot change the result, such as an engine's

@@ -105,6 +105,8 @@ def is_litgpt(folder: Path) -> bool:
 
 def weight_files(model: ModelSource) -> list[Path]:
     """Returns a model's weight files, and downloads them if need be."""
+    if model.only_tokenizer:
+        return []
     folder = model_folder(model)
     if is_litgpt(folder):
         return [folder / LITGPT_WEIGHTS]
@@ -143,14 +145,6 @@ def litgpt_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
         return path, settings | {"padded_vocab_size": settings["padded_vocab_size"]}
     except (KeyError, TypeError, yaml.YAMLError) as error:
         raise UserError(f"{path} is not a complete lit-gpt config ({error!r}). Restore it.") from None
-
-
-def vocab_size(flags: Flags) -> int:
-    """Returns the rows of a model's embedding. It refuses a folder that is no model."""
-    folder = model_folder(flags.base)
-    if is_litgpt(folder):
-        return litgpt_settings(folder)[1]["padded_vocab_size"]
-    return transformers_config(flags).get_text_config().vocab_size
 
 
 def transformers_config(flags: Flags) -> PreTrainedConfig:
@@ -217,8 +211,9 @@ def _stated_config(flags: Flags) -> PreTrainedConfig:
 
 
 def model_files(model: ModelSource) -> list[Path]:
-    """Returns a model's config and weight files."""
-    configs = [model_folder(model) / name for name in ("config.json", *LITGPT_CONFIGS)]
+    """Returns a model's config and weight files, or else the tokenizer that is all that is used of it."""
+    names = ("tokenizer.json",) if model.only_tokenizer else ("config.json", *LITGPT_CONFIGS)
+    configs = [model_folder(model) / name for name in names]
     return [path for path in configs if path.exists()] + weight_files(model)
 
 

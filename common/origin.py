@@ -11,6 +11,7 @@ class ModelSource(NamedTuple):
 
     name: str  # a folder or a hub id
     revision: str | None = None  # of a hub model
+    only_tokenizer: bool = False  # the recipe brings its own model, so no config or weights are read
 
 
 class InitialAdapter(NamedTuple):

@@ -22,11 +22,11 @@ from common.data.rows import Row, Rows, Sizes
 from common.data.sources import Source, find_source
 from common.data.stats import DataStats
 from common.data.tokenise import TokenCaches
+from common.data.tokenizer import vocab_size
 from common.data.transform import Transform, Transformed
 from common.errors import UserError
 from common.files import read_json
 from common.flags import Flags
-from common.hub import vocab_size
 
 
 @dataclass

@@ -14,7 +14,7 @@ from common.data.tiktoken_file import from_tiktoken
 from common.errors import UserError
 from common.files import digest, read_json, write_json
 from common.flags import Flags
-from common.hub import model_folder, vocab_size
+from common.hub import is_litgpt, litgpt_settings, model_folder, transformers_config
 from common.masking.defaults import with_defaults, without_defaults
 from common.masking.template import Template
 from common.origin import ModelSource
@@ -56,6 +56,16 @@ def open_tokenizer(folder: Path, trust_remote_code: bool = False, config: Any = 
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
+
+
+def vocab_size(flags: Flags) -> int:
+    """Returns the rows of a model's embedding. It refuses a folder that is no model."""
+    folder = model_folder(flags.base)
+    if flags.base.only_tokenizer:
+        return len(open_tokenizer(folder, flags.trust_remote_code))
+    if is_litgpt(folder):
+        return litgpt_settings(folder)[1]["padded_vocab_size"]
+    return transformers_config(flags).get_text_config().vocab_size
 
 
 def tokenizer_findings(tokenizer: PreTrainedTokenizerFast | None, flags: Flags) -> list[Finding]:

@@ -11,6 +11,7 @@ from common.data.tokenizer import EXPORT_RECORD
 from common.files import read_json, write_file, write_json
 from common.flags import Flags
 from common.run.record import MODEL
+from common.run.result import is_own_module
 
 PATH_FLAG = re.compile(r"--(mix|measure|teacher|\w*(model|data|path|dir|adapter|draft|template|config|deepspeed))")
 TEXT_FLAG = re.compile(r"--\w*(prompt|field|tokens|kwargs|name)")
@@ -67,6 +68,9 @@ def write_model_card(folder: Path, record: dict[str, Any], result: str) -> None:
     header = {"base_model": base if re.fullmatch(r"[\w./-]+", base) else json.dumps(base)} if "/" in base else {}
     if not any(folder.glob("*.gguf")):
         header["library_name"] = "peft" if (folder / "adapter_config.json").exists() else "transformers"
+    start = _code(base)
+    if is_own_module(record):
+        header, start = {"library_name": "pytorch"}, f"nothing, with the tokenizer of {start},"
     header |= {"pipeline_tag": "text-generation", "tags": "[llm-recipes]"}
     lines = ["---", *(f"{key}: {value}" for key, value in header.items()), "---", ""]
 
@@ -75,7 +79,7 @@ def write_model_card(folder: Path, record: dict[str, Any], result: str) -> None:
     lines.append(
         f"# {record.get('recipe', 'A model')} on {name if re.fullmatch(r'[A-Za-z0-9_.-]+', name) else _code(name)}"
     )
-    lines += ["", f"Trained from {_code(base)}{data}: {result}"]
+    lines += ["", f"Trained from {start}{data}: {result}"]
     if record.get("target"):
         lines += ["", f"It drafts for that model with the adapter {_code(public_name(record['target']))} on it."]
     if "command" in record:

@@ -48,7 +48,7 @@ def resolve(
             say(f"Keeping the earlier --{name}. To drop it, give --{name} ''.")
 
     config.found = Origin(
-        base=_base(config, record, earlier),
+        base=_base(config, record, earlier)._replace(only_tokenizer=config.only_tokenizer),
         folder=folder,
         record=record,
         is_resumed=is_resumed,
@@ -117,7 +117,7 @@ def _open_initial_adapter(config: RecipeFlags, record: dict[str, Any], is_resume
 
 def _open_target(config: RecipeFlags) -> ResultFiles | None:
     """Opens a --model that is a run or an adapter. A recipe that has --init_adapter takes those there instead."""
-    if isinstance(config, LanguageModelFlags) or not is_tuned_model(config.model):
+    if isinstance(config, LanguageModelFlags) or config.only_tokenizer or not is_tuned_model(config.model):
         return None
     return _open_result(config, config.model)
 

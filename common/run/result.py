@@ -77,7 +77,9 @@ def locate(name: str, exact: bool = False) -> Path:
         folder = folder.parent
     if name and (folder / "run.json").exists():
         return _result_of_run(folder, exact)
-    if name and any((folder / file).exists() for file in (MANIFEST, "adapter_config.json", "config.json")):
+    if name and any(
+        (folder / file).exists() for file in (MANIFEST, "adapter_config.json", "config.json", EXPORT_RECORD)
+    ):
         return folder
     raise UserError(f"'{name}' is not a run folder, a checkpoint, an adapter or a model. Name one, such as runs/NAME.")
 
@@ -109,8 +111,12 @@ def final_step(run_folder: Path) -> int | None:
 
 
 def is_stock(record: dict[str, Any]) -> bool:
-    """Whether a `StockLM` was trained, whose checkpoints only its own recipe can read."""
+    """Whether a `StockLM` or a `PlainLM` was trained, whose checkpoints only its own recipe can read."""
     return bool((record.get("layers") or {}).get("stock"))
+
+
+def is_own_module(record: dict[str, Any]) -> bool:
+    return "own_module" in (record.get("layers") or {})
 
 
 def card_of(folder: Path) -> dict[str, Any]:
@@ -173,6 +179,8 @@ def find_result(name: str, exact: bool = False, **given: Any) -> ResultFiles:
     """Opens no weights. `given` are flags that win over the recorded ones, such as `model`."""
     folder = locate(name, exact)
     record = record_of(folder)
+    if is_own_module(record):
+        raise UserError(f"{name} holds a recipe's own module, which only that recipe's code can run. Load it there.")
     if (folder / MANIFEST).exists():
         _check_checkpoint(folder, record)
     elif not record and (folder / "README.md").exists() and b"[llm-recipes]" in (folder / "README.md").read_bytes():

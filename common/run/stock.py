@@ -1,56 +1,45 @@
 """A stock transformers model in a run, with any peft method: padded rows, full logits and no memory plan."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedTokenizerFast, set_seed
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from common import ranks
 from common.checkpoint.resume import Checkpoint
-from common.checkpoint.state import trained_parameters
-from common.checks import Finding
 from common.console import say
-from common.data.batches import Batch, BatchSampler
-from common.data.prepare import Data
+from common.data.batches import Batch
 from common.data.tokenizer import save_tokenizer
 from common.errors import UserError
 from common.flags import Flags
 from common.hints import hint
 from common.hub import commit_of, model_folder, transformers_config
 from common.rounding import generator_of, round_to
-from common.run.engine import Engine
-from common.run.folder import RunFolder
+from common.run.plain import PlainLM, refuse_flags
 from common.run.result import locate
 from common.run.training import TrainingRun
 
-NEED_FAST_LM = """add_tokens eval_samples eval_score kernels plan_gpus gpu gpu_memory_gb host_memory_gb lora_expert_r
-    recompute_blocks keep_attention offload_activations offload_weights offload_blocks mlp_tiles sp_size""".split()
 ADAPTER_FLAGS = {"lora_r": "r", "lora_rank": "r", "lora_alpha": "lora_alpha", "use_rslora": "use_rslora"}
 ADAPTER_FLAGS |= dict.fromkeys(("lora_targets", "trainable"), "target_modules")
 
 
-class StockLM(nn.Module):
+class StockLM(PlainLM):
     """A function from a micro-batch to the loss of each trained token. `load` makes the model, once the run has
     started. The recipe's `needs_fast_lm` are further flags to refuse."""
 
-    lm: Any
+    batching = "padded"
 
     def __init__(self, load: Callable[[Any], nn.Module], config: Flags, *needs_fast_lm: str) -> None:
-        super().__init__()
-        for name in (*NEED_FAST_LM, *needs_fast_lm):
-            if name in config.given and getattr(config, name) and not config.is_default(name):
-                raise UserError(f"--{name} needs fast_lm, which this recipe does without. Remove the flag.")
+        super().__init__(functools.partial(load, config), config)
+        refuse_flags(config, list(needs_fast_lm), "fast_lm")
         if config.found.initial_adapter and config.found.initial_adapter.tokens:
             raise UserError("--init_adapter has new tokens, which need fast_lm. Merge it, and give that as --model.")
-        self.load = load
-        self.flags = config
         self.config = transformers_config(config)
         self.width = self.config.get_text_config().hidden_size
 
@@ -83,24 +72,22 @@ class StockLM(nn.Module):
 
     def load_weights(self, partition: object = None) -> None:
         """Makes the model, with fp32 masters of what it trains. Call it on every rank."""
-        set_seed(self.flags.seed % 2**32)  # so all ranks and all starts draw the same new weights
-        unset_hf_deepspeed_config()  # the engine partitions the model later
-        try:
-            self.lm = self.load(self.flags).train()
-        except ValueError as error:
-            raise UserError(f"transformers or peft refuses this model or its adapters: {error}") from None
+        super().load_weights()
         if partition and getattr(self.lm, "is_quantized", False):
             raise UserError("Under ZeRO-3, a stock quantised model gets wrong losses. Use stage 2, or no quantisation.")
+
+    def _made(self) -> nn.Module:
+        unset_hf_deepspeed_config()  # the engine partitions the model later
+        try:
+            lm: Any = self.make()
+        except ValueError as error:
+            raise UserError(f"transformers or peft refuses this model or its adapters: {error}") from None
         if self.flags.gradient_checkpointing:
-            self.lm.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
-        for module in self.lm.modules():
+            lm.activation_checkpointing_enable({"use_reentrant": False, "determinism_check": "none"})
+        for module in lm.modules():
             if hasattr(module, "support_avx512bf16_for_cpu"):  # with it, bitsandbytes 0.50.2 passes no gradient on
                 module.support_avx512bf16_for_cpu = False
-        trained = trained_parameters(self.lm).values()
-        for weight in trained:
-            weight.data = weight.data.float()
-        say(f"{sum(weight.numel() for weight in trained):,} trained parameters.")
-        ranks.barrier()
+        return lm
 
     def forward(self, batch: Batch) -> torch.Tensor:
         ids = pad_sequence(list(batch.input_ids.split(batch.bounds.lengths)), batch_first=True)  # [rows, longest]
@@ -112,11 +99,8 @@ class StockLM(nn.Module):
         places = is_real.flatten().nonzero()[batch.label_positions - 1, 0]
         return F.cross_entropy(logits.flatten(0, 1)[places].float(), batch.targets, reduction="none")
 
-    def fit(self, folder: RunFolder, data: Data, engine: Engine, build: object) -> tuple[Self, BatchSampler, "_NoPlan"]:
-        """Takes micro-batches as the flags say, and else of one row."""
-        sampler = folder.batch_sampler(data, self.flags.micro_batch_size or 1, SimpleNamespace(batching="padded"))
-        folder.limit_micro_batches(sampler, data, engine)
-        return self, sampler, _NoPlan()
+    def layers(self) -> dict[str, Any]:
+        return {"stock": True}
 
     def adapters(self) -> tuple[float, int, bool] | None:
         """Judges by the flags, since the model is not made yet."""
@@ -125,16 +109,8 @@ class StockLM(nn.Module):
             return None
         return flags["lora_alpha"], self.width, flags.get("modules_to_save", "none").lower() == "none"
 
-    def unlearnable_stops(self, data: Data) -> list[int]:
-        return []
-
-    def before_training(self, run: TrainingRun) -> None:
-        """Does nothing: there is nothing to check before the model has loaded."""
-
-    def before_saving(self) -> None:
-        """Does nothing: a stock model has no memory to give back."""
-
-    def fallbacks(self) -> list[str]:
+    def untrained_state(self) -> list[str]:
+        """Names nothing: the base model's files hold the rest."""
         return []
 
     def write_result(self, folder: Path, checkpoint: Checkpoint, run: TrainingRun, as_adapter: bool) -> None:
@@ -152,24 +128,3 @@ class StockLM(nn.Module):
                 adapter.base_model_name_or_path = str(model_folder(self.flags.base).resolve())
         self.lm.save_pretrained(folder, state_dict=state)
         save_tokenizer(folder, run.tokenizer, self.flags)
-
-
-class _NoPlan:
-    """The `ModelPlan` of a stock model."""
-
-    def review(self, *arguments: object) -> list[Finding]:
-        return []
-
-    check_room = review
-
-    def layers(self, config: Flags, tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
-        return {"stock": True, "tokens": [], "chat_template": tokenizer.chat_template}
-
-    def as_json(self) -> dict[str, Any]:
-        return {"batching": "padded"}
-
-    def summary(self) -> str:
-        return "A stock model, on padded rows"
-
-    def show(self) -> None:
-        say("A stock model has no memory plan.")
