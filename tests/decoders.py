@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -228,3 +229,30 @@ def try_decoder(folder, model_type):
     except UserError as error:
         return model.family.batching, str(error)
     return model.family.batching, ""
+
+
+def make_with_mtp(folder, model_type, **changes):
+    """Saves a tiny Qwen3.5 or GLM with a random MTP head, under the names that such models are published with."""
+    make_decoder(folder, model_type, **changes)
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    layers, width = text["num_hidden_layers"], text["hidden_size"]
+    if model_type.startswith("glm"):
+        source, block = layers - 1, f"model.layers.{layers}."
+        projection, *norms = (f"{block}{name}.weight" for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm"))
+        tensors[f"{block}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors[f"{block}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+        text["num_nextn_predict_layers"] = 1
+    else:
+        source, block = text["layer_types"].index("full_attention"), "mtp.layers.0."
+        names = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        projection, *norms = (f"mtp.{name}.weight" for name in names)
+        text["mtp_num_hidden_layers"] = 1
+    for key, tensor in list(tensors.items()):
+        if match := re.fullmatch(rf"model\.(?:language_model\.)?layers\.{source}\.(.*)", key):
+            tensors[block + match[1]] = tensor + 0.02 * torch.randn_like(tensor)
+    tensors[projection] = 0.08 * torch.randn(width, 2 * width)
+    tensors |= {name: model_type.startswith("glm") + 0.1 * torch.randn(width) for name in norms}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -111,8 +111,8 @@ def final_step(run_folder: Path) -> int | None:
 
 
 def is_stock(record: dict[str, Any]) -> bool:
-    """Whether a `StockLM` or a `PlainLM` was trained, whose checkpoints only its own recipe can read."""
-    return bool((record.get("layers") or {}).get("stock"))
+    """Whether stock modules were trained, whose checkpoints only their own recipe can read. An MTP head is one."""
+    return bool((record.get("layers") or {}).get("stock")) or "mtp" in record.get("identity", {})
 
 
 def is_own_module(record: dict[str, Any]) -> bool:
@@ -228,4 +228,4 @@ def _check_checkpoint(folder: Path, record: dict[str, Any]) -> None:
     if not record:
         raise UserError(f"{folder} lacks the run.json beside it. Restore that file, or name another checkpoint.")
     if is_stock(record):
-        raise UserError(f"{folder} is of a stock model, which only its recipe can open. Let the run finish first.")
+        raise UserError(f"Only its own recipe can open {folder}. Let the run finish, and name its final/.")

@@ -1,7 +1,9 @@
 """The frozen model that a draft learns from: its tokenizer, its answers, and its states."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,19 +14,21 @@ from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from common.console import warn
-from common.data.batches import Batch, BatchSampler
+from common.data.batches import Batch, BatchSampler, Limits
 from common.data.prepare import Data, prepare_data
-from common.data.tokenizer import load_tokenizer
+from common.data.rows import Row
+from common.data.tokenizer import load_tokenizer, stop_tokens
 from common.files import digest
 from common.hints import hint
 from common.run.resolve import resolve, starts_from
-from common.run.result import locate
+from common.run.result import base_of, locate
 from common.run.training import TrainingRun
 from fast_lm.export.draft import StoredDraft, flat_settings, read_draft, read_files
 from fast_lm.export.opening import open_target
 from fast_lm.inference.generate import model_answerer
 from fast_lm.inference.regenerate import regenerate
 from fast_lm.inference.row_store import RowStore
+from fast_lm.inference.samples import Asker, answer_questions
 from fast_lm.inference.server import server_answerer
 from fast_lm.model.build import blocks_of
 from fast_lm.model.load import load_weights
@@ -32,6 +36,7 @@ from fast_lm.model.options import read_quantization
 from fast_lm.model.packed_lm import PackedLM
 from fast_lm.model.precision import set_precision
 from fast_lm.ops.cross_entropy import CHUNK_LOGITS
+from fast_lm.ops.quantized import Quantization
 
 MEASURE_FLAGS = ("bits", "temperature", "prompt_field", "response_field", "system_prompt", "chat_template", "encoding")
 # The model types whose classes expose their states, in vLLM 0.36.0, SGLang 1.0.1 and llama.cpp.
@@ -50,7 +55,7 @@ class Target:
     """The model of --model, which may be a run with its adapter. Without a `quantization`, it is held as that run held
     it. `config` is a draft recipe's. It takes no memory until it is `loaded`."""
 
-    def __init__(self, config: Any, quantization: BitsAndBytesConfig | None = None) -> None:
+    def __init__(self, config: Any, quantization: BitsAndBytesConfig | Quantization | None = None) -> None:
         self.name = config.model
         self.config = config
         if not config.found.base:  # no run folder has done this, as with --measure
@@ -105,6 +110,29 @@ class Target:
             settings += [config.temperature, config.seed]
         flags = regenerate(config, tokenizer, answer, config.regenerate_batch_size, settings)
         return prepare_data(flags, tokenizer, drop_long=True)
+
+    def answered(self, rows: Iterable[Row]) -> list[Row]:
+        """Returns the rows up to their last prompts, with this model's answers. Call it on every rank."""
+        config = self.config
+        asker = Asker(self.tokenizer, stop_tokens(config.base, self.tokenizer), config, None)
+        questions = [asker.question(row)._replace(limit=config.max_new_tokens) for row in rows]
+        limits, seeds = Limits(config.regenerate_batch_size), list(range(len(questions)))
+        answers = answer_questions(self.loaded(), questions, asker.stops, limits, config.temperature, seeds)
+        self.model.eval()
+        return [Row.answered(x.prompt, tokens, x.origin) for x, tokens in zip(questions, answers, strict=True)]
+
+    def swap_for_base(self) -> "Target | None":
+        """If this is a run or an adapter, frees its weights and returns the model that it was tuned from."""
+        if not self.result.folder:
+            return None
+        base = self.config.base if self.result.layers.tensors else base_of(self.result)
+        config = copy.copy(self.config)
+        config.model, config.found = base.name, replace(config.found, base=base, target=None)
+        self.model.lm.to_empty(device="meta")
+        vars(self).pop("head_matrix", None)
+        untuned = Target(config, self.result.layers.quantization)
+        vars(untuned)["tokenizer"] = self.tokenizer
+        return untuned
 
     # ---- drafts on disk
 

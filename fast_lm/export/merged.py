@@ -42,6 +42,9 @@ class Merge:
         first_names = {id(weight): name for name, weight in model.named_parameters()}
         self.saved_as = {name: first_names[id(x)] for name, x in model.named_parameters(remove_duplicate=False)}
         self.own = {name: trained.read(name) for name in self.fields if is_own(model, name)} if trained else {}
+        self.replaced: dict[
+            str, Tensor
+        ] = {}  # new values of tensors that the model does not use, by their names on disk
 
         head = model.get_output_embeddings()
         head_name = f"{path_of(model, head)}.weight"
@@ -111,7 +114,7 @@ class _Writer:
                 parts = weights.parts.get(key, {})
                 if len(parts) > 1 and not self.dtype:
                     stored = weights.read_parts(key)
-                    if key in weights.pieces:
+                    if key in weights.pieces or key in self.merge.replaced:
                         stored[""] = self._each_matrix(key, self._codes)
                     yield from ((parts[suffix], tensor) for suffix, tensor in stored.items())
                 else:
@@ -131,7 +134,7 @@ class _Writer:
         weights = self.weights
         if key not in weights.pieces and key not in self.tied:  # the model does not use it, as with an MTP layer
             stored = weights.stored(key)
-            return stored, stored
+            return stored, self.merge.replaced.get(key, stored)
         name, expert, part = weights.pieces.get(key, Piece(key))
         count = len(weights.sources.get((name, expert), [key]))
         expert = index if expert is None else expert
@@ -164,7 +167,8 @@ class _Writer:
         before, after = self._before_and_after(key, index)
         if after is before:
             return parts[""]
-        if getattr(owner_of(self.merge.model, self.weights.pieces[key].name)[0], "added_tokens", None):
+        piece = self.weights.pieces.get(key)
+        if piece and getattr(owner_of(self.merge.model, piece.name)[0], "added_tokens", None):
             raise UserError(f"{key} has new rows, for which its format has no scales. Add --dtype bf16.")
         update = after.float() - before.float()
         if self.weights.parts[key][""].endswith("_blocks"):  # gpt-oss's module holds the transpose
@@ -193,8 +197,8 @@ def save_model(folder: Path, merge: Merge, dtype: torch.dtype | None) -> float |
     _write_config(folder, merge, dtype)
     if not writer.wanted:
         return None
-    if name := _mtp_tensor(weights):
-        say(f"The MTP head ({name}, ...) is copied. It was trained for the untuned model, and may draft worse.")
+    if not merge.replaced and (name := _mtp_tensor(weights)):
+        say(f"The MTP head ({name}, ...) is copied, and may draft worse now. eagle_draft's mtp edit tunes it.")
     say(f"The weights hold {writer.present / writer.wanted:.1%} of the update.")
     return writer.present / writer.wanted
 

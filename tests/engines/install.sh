@@ -10,6 +10,8 @@ mkdir -p "$folder/converter"
 micromamba create --quiet --yes --prefix "$folder/ollama" --channel conda-forge 'ollama=0.24.0=cpu*'
 micromamba create --quiet --yes --prefix "$folder/llama" --channel conda-forge 'llama.cpp=9222=cpu*'
 "$python" -m pip install --quiet --no-deps --no-compile --upgrade --target "$folder/python" --requirement "$requirements"
+# vLLM's Qwen3.5 imports torchvision, whose CUDA operations cannot be registered beside a CPU build of torch.
+: >"$folder/python/torchvision/_meta_registrations.py"
 
 # conda-forge's llama.cpp comes without the converter, which this source archive has.
 "$python" -m pip download --quiet --no-deps --dest "$folder" llama-cpp-python==0.3.36

@@ -11,6 +11,7 @@ from common.files import read_json
 from common.flags import Flags
 from fast_lm.weights.reader import Weights
 from tests.harness import ROOT, command, run
+from tests.recipes import test_mtp
 from tests.reference import stock_model, with_adapter
 from tests.tiny import VOCAB, make_fp8, make_pairs, make_tokenizer, write_jsonl
 
@@ -97,4 +98,20 @@ def test_a_draft_needs_the_passes_that_measure_counts(method, script, flags, vll
     found = vllm(base, speculative_config={"method": method, "model": final, "num_speculative_tokens": 3})
     assert_answers_like(stock_model(base), found)
     assert 1.1 < measured["acceptance_length"] < 3.6  # some guesses stand, and some fall
+    assert found["passes"] == round(measured["tokens"] / measured["acceptance_length"])
+
+
+def test_a_tuned_mtp_head_needs_the_passes_that_measure_counts(vllm, tmp_path):
+    # vLLM's recurrent layers need compiled kernels. The head itself has none.
+    shape = SHAPE | {"layer_types": ["full_attention"] * 4, "max_position_embeddings": 256}
+    _, result, flags = test_mtp.tune_away_and_back(tmp_path, last_steps=3, **shape)
+    flags |= {"data": write_jsonl(tmp_path / "asked.jsonl", [{"prompt": prompt} for prompt in PROMPTS])}
+    flags |= {"max_new_tokens": TOKENS, "output_dir": tmp_path / "measured"}
+    run(test_mtp.SCRIPT, "--measure", model=result.final, **flags)
+    measured = read_json(tmp_path / "measured/measure.json")
+
+    found = vllm(result.final, speculative_config={"method": "mtp", "num_speculative_tokens": 3})
+    assert_answers_like(stock_model(result.final), found)
+    print(measured, found)
+    assert 1.3 < measured["acceptance_length"] < 3.6  # some guesses stand, and some fall
     assert found["passes"] == round(measured["tokens"] / measured["acceptance_length"])
