@@ -52,7 +52,8 @@ class MtpHead:
         kind = sizes.model_type.removesuffix("_text")
         if kind not in LAYOUTS:
             raise UserError(f"{target.name} is a {kind} model. MTP heads are read for: {', '.join(LAYOUTS)}.")
-        if max(getattr(sizes, name, 1) for name in ("mtp_num_hidden_layers", "num_nextn_predict_layers")) > 1:
+        counts = [getattr(sizes, name, None) or 1 for name in ("mtp_num_hidden_layers", "num_nextn_predict_layers")]
+        if max(counts) > 1:
             raise UserError(f"{target.name} has several MTP layers, and only one can be tuned. Use eagle_draft.")
         self.paths = {part: path.replace("N", str(sizes.num_hidden_layers)) for part, path in LAYOUTS[kind].items()}
         if has_weights(target.config) and (key := self.key_of("eh_proj.weight")) not in Weights(target.config).keys:
