@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from common.checkpoint import Checkpoint
 from common.data.batches import Batch
 from common.data.rows import Row
 from common.flags import Flags
@@ -134,19 +135,21 @@ class PlainDraft(torch.nn.Module):
     def __init__(self, folder, target, loss):
         super().__init__()
         tensors, self.config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
-        self.weights = torch.nn.ParameterList([tensors[f"{name}.weight"] for name in TRAINED])
+        self.names = TRAINED + ["input_norm"] * self.config.get("norm_before_fc", False)
+        self.weights = torch.nn.ParameterList([tensors[f"{name}.weight"] for name in self.names])
         self.members, self.target, self.kind = tensors["t2d"], target.requires_grad_(False), loss
 
     def row_loss(self, ids, labels):
         fc, wq, wk, wv, wo, gate, up, down, head, *norms = self.weights
         ids, trained, length = torch.tensor(ids), torch.tensor(labels) != -100, len(ids)
         output = self.target(input_ids=ids[None], output_hidden_states=True)
-        state = torch.cat([output.hidden_states[index][0] for index in (2, 4, 5)], dim=-1) @ fc.T
+        state = torch.cat([output.hidden_states[index][0] for index in (2, 4, 5)], dim=-1)
         keys, values, total = [], [], 0
 
         def norm(x, index):
             return F.rms_norm(x, x.shape[-1:], norms[index], self.config["rms_norm_eps"])
 
+        state = (norm(state, 4) if "input_norm" in self.names else state) @ fc.T
         for step in range(UNROLL):
             tokens, mask, teacher = (
                 torch.cat([x[1 + step :], torch.zeros_like(x[: 1 + step])]) for x in (ids, trained, output.logits[0])
@@ -173,11 +176,15 @@ class PlainDraft(torch.nn.Module):
         return sum(self.row_loss(*row) for row in rows) / sum(label != -100 for _, labels in rows for label in labels)
 
 
-@pytest.mark.parametrize(("family", "loss"), [("llama", "ce"), ("qwen3", "lk"), ("qwen3_moe", "ce")])
-def test_equals_the_plain_algorithm_and_exports(family, loss, train, target_of, pairs):
-    start, result = train(family, learning_rate=0, max_steps=1), train(family, loss=loss)
+@pytest.mark.parametrize(
+    ("family", "loss", "norms"), [("llama", "ce", "none"), ("qwen3", None, None), ("qwen3_moe", "ce", None)]
+)
+def test_equals_the_plain_algorithm_and_exports(family, loss, norms, train, target_of, pairs):
+    start = train(family, learning_rate=0, max_steps=1, draft_norms=norms)
+    result = train(family, loss=loss, draft_norms=norms)
     target, rows = stock_model(target_of(family)), chat_rows(pairs["data"])
-    plain = PlainDraft(start.final, target, loss)
+    plain = PlainDraft(start.final, target, loss or "lk")
+    assert ("input_norm" in plain.names) == (norms is None)
     assert torch.equal(plain.weights[8], target.lm_head.weight[plain.members])
     steps, rates = reference.steps_of(rows, STEPS, seed=42), result.series("train/lr")
     expected = reference.train(
@@ -190,7 +197,7 @@ def test_equals_the_plain_algorithm_and_exports(family, loss, train, target_of, 
         load_file(result.final / "model.safetensors"),
         json.loads((result.final / "config.json").read_text()),
     )
-    assert set(tensors) == {f"{name}.weight" for name in TRAINED} | {"d2t", "t2d"}
+    assert set(tensors) == {f"{name}.weight" for name in plain.names} | {"d2t", "t2d"}
     assert (tensors["d2t"].dtype, tensors["t2d"].dtype, len(tensors["t2d"])) == (torch.int64, torch.bool, VOCAB)
     assert (tensors["d2t"] + torch.arange(160)).tolist() == tensors["t2d"].nonzero()[:, 0].tolist()
     assert all(tensors["t2d"][label] for _, labels in rows for label in labels if label != -100)
@@ -357,3 +364,18 @@ def test_refusals(train, baseline, model_of, tmp_path):
     tensors = load_file(stale / "model.safetensors")
     save_file(tensors | {"d2t": torch.zeros_like(tensors["d2t"])}, stale / "model.safetensors")
     assert "stale" in train(measure=stale, launch=refused)
+
+
+def test_the_rate_follows_the_width_and_the_best_step_is_the_result(train):
+    second_is_best = """
+import fast_lm.drafts, torch
+lengths = [1, 2, 3, 2, 1]
+fast_lm.drafts.replay = lambda *_: torch.tensor([lengths.pop(0), 1.0])
+"""
+    flags = {"learning_rate": None, "micro_batch_size": 4, "eval_steps": 1, "save_steps": 4, "keep_checkpoints": 1}
+    result = train(before=second_is_best, **flags)
+    assert "the acceptance length from 1.000 to 3.000" in result.output
+    best = Checkpoint(result.folder / "checkpoint-2").read("fc.weight")
+    assert torch.equal(load_file(result.final / "model.safetensors")["fc.weight"], best)
+    assert max(result.series("train/lr")) == pytest.approx(1.5e-3)
+    assert eagle.default_rate(4096) == 2.1e-4

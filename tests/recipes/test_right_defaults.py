@@ -145,7 +145,12 @@ ORIGINALS = {
         "lora_expert_r": r"lora_r` \[(\d+)",
         "global_batch_size": r"(\d+) rows per rank",
     },
-    "eagle_draft": {"max_length": r"\[(1536)\]", "global_batch_size": r"(\d+) rows per rank"},
+    "eagle_draft": {
+        "max_length": r"\[(1536)\]",
+        "global_batch_size": r"(\d+) rows per rank",
+        "num_epochs": r"epochs \[(\d+)",
+        "learning_rate": r"learning rate \[([\de-]+)",
+    },
     "coder_sft": {"max_length": r"max_length` \[(\d+)", "modules_to_save": r"to_save` \[([\w,]+)"},
     "zero_lora": {
         "max_length": r"seq_length` \[(\d+)",

@@ -10,6 +10,7 @@ import pytest
 from common.data import batches
 from common.data.batches import BatchSampler, Limits
 from common.data.rows import Row
+from common.errors import UserError
 
 
 def rows_of(lengths):
@@ -48,3 +49,14 @@ def test_a_fixed_count_holds_the_budget_in_every_step(scanned, monkeypatch):
     for step in (1, 2, 3):
         assert len(sampler.batches(step)) == sampler.micro_batches == 4
         assert max(len(batch.input_ids) for batch in sampler.batches(step)) <= 90
+
+
+def test_rows_made_in_a_step_carry_their_numbers_and_need_an_engine_that_does_not_count():
+    sampler = BatchSampler(rows_of([5] * 4), 0, 4, 2, 1, None)
+    made = sampler.batches_of([Row.answered([7, 8], [9] * count, weight=count) for count in (1, 2, 3)])
+    assert [batch.loss_weight for batch in made] == [1 / 6] * 2
+    for batch in made:
+        assert batch.row_sums(batch.targets == 9).tolist() == batch.columns["weight"].tolist()
+    sampler.fix_count(Counter(), 1)
+    with pytest.raises(UserError, match="counts micro-batches"):
+        sampler.batches_of([])
