@@ -471,12 +471,13 @@ def log_epoch(run: TrainingRun, totals: Tensor) -> None:
         run.metrics.log(run.step, summarise(totals, "train/epoch")[1])
 
 
-def note_best(run: TrainingRun) -> bool:
+def note_best(config: Config, run: TrainingRun) -> bool:
     """Makes this step the result, unless an earlier one had a higher acceptance length. Returns whether it did."""
     acceptance = run.metrics.line["test/acceptance_length"]
-    is_best = acceptance >= run.notes.get("best_acceptance", 0)
+    is_comparable = run.notes.get("best_chain") == config.chain  # a resumed run may have another
+    is_best = not is_comparable or acceptance >= run.notes["best_acceptance"]
     if is_best:
-        run.notes |= {"best_acceptance": acceptance, "best_step": run.step}
+        run.notes |= {"best_acceptance": acceptance, "best_chain": config.chain, "best_step": run.step}
     return is_best
 
 
@@ -509,7 +510,7 @@ def train(config: Config, run: TrainingRun, draft: Draft, target: Target, zero: 
         is_best = False
         if run.evaluation_due(step):
             evaluate(config, run, engine, target)
-            is_best = note_best(run)
+            is_best = note_best(config, run)
         if is_best or run.save_due(step):
             run.save(step)
 

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -203,7 +203,9 @@ class BatchSampler:
         if self.is_counted:
             raise UserError("This engine counts micro-batches, so it cannot train on rows made in a step. Remove it.")
         if not rows:
-            return [Batch([DUMMY_ROW], 0.0, ranks.device())]
+            dummy = Batch([DUMMY_ROW], 0.0, ranks.device())
+            dummy.columns = defaultdict(lambda: torch.zeros(1, device=ranks.device()))
+            return [dummy]
         if len(set(ranks.all_gather(tuple(row_hash(row.input_ids) for row in rows)))) > 1:
             raise UserError("The ranks gave batches_of different rows. Give each rank all of the step's rows.")
         return list(make_micro_batches(rows, self.limits))

@@ -276,6 +276,8 @@ class TrainingRun:
             line["skipped_steps"] = notes["skipped_steps"] = notes.get("skipped_steps", 0) + skipped
         self.metrics.log(step, {f"train/{name}": value for name, value in line.items()})
         note = f"loss {float(loss):.4f}, {tokens / self.step_seconds:,.0f} tokens/s"
+        if "train/reward" in self.metrics.line:
+            note = f"reward {self.metrics.line['train/reward']:.3f}, {note}"
         self.progress.advance(note=note, always=step == 1 or bool(self.print_every and step % self.print_every == 0))
 
     def evaluate(

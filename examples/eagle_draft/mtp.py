@@ -4,8 +4,8 @@
     .venv/bin/python my_mtp.py --model runs/NAME/final --data prompts.jsonl --measure
 
 The head is one layer. From the model's last state at position t, and the token at t + 1, it predicts the model's
-distribution for t + 2; then it feeds on its own state, as it will in an engine. The model stays frozen, so its answers
-cannot change. The result is the model, with any adapter merged in, and with the new head.
+distribution for t + 2; then it feeds on its own state, as it will in an engine. The model itself stays frozen.
+The result is the model, with any adapter merged in, and with the new head.
 """
 
 import functools
@@ -43,7 +43,7 @@ class Config(RecipeFlags):
     micro_batch_size: int | None = flag(None, auto=2)
     save_steps: float | None = flag(None, "steps between checkpoints (below 1: a fraction); else each epoch")
 
-    bits: Literal[4, 8, 16] | None = flag(None, "4 or 8 quantise the target; without it, as a run has trained it")
+    bits: Literal[4, 8, 16] = flag(16, "4 or 8 quantise the target in training, but not in the result")
     deepspeed_config: str = flag("ds_configs/eagle.json", "DeepSpeed file; its numbers win over flags", free=True)
     ttt_steps: int = flag(3, "unroll steps in training", positive=True)
     grad_clip: float = flag(1.0, "largest global gradient norm; 0 for no clipping", not_negative=True)
@@ -54,7 +54,7 @@ class Config(RecipeFlags):
     temperature: float = flag(0.0, "of --regenerate and of measured acceptance; 0 is greedy", not_negative=True)
     cache_features: bool = flag(False, "keep the target's states on disk, so that later epochs skip it", free=True)
     measure: bool = flag(False, "do not train: decode --data speculatively with the head that --model has")
-    chain: int = flag(3, "tokens drafted at a time, when acceptance is measured", positive=True, free=True)
+    chain: int = flag(3, "tokens drafted at a time, when acceptance is measured", positive=True)
 
     rows_per_rank: ClassVar = 8
     window_length: ClassVar = 1536
@@ -73,8 +73,6 @@ class Config(RecipeFlags):
 
 def open_target(config: Config) -> Target:
     """Returns the frozen model, still empty."""
-    if config.bits is None:
-        return Target(config)
     quantization = BitsAndBytesConfig(
         load_in_4bit=config.bits == 4,
         load_in_8bit=config.bits == 8,
@@ -327,7 +325,7 @@ def main(config: Config) -> None:
     train(config, run, Draft(target, head.loaded()), zero)
     speculation = f'{{"method": "mtp", "num_speculative_tokens": {config.chain}}}'
     run.finish(then=shlex.join(["vllm", "serve", str(run.folder / "final"), "--speculative-config", speculation]))
-    if run.evaluates and run.is_last(run.step):
+    if run.is_last(run.step) and "best_acceptance" in run.notes:
         report(config, run, target)
 
 

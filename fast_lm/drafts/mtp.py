@@ -19,6 +19,7 @@ from common.run.training import TrainingRun
 from fast_lm.drafts.pair import DraftPair
 from fast_lm.drafts.target import Target
 from fast_lm.export.merged import Merge, save_model
+from fast_lm.export.opening import open_target
 from fast_lm.export.verify import check_export
 from fast_lm.plan.memory import Plan
 from fast_lm.weights.reader import Weights
@@ -129,7 +130,7 @@ class MtpPair(DraftPair):
         return plan
 
     def write_result(self, folder: Path, checkpoint: Checkpoint, run: TrainingRun, as_adapter: bool) -> None:
-        head, result = MtpHead(self.target), self.target.result
+        head, result = MtpHead(self.target), open_target(run.config)  # as it was trained, whatever --bits says
         merge = result.merge()
         merge.replaced = head.copies(merge)
         for name in checkpoint.fields:
@@ -139,5 +140,6 @@ class MtpPair(DraftPair):
         share = save_model(folder, merge, None)
         save_tokenizer(folder, run.tokenizer, run.config)
         if result.layers.tensors:
+            self.target.unload()  # the check loads the model again
             fix = "Merge the target in a way that keeps more, and tune the head of that model."
             require_accepted(check_export(result, folder, share, fix), run.config.accept)

@@ -96,6 +96,11 @@ class Target:
             load_weights(self.model.lm, self.config, together=False)
         return self.model
 
+    def unload(self) -> None:
+        """Frees its weights for good."""
+        self.model.lm.to_empty(device="meta")
+        vars(self).pop("head_matrix", None)
+
     def prepare_data(self) -> Data:
         """Reads the chats, and drops the long ones. With --regenerate, their answers are the target's own."""
         config, tokenizer = self.config, self.tokenizer
@@ -128,8 +133,7 @@ class Target:
         base = self.config.base if self.result.layers.tensors else base_of(self.result)
         config = copy.copy(self.config)
         config.model, config.found = base.name, replace(config.found, base=base, target=None)
-        self.model.lm.to_empty(device="meta")
-        vars(self).pop("head_matrix", None)
+        self.unload()
         untuned = Target(config, self.result.layers.quantization)
         vars(untuned)["tokenizer"] = self.tokenizer
         return untuned

@@ -80,8 +80,18 @@ class AnswerSampler:
             samples = list(map(asker.judge_tokens, questions, written))
             if self.scorer:
                 self.scorer(samples)
+                for start in range(0, len(samples), count):
+                    _rank_unfinished_last(samples[start : start + count])
             return samples
 
         prompts = [question.prompt for question in questions]
         answers = list(map(SampledAnswer, sources, prompts, written, ranks.on_main(judge)))
         return [answers[start : start + count] for start in range(0, len(answers), count)]
+
+
+def _rank_unfinished_last(group: list[Sample]) -> None:
+    """Gives a thought that never ended the group's lowest score. Its 0 would else win among negative rewards."""
+    lowest = min(sample["score"] for sample in group)
+    for sample in group:
+        if sample.get("unfinished_thought"):
+            sample["score"] = lowest

@@ -125,7 +125,7 @@ def tune_away_and_back(folder, last_steps=8, **changes):
 
     base = teach("base", make_with_mtp(folder / "random", "qwen3_5_text", **changes), "the quick brown fox")
     first = run(SCRIPT, model=base.final, output_dir=folder / "first", **flags)
-    tuned = teach("tuned", first.final, "A LAZY DOG JUMPS", use_lora=True, modules_to_save="lm_head")
+    tuned = teach("tuned", first.final, "A LAZY DOG JUMPS", use_lora=True, modules_to_save="lm_head", bits=8)
     return (
         first,
         run(SCRIPT, model=tuned.folder, output_dir=folder / "second", **flags | {"max_steps": last_steps}),

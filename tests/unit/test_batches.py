@@ -57,6 +57,8 @@ def test_rows_made_in_a_step_carry_their_numbers_and_need_an_engine_that_does_no
     assert [batch.loss_weight for batch in made] == [1 / 6] * 2
     for batch in made:
         assert batch.row_sums(batch.targets == 9).tolist() == batch.columns["weight"].tolist()
+    (dummy,) = sampler.batches_of([])
+    assert dummy.loss_weight == dummy.columns["weight"] == 0
     sampler.fix_count(Counter(), 1)
     with pytest.raises(UserError, match="counts micro-batches"):
         sampler.batches_of([])

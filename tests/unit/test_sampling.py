@@ -3,6 +3,7 @@
 import torch
 
 from fast_lm.inference.generate import generate
+from fast_lm.inference.sampling import _rank_unfinished_last
 from tests.decoders import adapted_model, make_decoder
 
 
@@ -19,3 +20,9 @@ def test_seeded_draws_have_the_models_distribution_and_ignore_the_rows_beside_th
     (alone,) = generate(model, [prompt], [1], 12, 1.0, seeds=[5])
     assert generate(model, [[3] * 9, prompt], [1], 12, 1.0, seeds=[6, 5])[1] == alone
     assert generate(model, [prompt], [1], 12, 1.0, seeds=[6]) != [alone]
+
+
+def test_a_thought_that_never_ends_does_not_win_among_negative_rewards():
+    group = [{"score": -1.0}, {"score": 0.0, "unfinished_thought": True}, {"score": -3.0}]
+    _rank_unfinished_last(group)
+    assert [sample["score"] for sample in group] == [-1, -3, -3]
