@@ -68,7 +68,7 @@ def ladder(flags: Flags, batch: Batch, rank: int) -> Iterator[Rung]:
         "head on trained tokens, in chunks", PackedLM(our_model(flags, rank), flags.compute_dtype, False, "sdpa")
     )
     yield with_our_head("no padding", PackedLM(our_model(flags, rank), flags.compute_dtype))
-    yield with_our_head("shared prefixs once", PackedLM(our_model(flags, rank), flags.compute_dtype), batch)
+    yield with_our_head("shared prefixes once", PackedLM(our_model(flags, rank), flags.compute_dtype), batch)
     if routed_experts(lm):
         yield with_our_head("4 bits", PackedLM(our_model(flags, rank, Quantization()), flags.compute_dtype), batch)
 
