@@ -102,7 +102,7 @@ class Block(nn.Module):
         query, key, value = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1)).unbind(1)
         inputs = rotate(query, positions), rotate(key, positions), value
         by_row = [each.transpose(0, 1)[None].split(lengths, dim=2) for each in inputs]  # [1, heads, tokens, head size]
-        attended = [F.scaled_dot_product_attention(*row, is_causal=True) for row in zip(*by_row, strict=True)]
+        attended = [F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in zip(*by_row, strict=True)]
         x = x + self.out(torch.cat(attended, dim=2)[0].transpose(0, 1).flatten(1))
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 

@@ -112,6 +112,5 @@ def test_a_tuned_mtp_head_needs_the_passes_that_measure_counts(vllm, tmp_path):
 
     found = vllm(result.final, speculative_config={"method": "mtp", "num_speculative_tokens": 3})
     assert_answers_like(stock_model(result.final), found)
-    print(measured, found)
     assert 1.3 < measured["acceptance_length"] < 3.6  # some guesses stand, and some fall
     assert found["passes"] == round(measured["tokens"] / measured["acceptance_length"])
