@@ -53,8 +53,8 @@ def main() -> None:
     flags, rows = read_flags()
     ranks.connect(even_alone=True)
     target = AutoModelForCausalLM.from_pretrained(flags.model, dtype=flags.dtype, device_map=DEVICE).eval()
-    config = Config(model=flags.model, draft_norms="none").choose_automatic_values()
-    settings = derive_draft_config(config, target.config, None)
+    original = Config(model=flags.model, draft_norms="none").choose_automatic_values()
+    settings = derive_draft_config(original, target.config, None)
     seen = {label for row in rows for label in row["labels"]} | {target.config.eos_token_id}
     by_priority = sorted(range(settings["vocab_size"]), key=lambda token: token not in seen)
     torch.manual_seed(Config.seed)

@@ -37,7 +37,7 @@ class PeftLM(StockLM):
 
     def __init__(self, folder: Path, flags: Flags) -> None:
         super().__init__(lambda flags: _load(folder, flags, flags.compute_dtype, ranks.device()), flags)
-        self.lm = self.load(flags)
+        self.lm = self.make()
         self.family = empty_model(flags).family
         self.family.batching = "single"  # for generating: padding would stand between a learned prompt and the text
 
