@@ -11,6 +11,7 @@ from recipes.qlora_moe import Config, build_model
 def main(config: Config) -> None:
     ranks.connect()
     zero = DeepSpeedSetup(config, config.deepspeed)
+    config.choose_automatic_values()
     config.ep_size = list(config.memory_options()["ep_size"])[-1]
     lm = build_model(config).lm
     load_weights(lm, config, zero.partitioner())
