@@ -38,6 +38,7 @@ BEYOND_LIMIT = "nothing to train within --max_length"
 SPLIT = "chat split into a row for each answer, so that each has the prompt of inference"
 OTHER_PROMPT = "chat with an answer behind another prompt than inference sends"
 CHAT_AS_TEXT = "text that is a chat in the template already"
+NO_PROMPT = "it is plain text, and this recipe needs a prompt. If it is one, name it with --prompt_field"
 UNANSWERED = "prompt without an answer"
 STAND_IN = "(the model's own answer)"  # in such a prompt's row, to mark where an answer begins
 DOUBTFUL_COLUMN = "row with an unused column that may change its meaning: "
@@ -182,9 +183,9 @@ class Encoder:
                 self.encoding.reject(record, error, stats)
 
     def _pieces_of(self, example: Example, record: Record, stats: DataStats) -> Iterable[Piece]:
-        if isinstance(example, str) and self.encoding.layout.prompts_suffice:
-            raise BadRow("it is plain text, and this recipe needs a prompt. If it is one, name it with --prompt_field")
         if isinstance(example, str):
+            if self.encoding.layout.prompts_suffice:
+                raise BadRow(NO_PROMPT)
             if self._is_written_chat(example):
                 stats.note(CHAT_AS_TEXT, record.origin)
                 example = example.rstrip()  # so that a stop token at its end counts as the text's EOS

@@ -77,9 +77,8 @@ def locate(name: str, exact: bool = False) -> Path:
         folder = folder.parent
     if name and (folder / "run.json").exists():
         return _result_of_run(folder, exact)
-    if name and any(
-        (folder / file).exists() for file in (MANIFEST, "adapter_config.json", "config.json", EXPORT_RECORD)
-    ):
+    marks = (MANIFEST, "adapter_config.json", "config.json", EXPORT_RECORD)
+    if name and any((folder / file).exists() for file in marks):
         return folder
     raise UserError(f"'{name}' is not a run folder, a checkpoint, an adapter or a model. Name one, such as runs/NAME.")
 

@@ -1,6 +1,5 @@
 """A model's own head for multi-token prediction (MTP): reads it as transformers' `MtpLayer`, and writes it back."""
 
-import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,7 +67,7 @@ class MtpHead:
     def empty(self) -> Any:
         """Returns the layer on the meta device."""
         model = stock_skeleton(self.target.config)
-        config = copy.deepcopy(model.config.get_text_config())
+        config = model.config.get_text_config()
         config.num_mtp_layers = 1
         config.mtp_layer_types = ["full_attention"]
         config.mtp_mlp_layer_types = ["sparse"]

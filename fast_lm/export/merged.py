@@ -42,9 +42,8 @@ class Merge:
         first_names = {id(weight): name for name, weight in model.named_parameters()}
         self.saved_as = {name: first_names[id(x)] for name, x in model.named_parameters(remove_duplicate=False)}
         self.own = {name: trained.read(name) for name in self.fields if is_own(model, name)} if trained else {}
-        self.replaced: dict[
-            str, Tensor
-        ] = {}  # new values of tensors that the model does not use, by their names on disk
+        # New values of tensors that the model does not use, by their names on disk.
+        self.replaced: dict[str, Tensor] = {}
 
         head = model.get_output_embeddings()
         head_name = f"{path_of(model, head)}.weight"

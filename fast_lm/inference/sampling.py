@@ -68,10 +68,12 @@ class AnswerSampler:
         """Returns `count` answers for each row, the same on every rank. The draws depend only on the seed, the step,
         and the row with its place among these rows."""
         run, asker = self.run, self.asker
-        sources = [row for row in rows for _ in range(count)]
+        sources, questions = [], []
+        for row in rows:
+            sources += [row] * count
+            questions += [asker.question(row)._replace(has_stop=True, limit=run.data.new_tokens)] * count
         if not sources:
             return []
-        questions = [asker.question(row)._replace(has_stop=True, limit=run.data.new_tokens) for row in sources]
         seeds = [int(digest([run.config.seed, run.step, place, x.prompt]), 16) for place, x in enumerate(questions)]
         limits = replace(run.sampler.limits, rows=self.batch_size)
         written = answer_questions(engine, questions, asker.stops, limits, temperature, seeds)
