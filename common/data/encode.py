@@ -21,7 +21,7 @@ from common.data.opening import MAX_ROW_CHARACTERS, TOO_LARGE, Record
 from common.data.rows import IGNORE, Row
 from common.data.shapes import Completion, Example, Tokens, UnknownColumns
 from common.data.stats import DataStats
-from common.data.token_ids import PIECE_CHARACTERS, all_token_ids, first_token_from, leading_tokens
+from common.data.token_ids import all_token_ids, all_tokens, first_token_from
 from common.data.tokenizer import adds_bos
 from common.errors import BadRow, UserError
 from common.files import hashed_fields
@@ -130,9 +130,7 @@ def _label_spans(tokens: Any, ids: np.ndarray, spans: list[Span], stats: DataSta
         first, last = first_token_from(tokens, start), first_token_from(tokens, end)
         while first and tokens.token_to_chars(first - 1)[1] > start:  # it begins with a space before the answer
             first -= 1
-        if first == len(ids):  # beyond what was tokenised, and so beyond --max_length
-            labels[-1] = ids[-1]
-        elif first < last:
+        if first < last:
             labels[first:last] = ids[first:last]
             if tokens.token_to_chars(last - 1)[1] >= end:
                 stats.stop_tokens.add(int(ids[last - 1]))
@@ -219,11 +217,7 @@ class Encoder:
             for what in lost_parts(self.template.for_chat(example), example):
                 stats.note(what, origin)
         for rendered in renderings:
-            ids, labels = self._tokenise_chat(rendered, origin, stats)
-            end = 0
-            if len(rendered.text) > PIECE_CHARACTERS and rendered.trained and len(ids) > self.encoding.limit:
-                end = len(all_token_ids(self.backend, rendered.text[: rendered.trained[-1][1]]))  # `ids` may be a part
-            yield from self._fit(origin, ids, labels, stats, end)
+            yield from self._fit(origin, *self._tokenise_chat(rendered, origin, stats), stats)
 
     def _group(self, chats: list[Chat | Completion], origin: str, stats: DataStats) -> Iterator[Piece]:
         """Yields the chats as one row, unless one of them is dropped, or nothing tells them apart."""
@@ -335,7 +329,7 @@ class Encoder:
     def _prompt_passes_limit(self, rendered: Rendered) -> bool:
         limit = self.encoding.limit
         prompt = rendered.text[: rendered.trained[0][0]] if rendered.trained else ""
-        return len(prompt) > limit and len(leading_tokens(self.backend, prompt, limit).ids) > limit
+        return len(prompt) > limit and len(all_token_ids(self.backend, prompt)) > limit
 
     def _tokenise_preamble(self, text: str) -> tuple[int, np.ndarray]:
         """Tokenises what the template writes before the first message, which most rows share. It stops before the last
@@ -356,7 +350,7 @@ class Encoder:
         skipped, preamble = self._preamble(rendered.text[:first_message])
         rest = rendered.without_start(skipped)
 
-        tokens = leading_tokens(self.backend, rest.text, self.encoding.limit)
+        tokens = all_tokens(self.backend, rest.text)
         ids = np.array(tokens.ids, dtype=np.int32)
         labels = _label_spans(tokens, ids, rest.trained, stats)
         replacements = self._escape_control_tokens(rest, tokens, ids, labels, origin, stats)
@@ -410,12 +404,12 @@ class Encoder:
         self.backend.encode_special_tokens = False
         return np.array(ids, dtype=np.int32)
 
-    def _fit(self, origin: str, ids: np.ndarray, labels: np.ndarray, stats: DataStats, end: int = 0) -> Iterator[Piece]:
-        """Cuts or drops a long row. `end` is where its last answer ends, if the labels do not show that."""
+    def _fit(self, origin: str, ids: np.ndarray, labels: np.ndarray, stats: DataStats) -> Iterator[Piece]:
+        """Cuts or drops a long row."""
         limit = self.encoding.limit
         stats.rows_with_answers += 1
         stats.longest = max(stats.longest, min(len(ids), limit))
-        if len(ids) > limit and (end := end or int(np.flatnonzero(labels != IGNORE).max(initial=0)) + 1) > limit:
+        if len(ids) > limit and (end := int(np.flatnonzero(labels != IGNORE).max(initial=0)) + 1) > limit:
             stats.answer_ends[end + -end % 8] += 1
         if labels[1:].max(initial=IGNORE) == IGNORE:
             stats.drop("nothing to train", origin)

@@ -115,9 +115,10 @@ def test_a_text_in_pieces_gives_the_tokens_of_the_whole(words, monkeypatch):
     backend = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").backend_tokenizer
     text = "".join(random.Random(0).choices(words, k=30_000))
     monkeypatch.setattr(token_ids, "PIECE_CHARACTERS", 20_000)
-    whole = backend.encode(text, add_special_tokens=False).ids
-    assert token_ids.all_token_ids(backend, text).tolist() == whole
-    assert token_ids.leading_tokens(backend, text, 9000).ids[:9000] == whole[:9000]
+    whole = backend.encode(text, add_special_tokens=False)
+    assert token_ids.all_token_ids(backend, text).tolist() == whole.ids
+    tokens = token_ids.all_tokens(backend, text)
+    assert [tuple(tokens.token_to_chars(index)) for index in range(len(tokens))] == whole.offsets
 
 
 def test_a_transform_changes_or_drops_raw_rows_and_never_gets_a_stale_cache(model_of, tmp_path):
