@@ -25,6 +25,7 @@ CHECKS = {
     "other_model": "a loaded result does not compute what its run did",
     "lossy_export": "an export keeps under 90% of the tuning",
     "diverged": "the held-out loss is far above its first value",
+    "worse_head": "a tuned MTP head guesses worse than the one that it replaces",
     "other_rows": "a stored run resumes with other rows than it began with",
 }
 

@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, BitsAndBytesConfig
 
 from common import Auto, RecipeFlags, UserError, entry_point, flag, ranks, say, start
+from common.checks import Finding, require_accepted
 from common.data import Batch
 from common.engines import DeepSpeedSetup
 from common.run import RunFolder, TrainingRun, evaluation_batches
@@ -278,6 +279,17 @@ def train(config: Config, run: TrainingRun, draft: Draft, zero: DeepSpeedSetup) 
 # ---- main
 
 
+def require_gain(config: Config, run: TrainingRun) -> None:
+    """Stops before the result replaces the model's head with a worse one."""
+    old, new = run.notes["first_acceptance"], run.notes["best_acceptance"]
+    if new < old:
+        message = (
+            f"The tuned head's acceptance length is {new:.3f} at best, and the old head's {old:.3f}, so no result was "
+            "written. Keep the old head, or train again with more prompts or a lower --learning_rate."
+        )
+        require_accepted([Finding("worse_head", message)], config.accept)
+
+
 def report(config: Config, run: TrainingRun, target: Target) -> None:
     """Prints the acceptance length before and after each tuning. The base model takes the target's place in memory."""
     figures = {}
@@ -323,9 +335,12 @@ def main(config: Config) -> None:
         return
     config.choose(save_steps=run.sampler.steps_per_epoch)
     train(config, run, Draft(target, head.loaded()), zero)
+    is_measured = run.is_last(run.step) and "best_acceptance" in run.notes
+    if is_measured:
+        require_gain(config, run)
     speculation = f'{{"method": "mtp", "num_speculative_tokens": {config.chain}}}'
     run.finish(then=shlex.join(["vllm", "serve", str(run.folder / "final"), "--speculative-config", speculation]))
-    if run.is_last(run.step) and "best_acceptance" in run.notes:
+    if is_measured:
         report(config, run, target)
 
 

@@ -140,6 +140,19 @@ def test_a_qwen_that_was_tuned_away_from_its_head_wins_acceptance_back(tmp_path)
     assert old + 1 < min(base, new)
 
 
+def test_a_head_that_has_become_worse_is_written_only_if_accepted(pairs, tmp_path):
+    gets_worse = """
+import fast_lm.drafts, torch
+lengths = [3, 2]
+fast_lm.drafts.replay = lambda *_: torch.tensor([lengths.pop(0), 1.0])
+"""
+    flags = pairs | {"model": make_with_mtp(tmp_path / "base", "glm4_moe"), "output_dir": tmp_path / "run"}
+    flags |= {"regenerate": False, "max_steps": 1, "micro_batch_size": 4}
+    assert "is 2.000 at best, and the old head's 3.000" in refused(SCRIPT, before=gets_worse, **flags)
+    assert not (tmp_path / "run" / "final").exists()
+    assert (run(SCRIPT, accept="worse_head", **flags).final / "model.safetensors").exists()
+
+
 def test_a_model_without_a_head_is_refused(model_of, pairs, tmp_path):
     assert "MTP heads are read for" in refused(SCRIPT, model=model_of(), output_dir=tmp_path / "run", **pairs)
     assert "have no MTP head" in refused(SCRIPT, model=model_of("glm4_moe"), output_dir=tmp_path / "run", **pairs)
