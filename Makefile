@@ -6,7 +6,8 @@ DEV = "$$(bash launch/python.sh dev)"
 
 # Values reach the recipes through the environment, so spaces, quotes and dollar signs in them stay as they are.
 $(foreach name,MODEL DATA OUT RUN RUNS FROM NAME EDIT FORMAT ARGS,$(eval override $(name) := $$(value $(name)))$(eval export $(name)))
-WITH = exec "$${PYTHON:-python3}" -S launch/with_words.py
+WORDS = "$${PYTHON:-python3}" -S launch/with_words.py
+WITH = exec $(WORDS)
 FLAGS = $${MODEL:+--model "$$MODEL"} $${DATA:+--data "$$DATA"} $${OUT:+--output_dir "$$OUT"}
 
 .PHONY: help setup doctor qlora-moe eagle-draft coder-sft zero-lora lit-lora-pretrain chat eval export compare merge new \
@@ -47,7 +48,7 @@ export: ## write a result for another program: RUN=folder FORMAT=merged|peft|vll
 	@$(WITH) ARGS $(PY) -m llm_recipes export "$$RUN" $${FORMAT:+--format "$$FORMAT"} $${OUT:+--output_dir "$$OUT"}
 
 compare: ## plot runs together and list the settings that differ: RUNS='a b' [OUT=file.png]
-	@$(WITH) RUNS $(PY) -m llm_recipes compare $${OUT:+--output "$$OUT"}
+	@$(WITH) RUNS $(WORDS) ARGS $(PY) -m llm_recipes compare $${OUT:+--output "$$OUT"}
 
 merge: ## fold an adapter into its base: RUN=folder [OUT=folder]
 	@$(WITH) ARGS $(PY) -m llm_recipes merge "$$RUN" $${OUT:+--output_dir "$$OUT"} $${MODEL:+--model "$$MODEL"}

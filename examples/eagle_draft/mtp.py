@@ -1,6 +1,6 @@
 """Tunes a model's own head for multi-token prediction (MTP) on the model's own answers, with DeepSpeed.
 
-    GPUS=8 bash launch/deepspeed.sh my_mtp.py --model runs/tuned --data prompts.jsonl
+    GPUS=8 bash launch/deepspeed.sh my_mtp.py --model runs/my_qwen --data prompts.jsonl
     .venv/bin/python my_mtp.py --model runs/NAME/final --data prompts.jsonl --measure
 
 The head is one layer. From the model's last state at position t, and the token at t + 1, it predicts the model's

@@ -51,6 +51,8 @@ def test_the_commands_of_the_readme(checkout, model_of):
     assert "tuned> " in outputs["chat"] and "base> " in outputs["chat"]
     assert re.search(r"use_lora +False +True", outputs["compare"]) and "seed" not in outputs["compare"]
     assert (checkout / "compare.png").stat().st_size > 10_000
+    shell("make compare RUNS='runs/first runs/second' ARGS='--output other.png'", checkout, PYTHONPATH="")
+    assert (checkout / "other.png").exists()
     assert "my_experiment.py --use_lora" in (checkout / "runs/second/final/README.md").read_text()
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert all(f"make {target} " in outputs["help"] for target in targets)
