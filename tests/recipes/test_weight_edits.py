@@ -388,7 +388,7 @@ def test_rows_are_weighted_by_a_column(everywhere, start_of, model_of, pairs, tm
 
 
 def test_new_lists_its_edits_and_minds_another_common(tmp_path):
-    with pytest.raises(UserError, match="qlora_moe has distill, dpo, ema, muon, reward, stock"):
+    with pytest.raises(UserError, match="qlora_moe has distill, dpo, ema, grpo, muon, reward, stock"):
         new.copy_recipe("qlora_moe", str(tmp_path / "a"), "x")
     (tmp_path / "common").mkdir()
     (tmp_path / "common" / "__init__.py").touch()
