@@ -52,18 +52,16 @@ def main() -> None:
     is_dspark = "markov_rank" in read_json(flags.draft / "config.json")
     recipe: Any = dspark if is_dspark else eagle_draft
     config = recipe.Config(model=flags.model, dtype="fp32", measure=str(flags.draft)).choose_automatic_values()
-    tokenizer, target, base = load_tokenizer(config), recipe.open_target(config), weight_files(config.base)[0].parent
-    draft, template, stops = (
-        recipe.load_draft(config, target),
-        Template(tokenizer),
-        stop_tokens(flags.model, tokenizer),
-    )
+    tokenizer = load_tokenizer(config)
+    template = Template(tokenizer)
+    stops = stop_tokens(config.base, tokenizer)
+    target = recipe.open_target(config)
+    draft = recipe.load_draft(config, target)
+    base = weight_files(config.base)[0].parent
     ours, theirs = [0, 0], [0, 0]  # tokens, and passes of the target
     with tempfile.TemporaryDirectory() as name, target.loaded().stock():
-        folder, convert = (
-            Path(name),
-            [sys.executable, flags.llama_cpp / "convert_hf_to_gguf.py", "--outtype", "f32", "--outfile"],
-        )
+        folder = Path(name)
+        convert = [sys.executable, flags.llama_cpp / "convert_hf_to_gguf.py", "--outtype", "f32", "--outfile"]
         call(*convert, folder / "target.gguf", base)
         call(*convert, folder / "draft.gguf", flags.draft, "--target-model-dir", base)
         for chat in read_prompts(str(flags.data), config, tokenizer, flags.prompts, held_out=True):
