@@ -32,38 +32,41 @@ def first_token_from(tokens: Any, character: int) -> int:
 
 def all_tokens(backend: Tokenizer, text: str) -> Any:
     """Returns a text's tokens, with the characters of each."""
-    return _in_pieces(backend, text) or backend.encode(text, add_special_tokens=False)
+    return _in_pieces(backend, text, with_offsets=True) or backend.encode(text, add_special_tokens=False)
 
 
 def all_token_ids(backend: Tokenizer, text: str) -> np.ndarray:
     """Returns only the ids of a text's tokens, which is faster."""
-    tokens = _in_pieces(backend, text) or backend.encode_batch_fast([text], add_special_tokens=False)[0]
+    joined = _in_pieces(backend, text, with_offsets=False)
+    tokens = joined or backend.encode_batch_fast([text], add_special_tokens=False)[0]
     return np.array(tokens.ids, dtype=np.int32)
 
 
-def _in_pieces(backend: Tokenizer, text: str) -> _Joined | None:
+def _in_pieces(backend: Tokenizer, text: str, with_offsets: bool) -> _Joined | None:
     """Tokenises a long text in pieces that overlap. Returns None if it is short, or they disagree where they meet."""
     id_parts: list[np.ndarray] = []
-    offset_parts: list[np.ndarray] = []
+    offset_parts = [np.empty((0, 2), dtype=np.int32)]
     start = seam = 0
     while len(text) > PIECE_CHARACTERS:
         tokens: Any = backend.encode(text[start : start + PIECE_CHARACTERS], add_special_tokens=False)
         ids = np.array(tokens.ids, dtype=np.int32)
-        offsets = np.array(tokens.offsets, dtype=np.int32) + start
-        first = 0
+        first, end = 0, len(ids)
         if id_parts:
             first = first_token_from(tokens, seam - start)
-            if first == len(ids) or offsets[first, 0] != seam:
+            if first == len(ids) or tokens.token_to_chars(first)[0] != seam - start:
                 return None
             if not np.array_equal(ids[:first][-16:], id_parts[-1][-16:]):
                 return None
-        if start + PIECE_CHARACTERS >= len(text):
-            return _Joined(np.concatenate([*id_parts, ids[first:]]), np.concatenate([*offset_parts, offsets[first:]]))
-        if len(ids) - first < 3 * OVERLAP_TOKENS:
-            return None
-        seam = int(offsets[-OVERLAP_TOKENS, 0])
-        end = first_token_from(tokens, seam - start)
+        is_last = start + PIECE_CHARACTERS >= len(text)
+        if not is_last:
+            if len(ids) - first < 3 * OVERLAP_TOKENS:
+                return None
+            seam = start + tokens.token_to_chars(len(ids) - OVERLAP_TOKENS)[0]
+            end = first_token_from(tokens, seam - start)
         id_parts.append(ids[first:end])
-        offset_parts.append(offsets[first:end])
-        start = int(offsets[-2 * OVERLAP_TOKENS, 0])
+        if with_offsets:
+            offset_parts.append(np.array(tokens.offsets, dtype=np.int32)[first:end] + start)
+        if is_last:
+            return _Joined(np.concatenate(id_parts), np.concatenate(offset_parts))
+        start += tokens.token_to_chars(len(ids) - 2 * OVERLAP_TOKENS)[0]
     return None
